@@ -1,0 +1,77 @@
+"""One launch of one kernel: everything that finds kernels yields these."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+Dim3 = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A pointer into global memory.
+
+    Buffers with the same non-empty `name` are one allocation; one with no name aliases nothing.
+    `offset` is where the pointer stands in the allocation. `data` is the allocation's contents from its
+    first byte on, or None if they are unknown.
+    """
+
+    name: str = ""
+    offset: int = 0
+    size_bytes: int | None = None
+    data: bytes | None = None
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tiled TMA descriptor. Dimensions run innermost first, as in `cuTensorMapEncodeTiled`.
+
+    `strides_bytes` has no entry for the innermost dimension. `shape`, `strides_bytes` and `buffer` serve
+    only the global-memory checks. `padded` is for 4- and 6-bit elements that take a byte each in shared
+    memory.
+    """
+
+    element_bits: int
+    box: tuple[int, ...]
+    swizzle_bytes: int = 0
+    shape: tuple[int, ...] = ()
+    strides_bytes: tuple[int, ...] = ()
+    element_strides: tuple[int, ...] = ()
+    is_float: bool = True
+    padded: bool = False
+    buffer: Buffer = Buffer()
+
+
+@dataclass(frozen=True)
+class Struct:
+    """A parameter passed by value: its bytes, overlaid with pointers and tensor maps at byte offsets."""
+
+    data: bytes = b""
+    fields: Mapping[int, Buffer | TensorMap] = field(default_factory=dict)
+
+
+# A TensorMap given for a 64-bit parameter is a pointer to that map in global memory.
+Argument = int | float | Buffer | TensorMap | Struct
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel's PTX and how it is launched. What is None is taken from the PTX.
+
+    `grid` counts CTAs. `smem` is dynamic shared memory in bytes. `args` is keyed by parameter position
+    or name. `arg_names` gives the source's names for the parameters, by position. `config` holds the
+    tuning parameters that tell this launch from its siblings. `ptx_name` is how reports call the PTX.
+    """
+
+    ptx: str = field(repr=False)
+    kernel: str | None = None
+    arch: str | None = None
+    grid: Dim3 = (1, 1, 1)
+    block: Dim3 | None = None
+    cluster: Dim3 | None = None
+    smem: int | None = None
+    args: Mapping[int | str, Argument] = field(default_factory=dict)
+    arg_names: tuple[str, ...] = ()
+    sm_count: int | None = None
+    dependent_launch: bool = False
+    config: Mapping[str, int | float | str | bool | None] = field(default_factory=dict)
+    ptx_name: str = "<ptx>"
