@@ -1,0 +1,144 @@
+"""Checking files, launches and Triton kernels, and scanning a range of shapes."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any, Literal, get_args
+
+from unrace.capture import fields
+from unrace.capture.files import read_launches
+from unrace.capture.overrides import apply, normalise
+from unrace.errors import InputError, UnraceError
+from unrace.findings import Report, Result
+from unrace.launch import Launch
+from unrace.machine_code.judge import judge
+from unrace.report import wording
+
+GlobalMemory = Literal["auto", "full", "off"]
+Target = str | os.PathLike[str] | Launch
+
+
+def check(target: Any, /, *args: Any, **options: Any) -> Report:
+    """Check a file, a `Launch`, a list of those, or a Triton or Gluon kernel.
+
+    A kernel is followed by its grid and arguments: `check(kernel, grid, *args, arch="sm_90", **meta)`.
+    The others take the options of `unrace check` as keywords (`grid=(64, 32)`, `args={"n": 512}`), and
+    `executor` to spread the work.
+
+    Raises `UnraceError` if nothing could be checked. If only some launches could not, `Report.failures`
+    says why.
+    """
+    if not isinstance(target, str | os.PathLike | Launch | list | tuple):
+        from unrace.api.triton_checking import check_triton
+
+        return check_triton(target, *args, **options)
+    if args:
+        raise InputError(
+            "a file or a Launch takes its options as keywords, such as grid=(4, 128), args={6: 512}"
+        )
+    outcomes = _outcomes(target if isinstance(target, list | tuple) else [target], **options)
+    if outcomes and all(isinstance(outcome, UnraceError) for outcome in outcomes):
+        raise next(outcome for outcome in outcomes if isinstance(outcome, UnraceError))
+    return _report(outcomes)
+
+
+def check_all(targets: Iterable[Target], **options: Any) -> Report:
+    """Like `check`, but whatever fails is listed in the report and nothing is raised."""
+    return _report(_outcomes(targets, **options))
+
+
+def scan_shapes(
+    make_launch: Callable[..., Launch | Iterable[Launch] | None],
+    shapes: Mapping[str, Iterable[Any]] | Iterable[Any],
+    *,
+    sm_counts: Iterable[int] | None = None,
+    global_memory: GlobalMemory = "auto",
+    executor: Executor | None = None,
+) -> Report:
+    """Check the launch that `make_launch` returns for each shape; None skips a shape.
+
+    `shapes` maps keywords to the values to combine, or lists the shapes: a dict is passed as keywords, a
+    tuple as positional arguments. With `sm_counts`, each shape is tried with each `sm_count=`.
+    Every result has its shape in `config`.
+    """
+    if isinstance(shapes, Mapping):
+        shapes = [dict(zip(shapes, values, strict=True)) for values in itertools.product(*shapes.values())]
+    cards = [{}] if sm_counts is None else [{"sm_count": count} for count in sm_counts]
+    launches = [
+        launch for shape in shapes for card in cards for launch in _shape_launches(make_launch, shape, card)
+    ]
+    return check_all(launches, global_memory=global_memory, executor=executor)
+
+
+def _shape_launches(make_launch: Callable[..., Any], shape: Any, card: dict[str, int]) -> list[Launch]:
+    if isinstance(shape, Mapping):
+        made, labels = make_launch(**shape, **card), shape
+    else:
+        made, labels = (
+            make_launch(*(shape if isinstance(shape, tuple) else [shape]), **card),
+            {"shape": shape},
+        )
+    if made is None:
+        return []
+    launches = list(made) if isinstance(made, Iterable) else [made]
+    if not all(isinstance(launch, Launch) for launch in launches):
+        raise fields.expected("a Launch, a list of them or None from make_launch", made)
+    config = {key: _label(value) for key, value in {**labels, **card}.items()}
+    return [
+        dataclasses.replace(
+            launch, config=config | {**launch.config}, sm_count=card.get("sm_count", launch.sm_count)
+        )
+        for launch in launches
+    ]
+
+
+def _label(value: object) -> int | float | str | None:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return value if value is None or isinstance(value, int | float) else str(value)
+
+
+def _outcomes(
+    targets: Iterable[Target],
+    *,
+    global_memory: GlobalMemory = "auto",
+    executor: Executor | None = None,
+    **options: Any,
+) -> list[Result | UnraceError]:
+    if global_memory not in get_args(GlobalMemory):
+        raise fields.expected("auto, full or off for global_memory", global_memory)
+    given = normalise(options)
+    launches: list[Launch] = []
+    unreadable: list[UnraceError] = []
+    for target in targets:
+        if not isinstance(target, str | os.PathLike | Launch):
+            raise fields.expected("a path or a Launch", target)
+        try:
+            launches += (
+                [apply(target, given)] if isinstance(target, Launch) else read_launches(target, **given)
+            )
+        except UnraceError as error:
+            unreadable.append(error)
+    judged = partial(_judged, global_memory=global_memory, among_others=len(launches) > 1)
+    return [*unreadable, *(executor.map(judged, launches) if executor else map(judged, launches))]
+
+
+def _judged(launch: Launch, global_memory: GlobalMemory, among_others: bool) -> Result | UnraceError:
+    try:
+        result = judge(launch, global_memory=global_memory)
+    except UnraceError as error:
+        names = (launch.ptx_name, launch.kernel, wording.settings(launch.config)) if among_others else ()
+        context = " ".join(name for name in names if name and name != "<ptx>" and name not in str(error))
+        return type(error)(f"{context}: {error}") if context else error
+    return dataclasses.replace(
+        result, config=result.config or launch.config, source=result.source or launch.ptx_name
+    )
+
+
+def _report(outcomes: list[Result | UnraceError]) -> Report:
+    results = tuple(outcome for outcome in outcomes if isinstance(outcome, Result))
+    failures = (str(outcome) for outcome in outcomes if isinstance(outcome, UnraceError))
+    return Report(results, tuple(dict.fromkeys(failures)))

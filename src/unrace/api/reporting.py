@@ -1,0 +1,40 @@
+"""Reports and explanations as strings."""
+
+from typing import Literal, get_args
+
+from unrace.codes import Code, lookup
+from unrace.errors import InputError
+from unrace.findings import Report, Result
+
+ReportFormat = Literal["text", "json", "sarif", "html"]
+
+
+def render(report: Report | Result, format: str = "text", *, verbose: bool = False) -> str:
+    """`report` as text, json, sarif or html. `verbose` adds timelines and full coverage to the text."""
+    if isinstance(report, Result):
+        report = Report((report,))
+    # Each renderer loads only when it is asked for: start-up is much of a short check's time.
+    match format:
+        case "text":
+            from unrace.report.text import render_text
+
+            return render_text(report, verbose=verbose).plain
+        case "json":
+            from unrace.report.json_report import render_json
+
+            return render_json(report)
+        case "sarif":
+            from unrace.report.sarif import render_sarif
+
+            return render_sarif(report)
+        case "html":
+            from unrace.report.html import render_html
+
+            return render_html(report)
+    raise InputError(f"there is no report format {format!r}; choose from {', '.join(get_args(ReportFormat))}")
+
+
+def explain(code: str) -> Code:
+    """What a finding code means, with a broken and a fixed example. `error[CODE]` is understood too."""
+    name = code.strip().lower().rpartition("[")[2].rstrip("]:")
+    return lookup(name.replace("_", "-"))

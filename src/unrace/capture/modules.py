@@ -1,0 +1,89 @@
+"""From a file of code to its PTX modules, and from those to one launch of each kernel."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+
+from unrace.capture import cuda, fields
+from unrace.capture.overrides import LaunchOptions, apply
+from unrace.capture.reading import PathLike, decode
+from unrace.errors import InputError
+from unrace.launch import Launch
+
+_CUDA_SUFFIXES = (".cu", ".cuh")
+_ENTRY = re.compile(r'//[^\n]*|/\*.*?\*/|"[^"\n]*"|\.entry\s+([\w$]+)', re.DOTALL)
+_TARGET = re.compile(r"^\s*\.target\s+sm_(\d+)", re.MULTILINE)
+_LISTED_KERNELS = 8
+
+
+def launches_in_file(path: PathLike, data: bytes, options: LaunchOptions) -> list[Launch]:
+    """One launch of each kernel in PTX, CUDA C++ or a binary, described by normalised `options`."""
+    name, suffix = os.fspath(path), Path(path).suffix.lower()
+    if cuda.is_binary(data):
+        return launches_in_ptx(_binary_modules(name, data, options.get("arch")), f"{name} (PTX)", options)
+    if suffix == ".py":
+        raise InputError(f"{name} is a Python program; check its kernels with `unrace run {name}`")
+    if suffix not in _CUDA_SUFFIXES:
+        return launches_in_ptx([decode(data, name)], name, options)
+    ptx = cuda.compile_cuda(
+        path,
+        options.get("arch"),
+        include=options.get("include") or (),
+        define=options.get("define") or (),
+        nvcc_flags=options.get("nvcc_flags") or (),
+    )
+    if not kernel_names(ptx):
+        raise InputError(f"{name} defines no __global__ function; a template has to be instantiated")
+    return launches_in_ptx([ptx], f"{name} (PTX)", options)
+
+
+def launches_in_ptx(modules: list[str], name: str, options: LaunchOptions) -> list[Launch]:
+    kernels = [(ptx, kernel) for ptx in modules for kernel in kernel_names(ptx)]
+    if not kernels:
+        # The parser says better than a pattern can what is wrong with such a file.
+        return [apply(Launch(modules[0], ptx_name=name), options)]
+    if wanted := options.get("kernel"):
+        kernels = _named(kernels, wanted, name)
+    return [
+        dataclasses.replace(apply(Launch(ptx, ptx_name=name), options), kernel=kernel)
+        for ptx, kernel in kernels
+    ]
+
+
+def kernel_names(ptx: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, _ENTRY.findall(ptx))))
+
+
+def _named(kernels: list[tuple[str, str]], wanted: str, name: str) -> list[tuple[str, str]]:
+    """The kernel called `wanted`, or else every overload and instantiation of that C++ name."""
+    mangled = "".join(f"{len(part)}{part}" for part in wanted.split("::"))
+    chosen = [entry for entry in kernels if entry[1] == wanted] or [
+        entry for entry in kernels if entry[1].startswith("_Z") and mangled in entry[1]
+    ]
+    if not chosen:
+        names = [kernel for _, kernel in kernels]
+        more = f" and {len(names) - _LISTED_KERNELS} more" if len(names) > _LISTED_KERNELS else ""
+        raise InputError(
+            f"{name} has no kernel {wanted!r}; it has {', '.join(names[:_LISTED_KERNELS])}{more}"
+        )
+    return chosen
+
+
+def _binary_modules(name: str, image: bytes, arch: str | None) -> list[str]:
+    with fields.within(name):
+        modules = cuda.embedded_ptx(image)
+    if not modules:
+        raise InputError(
+            f"{name} carries no PTX: build it with -lineinfo or -gencode arch=compute_XX,code=compute_XX; "
+            "`unrace scan` checks machine code alone"
+        )
+    if arch is None:
+        return modules
+    # The driver would compile the newest PTX that the card can run.
+    ceiling = int(re.sub(r"\D", "", arch))
+    targets = [int(match[1]) if (match := _TARGET.search(ptx)) else 0 for ptx in modules]
+    best = max((target for target in targets if target <= ceiling), default=None)
+    if best is None:
+        raise InputError(f"{name} carries no PTX that {arch} can run, only sm_{min(targets)} and later")
+    return [ptx for ptx, target in zip(modules, targets, strict=True) if target == best]

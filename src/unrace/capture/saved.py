@@ -1,0 +1,117 @@
+"""Saved launches: versioned JSON that holds or names a kernel's code and says how it is launched."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from unrace.capture import fields
+from unrace.capture.arguments import from_argument
+from unrace.capture.fields import within
+from unrace.capture.modules import launches_in_file, launches_in_ptx
+from unrace.capture.overrides import LaunchOptions, merge, normalise
+from unrace.capture.reading import PathLike, read_bytes, read_text
+from unrace.capture.writing import write_text
+from unrace.errors import InputError
+from unrace.launch import Launch
+
+SCHEMA = 1
+_CODE_KEYS = ("ptx", "file", "ptx_name")
+_ENTRY_KEYS = (*_CODE_KEYS, "comment", *(key for key in LaunchOptions.__annotations__ if key != "launch"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One launch as its file describes it. Its code is inline, in another file, or left to the caller."""
+
+    origin: str
+    options: LaunchOptions
+    ptx: str | None
+    file: str | None
+    ptx_name: str
+
+    def launches(self, overrides: LaunchOptions) -> list[Launch]:
+        options = merge(self.options, overrides)
+        if self.ptx is not None:
+            return launches_in_ptx([self.ptx], self.ptx_name, options)
+        if self.file is None:
+            raise InputError(f'{self.origin} names no code: add "file" or "ptx", or pass it with --launch')
+        return launches_in_file(self.file, read_bytes(self.file), options)
+
+
+def save_launch(launch: Launch, path: PathLike) -> None:
+    """Write `launch`, PTX included, so that `unrace check` can read it on any machine."""
+    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in launch_to_dict(launch).items())
+    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def load_launch(path: PathLike) -> Launch:
+    """The one launch that a saved launch describes."""
+    launches = [launch for entry in read_entries(read_text(path), path) for launch in entry.launches({})]
+    if len(launches) != 1:
+        raise InputError(
+            f'{path} describes {len(launches)} launches, and one was expected; is "kernel" missing?'
+        )
+    return launches[0]
+
+
+def launch_to_dict(launch: Launch) -> dict[str, Any]:
+    unset = Launch("")
+    names = [field.name for field in dataclasses.fields(launch) if field.name != "ptx"]
+    table = {name: getattr(launch, name) for name in names if getattr(launch, name) != getattr(unset, name)}
+    if launch.args:
+        table["args"] = {str(key): from_argument(value) for key, value in launch.args.items()}
+    if launch.config:
+        table["config"] = dict(launch.config)
+    return {"schema": SCHEMA, **table, "ptx": launch.ptx}
+
+
+def read_entries(text: str, path: PathLike) -> list[Entry]:
+    """The launches in a saved launch's text. Those under `launches` inherit the keys beside that list."""
+    with within(path):
+        document = fields.table(fields.parse_json(text))
+        _check_schema(document)
+        shared = dict(fields.table(document, ("schema", "launches", *_ENTRY_KEYS)))
+        del shared["schema"]
+        variants = shared.pop("launches", None)
+        if variants is None:
+            return [_entry(shared, {}, path)]
+        if not isinstance(variants, list) or not variants:
+            raise fields.expected("a list of one or more objects under launches", variants)
+        entries = []
+        for index, variant in enumerate(variants):
+            with within(f"launches[{index}]"):
+                entries.append(_entry(shared, fields.table(variant, _ENTRY_KEYS), path))
+        return entries
+
+
+def _check_schema(document: dict[str, Any]) -> None:
+    if "results" in document:
+        raise InputError("this is a report, not a saved launch")
+    if "schema" not in document:
+        raise InputError(f'a saved launch needs "schema": {SCHEMA}')
+    with within("schema"):
+        version = fields.integer(document["schema"])
+    if version != SCHEMA:
+        raise InputError(f"it has schema {version}, and this version of unrace reads schema {SCHEMA}")
+
+
+def _entry(shared: dict[str, Any], own: dict[str, Any], path: PathLike) -> Entry:
+    folder = Path(path).parent
+    source = own if own.keys() & {"ptx", "file"} else {**shared, **own}
+    code = {}
+    for key in _CODE_KEYS:
+        if source.get(key) is not None:
+            with within(key):
+                code[key] = fields.string(source[key])
+    if "ptx" in code and "file" in code:
+        raise InputError('give "ptx" or "file", not both')
+    lower, upper = (
+        normalise({key: value for key, value in table.items() if key not in (*_CODE_KEYS, "comment")}, folder)
+        for table in (shared, own)
+    )
+    file = os.fspath(folder / code["file"]) if "file" in code else None
+    return Entry(
+        os.fspath(path), merge(lower, upper), code.get("ptx"), file, code.get("ptx_name", f"{path} (PTX)")
+    )

@@ -1,0 +1,127 @@
+"""Options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from unrace.capture.arguments import parameter_key, to_argument
+from unrace.capture.fields import within
+from unrace.capture.overrides import LaunchOptions, normalise
+from unrace.errors import InputError
+from unrace.launch import Argument
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+    sarif = "sarif"
+    html = "html"
+
+
+class GlobalMemory(StrEnum):
+    auto = "auto"
+    full = "full"
+    off = "off"
+
+
+FormatOption = Annotated[
+    Format | None,
+    typer.Option("--format", help="Report format. Default: by the suffix of --output, else text."),
+]
+OutputOption = Annotated[
+    Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the report here, not to stdout.")
+]
+StrictOption = Annotated[bool, typer.Option("--strict", help="Exit 1 on warnings too.")]
+VerboseOption = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Also print the checks that ran and what they assume.")
+]
+GlobalMemoryOption = Annotated[
+    GlobalMemory,
+    typer.Option(
+        help="Global-memory races: auto checks what is cheap, full also every pair of CTAs, off none."
+    ),
+]
+
+_SIZES = "X[,Y[,Z]]"
+_ARG_HELP = (
+    "An argument, by position or name; repeatable. VALUE is a number, i32:128,256 (a buffer's contents), "
+    "@FILE, buffer:NAME[+OFFSET], map:bf16,64x128,swizzle=128 (a tensor map), hex:BYTES (a struct) or JSON."
+)
+
+
+def _launch_options(
+    kernel: Annotated[str | None, typer.Option(metavar="NAME", help="Only this kernel.")] = None,
+    arch: Annotated[str | None, typer.Option(metavar="sm_XX", help="Target. Default: the PTX's own.")] = None,
+    grid: Annotated[str | None, typer.Option(metavar=_SIZES, help="CTAs in the grid. Default: 1.")] = None,
+    block: Annotated[str | None, typer.Option(metavar=_SIZES, help="Threads in a CTA.")] = None,
+    cluster: Annotated[str | None, typer.Option(metavar=_SIZES, help="CTAs in a cluster.")] = None,
+    smem: Annotated[int | None, typer.Option(metavar="BYTES", help="Dynamic shared memory.")] = None,
+    arg: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help=_ARG_HELP)] = None,
+    sm_count: Annotated[int | None, typer.Option(metavar="N", help="SMs on the card.")] = None,
+    dependent_launch: Annotated[
+        bool, typer.Option("--dependent-launch", help="The kernel may start before the one ahead of it ends.")
+    ] = False,
+    launch: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take these options from a saved launch.")
+    ] = None,
+    include: Annotated[
+        list[Path] | None, typer.Option("-I", "--include", metavar="DIR", help="Header folder for CUDA C++.")
+    ] = None,
+    define: Annotated[
+        list[str] | None, typer.Option("-D", "--define", metavar="NAME[=VALUE]", help="Macro for CUDA C++.")
+    ] = None,
+    nvcc_flag: Annotated[
+        list[str] | None, typer.Option(metavar="FLAG", help="Further compiler flag.")
+    ] = None,
+) -> LaunchOptions:
+    return normalise(
+        {
+            "kernel": kernel,
+            "arch": arch,
+            "grid": grid,
+            "block": block,
+            "cluster": cluster,
+            "smem": smem,
+            "args": _arguments(arg) if arg else None,
+            "sm_count": sm_count,
+            "dependent_launch": dependent_launch or None,
+            "launch": launch,
+            "include": include or None,
+            "define": define or None,
+            "nvcc_flags": nvcc_flag or None,
+        }
+    )
+
+
+def _arguments(pairs: list[str]) -> dict[int | str, Argument]:
+    arguments = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        with within(f"--arg {pair}"):
+            if not equals:
+                raise InputError("expected KEY=VALUE, where KEY is a parameter's position or name")
+            arguments[parameter_key(key)] = to_argument(value)
+    return arguments
+
+
+def with_launch_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` the launch options. It gets them as `launch_options`, ready for `read_launches`."""
+    shared = inspect.signature(_launch_options).parameters
+    parameters = []
+    for parameter in inspect.signature(command, eval_str=True).parameters.values():
+        replacement = shared.values() if parameter.name == "launch_options" else [parameter]
+        parameters += [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in replacement]
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        options = _launch_options(**{name: values.pop(name) for name in shared})
+        command(launch_options=options, **values)
+
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

@@ -1,0 +1,68 @@
+"""Printing a report and leaving with its exit code."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import typer
+
+from unrace.api.reporting import render
+from unrace.capture.writing import write_text
+from unrace.errors import InputError
+from unrace.findings import Report
+from unrace.report import wording
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+_SUFFIX_FORMATS = {".json": "json", ".sarif": "sarif", ".html": "html", ".htm": "html"}
+
+
+def finish(
+    report: Report, format: str | None, output: Path | None, strict: bool, *, verbose: bool = False
+) -> NoReturn:
+    """Print or write `report`. Failures always reach stderr, and a report in a file leaves its text here."""
+    chosen = format or (_SUFFIX_FORMATS.get(output.suffix.lower()) if output else None) or "text"
+    if output and str(output) != "-":
+        _show_text(report, verbose)
+        write_text(output, render(report, chosen, verbose=verbose))
+    elif chosen == "text":
+        _show_text(report, verbose)
+    else:
+        _write(render(report, chosen))
+    for failure in report.failures:
+        typer.echo(f"error: {wording.printable(failure)}", err=True)
+    raise typer.Exit(report.exit_code(strict=strict))
+
+
+def refuse_to_overwrite(output: Path | None, inputs: list[Path]) -> None:
+    if output and output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise InputError(f"{output} is an input; write the report to another file")
+
+
+def show(text: "Text") -> None:
+    """Print styled text: in colour on a terminal, and never wrapped, so that paths stay clickable."""
+    if sys.stdout.isatty() or os.environ.get("FORCE_COLOR"):
+        from rich.console import Console
+
+        Console(soft_wrap=True).print(text, end="")
+    else:
+        _write(text.plain)
+
+
+def _show_text(report: Report, verbose: bool) -> None:
+    from unrace.report.text import render_text
+
+    if report.results or report.notes or not report.failures:
+        show(render_text(report, verbose=verbose, failures=False))
+
+
+def _write(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        sys.stdout.write(text.encode(encoding, errors="backslashreplace").decode(encoding))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has seen enough (`| head`); the exit code still has to be the verdict's.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

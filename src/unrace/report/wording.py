@@ -1,0 +1,80 @@
+"""Small phrases that every format shares."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+
+from unrace.findings import Access, Coverage, Report, Result
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SHOWN_RANGES = 6
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that a file cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def count(number: int, noun: str) -> str:
+    suffix = "" if number == 1 else "es" if noun.endswith(("ch", "ss")) else "s"
+    return f"{number} {noun}{suffix}"
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """`warp 3`, or `warps 0-3, 8`."""
+    ordered = sorted(set(numbers))
+    runs = [
+        [number for _, number in run]
+        for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    ]
+    spans = [span for run in runs for span in ([f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run))]
+    shown = ", ".join(spans[:_SHOWN_RANGES]) + (", ..." if len(spans) > _SHOWN_RANGES else "")
+    return f"{noun}{'' if len(ordered) == 1 else 's'} {shown}"
+
+
+def settings(config: Mapping[str, object]) -> str:
+    return " ".join(f"{key}={value}" for key, value in config.items())
+
+
+def particulars(access: Access) -> str:
+    """What is known of an access and its `detail` does not say already."""
+    parts = [
+        access.opcode if access.opcode not in access.detail else "",
+        numbered("warp", access.warps) if access.warps and not re.search(r"warps? \d", access.detail) else "",
+        numbered("CTA", access.ctas) if access.ctas and not re.search(r"CTAs? \d", access.detail) else "",
+        f"PTX line {access.ptx_line}" if access.ptx_line not in (0, access.line) else "",
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def launch_name(result: Result) -> str:
+    """What tells a launch from others of the same kernel."""
+    return " ".join(filter(None, [result.arch, settings(result.config) or result.source]))
+
+
+def grid_coverage(coverage: Coverage) -> str:
+    if not coverage.ctas_total:
+        return ""
+    classes = (
+        f" in {count(coverage.classes, 'class')}" if coverage.classes and coverage.ctas_total > 1 else ""
+    )
+    return f"{coverage.ctas_covered} of {count(coverage.ctas_total, 'CTA')} covered{classes}"
+
+
+def tally(results: Iterable[Result]) -> str:
+    """`12 hazard, 12 clean`."""
+    verdicts = Counter(result.verdict for result in results)
+    return ", ".join(
+        f"{verdicts[name]} {name}" for name in ("hazard", "incomplete", "clean") if verdicts[name]
+    )
+
+
+def outcome(report: Report) -> str:
+    """The closing sentence of a report, after its verdict."""
+    parts = [f"{len(report)} checked ({tally(report)})" if report.results else "nothing was checked"]
+    if suppressed := sum(len(result.suppressed) for result in report):
+        parts.append(f"{count(suppressed, 'finding')} suppressed")
+    if report.failures:
+        parts.append(count(len(report.failures), "failure"))
+    return ", ".join(parts)
