@@ -1,0 +1,56 @@
+"""The card that stands for each architecture when there is no GPU to ask."""
+
+import re
+from dataclasses import dataclass
+
+from unrace.errors import InputError
+
+DEFAULT_ARCH = "sm_90"
+_KIB = 1024
+_GIB = 1024**3
+
+
+@dataclass(frozen=True)
+class Card:
+    """What device queries answer. `smem_bytes` is the most shared memory that one CTA can opt in to."""
+
+    arch: str
+    name: str
+    capability: tuple[int, int]
+    sm_count: int
+    smem_bytes: int
+    memory_bytes: int
+    threads_per_sm: int = 2048
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.is_amd else 32
+
+
+_CARDS = (
+    Card("sm_80", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 163 * _KIB, 80 * _GIB),
+    Card("sm_86", "NVIDIA GeForce RTX 3090", (8, 6), 82, 99 * _KIB, 24 * _GIB, 1536),
+    Card("sm_89", "NVIDIA GeForce RTX 4090", (8, 9), 128, 99 * _KIB, 24 * _GIB, 1536),
+    Card("sm_90", "NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * _KIB, 80 * _GIB),
+    Card("sm_100", "NVIDIA B200", (10, 0), 148, 227 * _KIB, 179 * _GIB),
+    Card("sm_103", "NVIDIA B300 SXM6 AC", (10, 3), 148, 227 * _KIB, 268 * _GIB),
+    Card("sm_120", "NVIDIA GeForce RTX 5090", (12, 0), 170, 99 * _KIB, 32 * _GIB, 1536),
+    Card("sm_121", "NVIDIA GB10", (12, 1), 48, 99 * _KIB, 120 * _GIB, 1536),
+    Card("gfx942", "AMD Instinct MI300X", (9, 4), 304, 64 * _KIB, 192 * _GIB),
+    Card("gfx950", "AMD Instinct MI355X", (9, 5), 256, 160 * _KIB, 288 * _GIB),
+)
+
+
+def card_for(arch: str | int) -> Card:
+    """The card for `sm_90`, which may also be spelt `sm90`, `sm_90a` or `90`."""
+    name = str(arch).strip().lower()
+    if found := re.fullmatch(r"(?:sm_?)?(\d+)[af]?", name):
+        name = f"sm_{found[1]}"
+    for card in _CARDS:
+        if card.arch == name:
+            return card
+    raise InputError(f"unknown architecture {arch!r}; choose from {', '.join(card.arch for card in _CARDS)}")

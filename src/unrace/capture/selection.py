@@ -1,0 +1,33 @@
+"""Which kernels to check, and which configurations beyond those that the program tries."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`kernels` and `exclude` hold names or glob patterns; no `kernels` means all.
+
+    `vary` gives more values to try for a tuning parameter. Without `prune`, an autotuner's own pruning is off.
+    """
+
+    kernels: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    prune: bool = True
+
+    def wants(self, kernel: str) -> bool:
+        if any(fnmatchcase(kernel, pattern) for pattern in self.exclude):
+            return False
+        return not self.kernels or any(fnmatchcase(kernel, pattern) for pattern in self.kernels)
+
+    def variations(self, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """`given` itself, then every other mix of its values with the varied ones."""
+        choices = {
+            name: dict.fromkeys((given[name], *more)) for name, more in self.vary.items() if name in given
+        }
+        for values in itertools.product(*choices.values()):
+            yield {**given, **dict(zip(choices, values, strict=True))}

@@ -1,0 +1,103 @@
+"""Where a tensor argument lies in its allocation, and what a small integer one holds."""
+
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from unrace.capture.specs import TensorSpec
+from unrace.errors import InputError
+from unrace.launch import Buffer
+
+MAX_CONTENTS_BYTES = 1 << 20
+
+
+class ArraySpec(TensorSpec):
+    """A NumPy array as it would be on a GPU: the array that it is a view of starts an aligned allocation."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.root = array
+        while isinstance(self.root.base, np.ndarray):
+            self.root = self.root.base
+        start = np.lib.array_utils.byte_bounds(self.root)[0]
+        self.offset_bytes = array.ctypes.data - start
+        if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+            raise InputError(f"a kernel cannot take an array with strides {array.strides}; pass a copy")
+        strides = [stride // array.itemsize for stride in array.strides]
+        super().__init__(
+            array.shape, array.dtype, strides=strides, offset=self.offset_bytes // array.itemsize
+        )
+
+    def ptr_range(self) -> int:
+        low, high = np.lib.array_utils.byte_bounds(self.root)
+        return high - low
+
+
+def adapt(value: Any) -> Any:
+    """`value` with NumPy's arrays and scalars turned into what Triton takes."""
+    if isinstance(value, np.ndarray):
+        return ArraySpec(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, tuple) and any(isinstance(item, np.ndarray | np.generic | tuple) for item in value):
+        items = map(adapt, value)
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return value
+
+
+def unwrap(tensor: Any) -> Any:
+    """The tensor inside a `triton.reinterpret`."""
+    return tensor.base if type(tensor).__name__ == "TensorWrapper" else tensor
+
+
+@dataclass(frozen=True)
+class _Place:
+    allocation: Hashable
+    offset_bytes: int
+    size_bytes: int | None
+    read: Callable[[], bytes] | None = None
+
+
+class Buffers:
+    """Turns the tensors of one launch into `Buffer`s, so that views of one allocation share its name."""
+
+    def __init__(self, is_known: Callable[[Any], bool]) -> None:
+        self._is_known = is_known
+        self._names: dict[Hashable, str] = {}
+
+    def of(self, tensor: Any, name: str) -> Buffer:
+        if isinstance(tensor, int):  # a raw address
+            return Buffer()
+        is_float = any(mark in str(tensor.dtype) for mark in ("float", "fp", "bf"))
+        tensor = unwrap(tensor)
+        place = _place(tensor)
+        is_small = place.size_bytes is not None and place.size_bytes <= MAX_CONTENTS_BYTES
+        data = place.read() if place.read and is_small and not is_float and self._is_known(tensor) else None
+        return Buffer(
+            self._names.setdefault(place.allocation, name), place.offset_bytes, place.size_bytes, data
+        )
+
+
+def _place(tensor: Any) -> _Place:
+    if isinstance(tensor, ArraySpec):
+        root = tensor.root
+        read = (lambda: root.tobytes(order="A")) if root.flags.forc else None
+        return _Place(id(root), tensor.offset_bytes, tensor.ptr_range(), read)
+    if isinstance(tensor, TensorSpec):
+        return _Place(id(tensor), tensor.data_ptr(), tensor.ptr_range())
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return _Place(id(tensor), 0, None)
+    storage = tensor.untyped_storage()
+
+    def read_storage() -> bytes:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            return (
+                torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu().numpy().tobytes()
+            )
+
+    offset_bytes = tensor.storage_offset() * tensor.element_size()
+    has_memory = storage.device.type != "meta"
+    return _Place(storage._cdata, offset_bytes, storage.nbytes(), read_storage if has_memory else None)

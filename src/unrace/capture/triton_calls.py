@@ -1,0 +1,84 @@
+"""One call of a Triton kernel, recorded at the moment of the call and made a `Launch` once it is compiled."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from triton.runtime.errors import OutOfResources
+
+from unrace.capture.cards import Card
+from unrace.capture.triton_arguments import Recorded, parameters
+from unrace.capture.triton_pipeline import Build, Compiled
+from unrace.launch import Dim3, Launch
+
+Config = Mapping[str, int | float | str | bool | None]
+_TMEM_COLUMNS = 512
+
+
+@dataclass(frozen=True)
+class Call:
+    """`grid` counts programs. `is_candidate` marks a configuration that an autotuner is free to drop."""
+
+    kernel: str
+    source: str
+    card: Card
+    build: Build
+    grid: Dim3
+    arguments: Recorded
+    config: Config
+    is_candidate: bool
+
+    def launch(self) -> Launch:
+        """Waits for the compiler. Raises its error, or `OutOfResources` as a real launch would."""
+        compiled = self.build.compiled.result()
+        require_resources(compiled, self.card)
+        metadata = compiled.metadata
+        cluster = metadata["num_ctas"]
+        grid = (self.grid[0] * cluster, self.grid[1], self.grid[2])
+        laid_out = parameters(self.arguments, metadata, math.prod(grid))
+        return Launch(
+            ptx=compiled.text,
+            kernel=metadata["name"],
+            arch=self.card.arch,
+            grid=grid,
+            block=(metadata["num_warps"] * self.card.warp_size, 1, 1),
+            cluster=(cluster, 1, 1),
+            smem=metadata["shared"],
+            args={position: value for position, (_, value) in enumerate(laid_out)},
+            arg_names=tuple(name for name, _ in laid_out),
+            sm_count=self.card.sm_count,
+            dependent_launch=bool(metadata.get("launch_pdl")),
+            config=self.config,
+            ptx_name=f"{self.kernel}.{'amdgcn' if self.card.is_amd else 'ptx'}",
+        )
+
+
+def require_resources(compiled: Compiled, card: Card) -> None:
+    metadata = compiled.metadata
+    for resource, needed, limit in (
+        ("shared memory", metadata["shared"], card.smem_bytes),
+        ("tensor memory", metadata.get("tmem_size") or 0, _TMEM_COLUMNS),
+        ("threads", metadata["num_warps"] * card.warp_size, 1024),
+    ):
+        if needed > limit:
+            raise OutOfResources(needed, limit, resource)
+
+
+def shortage(error: OutOfResources, card: Card) -> str:
+    return f"it needs too much {error.name} for {card.arch}: {error.required}, of {error.limit}"
+
+
+def plain_config(values: Mapping[str, Any]) -> Config:
+    """Values that JSON can hold. Others become their name or text."""
+    return {name: _plain(getattr(value, "value", value)) for name, value in values.items()}
+
+
+def _plain(value: Any) -> int | float | str | bool | None:
+    if value is None or type(value) in (int, bool, str) or (type(value) is float and math.isfinite(value)):
+        return value
+    return getattr(value, "__name__", None) or str(value)
+
+
+def describe(kernel: str, config: Config) -> str:
+    return f"{kernel}[{', '.join(f'{name}={value}' for name, value in config.items())}]" if config else kernel

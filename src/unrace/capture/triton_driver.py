@@ -1,0 +1,75 @@
+"""A Triton driver that answers as a card would, and runs nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+
+from unrace.capture.cards import Card
+
+
+def pretend_to_time(
+    call: Callable[[], Any], *_: Any, quantiles: Sequence[float] | None = None, **__: Any
+) -> Any:
+    """Stands for `do_bench`: one call is enough to see the launches. Every time is 1 ms."""
+    call()
+    return [1.0] * len(quantiles) if quantiles and len(quantiles) > 1 else 1.0
+
+
+class AbsentDriver:
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self.utils = self
+
+    def get_current_target(self) -> GPUTarget:
+        card = self._card
+        if card.is_amd:
+            return GPUTarget("hip", card.arch, card.warp_size)
+        return GPUTarget("cuda", 10 * card.capability[0] + card.capability[1], card.warp_size)
+
+    def get_device_properties(self, device: Any = 0) -> dict[str, int]:
+        return {
+            "max_shared_mem": self._card.smem_bytes,
+            "max_num_regs": 65536,
+            "multiprocessor_count": self._card.sm_count,
+            "warpSize": self._card.warp_size,
+            "max_threads_per_sm": self._card.threads_per_sm,
+            # Only performance models read these three.
+            "sm_clock_rate": 1_980_000,
+            "mem_clock_rate": 2_619_000,
+            "mem_bus_width": 5120,
+        }
+
+    def get_device_capability(self, device: Any = 0) -> tuple[int, int]:
+        return self._card.capability
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def set_current_device(self, device: Any) -> None:
+        """There is one device."""
+
+    def set_printf_fifo_size(self, size_bytes: int) -> None:
+        """Kernels print nothing."""
+
+    def get_current_stream(self, device: Any = 0) -> int:
+        return 0
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        return pretend_to_time
+
+    def get_active_torch_device(self) -> Any:
+        import torch
+
+        return torch.device("cuda", 0)
+
+    def get_device_interface(self) -> Any:
+        import torch
+
+        return torch.cuda
+
+    def get_empty_cache_for_benchmark(self) -> None:
+        """There is no L2 cache to flush."""
+
+    def clear_cache(self, cache: None) -> None:
+        """There is no L2 cache to flush."""
