@@ -44,8 +44,9 @@ def _has_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _has_gpu():
         pytest.skip("needs an NVIDIA GPU")
-    if item.get_closest_marker("nvcc") and not shutil.which("nvcc"):
-        pytest.skip("needs nvcc on PATH")
+    for marker, program in (("nvcc", "nvcc"), ("browser", "chromium")):
+        if item.get_closest_marker(marker) and not shutil.which(program):
+            pytest.skip(f"needs {program} on PATH")
 
 
 @pytest.fixture(autouse=True)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
+import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any, Literal, get_args
 
+from unrace.api.crashes import own_failures
 from unrace.capture import fields
 from unrace.capture.files import read_launches
 from unrace.capture.overrides import apply, normalise
@@ -39,10 +41,7 @@ def check(target: Any, /, *args: Any, **options: Any) -> Report:
         raise InputError(
             "a file or a Launch takes its options as keywords, such as grid=(4, 128), args={6: 512}"
         )
-    outcomes = _outcomes(target if isinstance(target, list | tuple) else [target], **options)
-    if outcomes and all(isinstance(outcome, UnraceError) for outcome in outcomes):
-        raise next(outcome for outcome in outcomes if isinstance(outcome, UnraceError))
-    return _report(outcomes)
+    return _report_or_raise(_outcomes(target if isinstance(target, list | tuple) else [target], **options))
 
 
 def check_all(targets: Iterable[Target], **options: Any) -> Report:
@@ -65,12 +64,16 @@ def scan_shapes(
     Every result has its shape in `config`.
     """
     if isinstance(shapes, Mapping):
-        shapes = [dict(zip(shapes, values, strict=True)) for values in itertools.product(*shapes.values())]
-    cards = [{}] if sm_counts is None else [{"sm_count": count} for count in sm_counts]
+        choices = (
+            each if isinstance(each, Iterable) and not isinstance(each, str) else [each]
+            for each in shapes.values()
+        )
+        shapes = [dict(zip(shapes, values, strict=True)) for values in itertools.product(*choices)]
+    cards = [{}] if sm_counts is None else [{"sm_count": fields.integer(count, 1)} for count in sm_counts]
     launches = [
         launch for shape in shapes for card in cards for launch in _shape_launches(make_launch, shape, card)
     ]
-    return check_all(launches, global_memory=global_memory, executor=executor)
+    return _report_or_raise(_outcomes(launches, global_memory=global_memory, executor=executor))
 
 
 def _shape_launches(make_launch: Callable[..., Any], shape: Any, card: dict[str, int]) -> list[Launch]:
@@ -98,6 +101,8 @@ def _shape_launches(make_launch: Callable[..., Any], shape: Any, card: dict[str,
 def _label(value: object) -> int | float | str | None:
     if isinstance(value, list | tuple):
         return ",".join(map(str, value))
+    if isinstance(value, numbers.Integral) and not isinstance(value, int):
+        return int(value)
     return value if value is None or isinstance(value, int | float) else str(value)
 
 
@@ -106,6 +111,7 @@ def _outcomes(
     *,
     global_memory: GlobalMemory = "auto",
     executor: Executor | None = None,
+    progress: Callable[[Iterable[Any], int], Iterable[Any]] = lambda outcomes, total: outcomes,
     **options: Any,
 ) -> list[Result | UnraceError]:
     if global_memory not in get_args(GlobalMemory):
@@ -123,19 +129,30 @@ def _outcomes(
         except UnraceError as error:
             unreadable.append(error)
     judged = partial(_judged, global_memory=global_memory, among_others=len(launches) > 1)
-    return [*unreadable, *(executor.map(judged, launches) if executor else map(judged, launches))]
+    outcomes = executor.map(judged, launches) if executor else map(judged, launches)
+    return [*unreadable, *progress(outcomes, len(launches))]
 
 
 def _judged(launch: Launch, global_memory: GlobalMemory, among_others: bool) -> Result | UnraceError:
     try:
-        result = judge(launch, global_memory=global_memory)
+        with own_failures():
+            result = judge(launch, global_memory=global_memory)
     except UnraceError as error:
         names = (launch.ptx_name, launch.kernel, wording.settings(launch.config)) if among_others else ()
         context = " ".join(name for name in names if name and name != "<ptx>" and name not in str(error))
-        return type(error)(f"{context}: {error}") if context else error
+        if context:
+            error.args = (f"{context}: {error}",)
+        return error
     return dataclasses.replace(
         result, config=result.config or launch.config, source=result.source or launch.ptx_name
     )
+
+
+def _report_or_raise(outcomes: list[Result | UnraceError]) -> Report:
+    errors = [outcome for outcome in outcomes if isinstance(outcome, UnraceError)]
+    if errors and len(errors) == len(outcomes):
+        raise errors[0]
+    return _report(outcomes)
 
 
 def _report(outcomes: list[Result | UnraceError]) -> Report:

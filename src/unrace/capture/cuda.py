@@ -17,6 +17,7 @@ __all__ = ["DEFAULT_ARCH", "compile_cuda", "embedded_ptx", "is_binary", "virtual
 DEFAULT_ARCH = "sm_90"
 COMPILE_LIMIT_SECONDS = 900
 _SHOWN_ERROR_LINES = 20
+_SHELL_SYNTAX = re.compile(r"""[$`;&|<>()"'\\\n]""")
 _PLAIN = re.compile(r"[\w./=+-]+", re.ASCII)
 
 
@@ -34,6 +35,9 @@ def compile_cuda(
     if not any(flag.lstrip("-").startswith("std") for flag in nvcc_flags):
         flags.append("-std=c++20")
     folders = [Path(folder).absolute() for folder in include]
+    for folder in include:
+        if not os.path.isdir(folder):
+            raise InputError(f"the header folder {folder} does not exist")
     if nvcc := tools.find("nvcc"):
         return _with_nvcc(nvcc, source, Path(path), flags, folders, define)
     return _with_nvrtc(source, Path(path), flags, folders, define)
@@ -55,6 +59,9 @@ def _with_nvcc(
 
     The source is compiled as a copy, odd folders go by a link's name, and odd macros become `#define` lines.
     """
+    for flag in flags:
+        if _SHELL_SYNTAX.search(flag):
+            raise InputError(f"nvcc would hand the flag {flag!r} to a shell; use -I and -D for such text")
     with tempfile.TemporaryDirectory(prefix="unrace-") as scratch:
         folders = [path.absolute().parent, *include]
         aliases = [

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from unrace.capture.cubin_lines import with_source_lines
 from unrace.capture.reading import MAX_FILE_BYTES
 from unrace.errors import InputError, ToolError
 
@@ -49,7 +50,9 @@ def _elf_ptx(elf: Any) -> list[str]:
         if section.name in (".nv_fatbin", "__nv_relfatbin"):
             modules += _fatbin_ptx(section.data())
         elif section.name.startswith(".nv_debug_ptx_txt"):
-            modules.append(_text(section.data().replace(b"\0", b"\n")))
+            ptx = _text(section.data().replace(b"\0", b"\n"))
+            # A linked cubin has a section for each module, and its tables number the lines of them all.
+            modules.append(with_source_lines(ptx, elf) if section.name == ".nv_debug_ptx_txt" else ptx)
     return list(dict.fromkeys(modules))
 
 

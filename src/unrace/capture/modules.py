@@ -12,6 +12,7 @@ from unrace.errors import InputError
 from unrace.launch import Launch
 
 _CUDA_SUFFIXES = (".cu", ".cuh")
+_MACHINE_CODE_SUFFIXES = (".sass", ".amdgcn", ".s")
 _ENTRY = re.compile(r'//[^\n]*|/\*.*?\*/|"[^"\n]*"|\.entry\s+([\w$]+)', re.DOTALL)
 _TARGET = re.compile(r"^\s*\.target\s+sm_(\d+)", re.MULTILINE)
 _LISTED_KERNELS = 8
@@ -24,6 +25,8 @@ def launches_in_file(path: PathLike, data: bytes, options: LaunchOptions) -> lis
         return launches_in_ptx(_binary_modules(name, data, options.get("arch")), f"{name} (PTX)", options)
     if suffix == ".py":
         raise InputError(f"{name} is a Python program; check its kernels with `unrace run {name}`")
+    if suffix in _MACHINE_CODE_SUFFIXES:
+        raise InputError(f"{name} is machine code; check it with `unrace scan {name}`")
     if suffix not in _CUDA_SUFFIXES:
         return launches_in_ptx([decode(data, name)], name, options)
     ptx = cuda.compile_cuda(

@@ -4,14 +4,15 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from unrace.capture import fields
 from unrace.capture.arguments import from_argument
+from unrace.capture.fatbin import is_binary
 from unrace.capture.fields import within
 from unrace.capture.modules import launches_in_file, launches_in_ptx
 from unrace.capture.overrides import LaunchOptions, merge, normalise
-from unrace.capture.reading import PathLike, read_bytes, read_text
+from unrace.capture.reading import PathLike, decode, read_bytes, read_text
 from unrace.capture.writing import write_text
 from unrace.errors import InputError
 from unrace.launch import Launch
@@ -46,14 +47,30 @@ def save_launch(launch: Launch, path: PathLike) -> None:
     write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def load_launch(path: PathLike) -> Launch:
-    """The one launch that a saved launch describes."""
-    launches = [launch for entry in read_entries(read_text(path), path) for launch in entry.launches({})]
+def load_launch(path: PathLike, **options: Unpack[LaunchOptions]) -> Launch:
+    """The one launch that a file and the options of `unrace check` describe."""
+    launches = launches_at(path, normalise(options))
     if len(launches) != 1:
-        raise InputError(
-            f'{path} describes {len(launches)} launches, and one was expected; is "kernel" missing?'
-        )
+        kernels = ", ".join(dict.fromkeys(str(launch.kernel) for launch in launches))
+        raise InputError(f"{path} describes {len(launches)} launches ({kernels}), and one was expected")
     return launches[0]
+
+
+def launches_at(path: PathLike, given: LaunchOptions) -> list[Launch]:
+    """`given` wins over the file that its `launch` names, which wins over what `path` itself says."""
+    described: list[LaunchOptions] = [{}]
+    if launch_file := given.get("launch"):
+        described = [entry.options for entry in read_entries(read_text(launch_file), launch_file)]
+    data = read_bytes(path)
+    return [launch for lower in described for launch in _launches(path, data, merge(lower, given))]
+
+
+def _launches(path: PathLike, data: bytes, options: LaunchOptions) -> list[Launch]:
+    if not is_binary(data):
+        text = decode(data, path)
+        if Path(path).suffix.lower() == ".json" or text.lstrip().startswith("{"):
+            return [launch for entry in read_entries(text, path) for launch in entry.launches(options)]
+    return launches_in_file(path, data, options)
 
 
 def launch_to_dict(launch: Launch) -> dict[str, Any]:

@@ -4,7 +4,6 @@ Each sub-command is a module of this package with a function `command` and, if i
 `CONTEXT_SETTINGS`. Only the one that is asked for is imported.
 """
 
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -13,7 +12,9 @@ from typing import Annotated, NoReturn
 import typer
 
 import unrace
+from unrace.api.crashes import own_failures
 from unrace.errors import UnraceError
+from unrace.report.wording import printable
 
 EXIT_FAILURE = 2
 COMMANDS = {
@@ -68,17 +69,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         wanted = next((argument for argument in arguments if not argument.startswith("-")), None)
-        build_app(wanted)(arguments, prog_name="unrace")
-    except UnraceError as error:
-        _fail(str(error))
-    except Exception as error:
         # Python's own exit code for a crash is 1, which would read as a hazard.
-        if os.environ.get("UNRACE_TRACEBACK"):
-            sys.excepthook(type(error), error, error.__traceback__)
-        _fail(f"unrace itself failed ({type(error).__name__}: {error}); UNRACE_TRACEBACK=1 shows where")
+        with own_failures():
+            build_app(wanted)(arguments, prog_name="unrace")
+    except UnraceError as error:
+        typer.echo(f"error: {printable(str(error))}", err=True)
+        sys.exit(EXIT_FAILURE)
     sys.exit(0)
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"error: {message}", err=True)
-    sys.exit(EXIT_FAILURE)

@@ -10,7 +10,7 @@ import typer
 from unrace.api.checking import check_all
 from unrace.capture.overrides import LaunchOptions
 from unrace.cli import options
-from unrace.cli.output import finish, refuse_to_overwrite
+from unrace.cli.output import finish, refuse_to_overwrite, with_progress
 
 
 @options.with_launch_options
@@ -39,5 +39,11 @@ def command(
     described = launch_options.get("launch")
     refuse_to_overwrite(output, [*files, Path(described)] if described else files)
     with ProcessPoolExecutor(jobs) if jobs > 1 else nullcontext() as executor:
-        report = check_all(files, global_memory=global_memory.value, executor=executor, **launch_options)
+        report = check_all(
+            files,
+            global_memory=global_memory.value,
+            executor=executor,
+            progress=with_progress,
+            **launch_options,
+        )
     finish(report, format, output, strict, verbose=verbose)

@@ -109,8 +109,8 @@ def waits_diagram(waits: Sequence[Wait]) -> Diagram:
         named.setdefault(name, boxes[-1])
     edges = [(box, named[name]) for box, wait in zip(boxes, waits, strict=False) for name in wait.awaited]
     arrows = tuple(
-        f"M{source.right} {source.middle - 6}h{(index + 2) * _ARC_SPACING}V{target.middle + 6}H{target.right + 2}"
-        for index, (source, target) in enumerate(edges)
+        f"M{source.right} {source.middle - 6}h{lane * _ARC_SPACING}V{target.middle + 6}H{target.right + 2}"
+        for lane, (source, target) in enumerate(edges, 2)
     )
     return Diagram(
         boxes[0].right + (len(edges) + 2) * _ARC_SPACING, boxes[-1].bottom + _GAP, tuple(boxes), (), arrows

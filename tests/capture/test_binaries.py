@@ -1,0 +1,78 @@
+import contextlib
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import unrace
+from tests.samples import REVERSE_CU
+from unrace import InputError
+from unrace.capture.fatbin import embedded_ptx
+from unrace.ptx.parser import parse
+
+pytestmark = pytest.mark.nvcc
+TWO_TARGETS = ["-gencode=arch=compute_80,code=compute_80", "-gencode=arch=compute_90,code=compute_90"]
+BUILDS = {
+    "plain.ptx": ["-ptx", "-lineinfo"],
+    "lines.cubin": ["-cubin", "-lineinfo"],
+    "bare.cubin": ["-cubin"],
+    "cubin-only.fatbin": ["-fatbin", "-lineinfo", "-gencode=arch=compute_90,code=sm_90"],
+    "two.fatbin": ["-fatbin", "-no-compress", *TWO_TARGETS],
+    "lz4.fatbin": ["-fatbin", "-lineinfo", "-Xfatbin=-compress-all", "-compress-mode=speed"],
+    "zstd.o": ["-c", "-lineinfo", "-Xfatbin=-compress-all", "-compress-mode=size"],
+}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("binaries")
+    second = REVERSE_CU[REVERSE_CU.index("extern") :].replace("reverse", "again")
+    (folder / "reverse.cu").write_text("#define FIXED\n" + REVERSE_CU + second)
+
+    def build(name):
+        target = [] if "gencode" in BUILDS[name][-1] else ["-arch=sm_90"]
+        if not (folder / name).exists():
+            subprocess.run(["nvcc", *target, *BUILDS[name], "reverse.cu", "-o", name], cwd=folder, check=True)
+        return folder / name
+
+    return build
+
+
+def places(path, kernel):
+    body = parse(unrace.load_launch(path, kernel=kernel).ptx, "").functions[kernel].body
+    return [(each.opcode, each.location) for each in body if {"shared", "bar"} & {*each.parts}]
+
+
+@pytest.mark.parametrize("name", ["lines.cubin", "cubin-only.fatbin", "lz4.fatbin", "zstd.o"])
+@pytest.mark.parametrize("kernel", ["reverse", "again"])
+def test_a_binary_gives_the_source_lines_that_its_ptx_had(built, name, kernel):
+    expected = places(built("plain.ptx"), kernel)
+    assert len(expected) == 3 and expected[0][1].file.endswith("reverse.cu")
+    assert places(built(name), kernel) == expected
+
+
+@pytest.mark.parametrize(("arch", "target"), [("sm_86", "sm_80"), ("sm_90", "sm_90"), ("sm_100", "sm_90")])
+def test_the_newest_ptx_that_the_card_runs_is_chosen(built, arch, target):
+    assert parse(unrace.load_launch(built("two.fatbin"), arch=arch, kernel="again").ptx, "").target == target
+
+
+def test_a_binary_without_ptx_says_how_to_build_one(built):
+    with pytest.raises(InputError, match="carries no PTX: build it with -lineinfo"):
+        unrace.load_launch(built("bare.cubin"))
+
+
+@pytest.mark.parametrize("name", ["lines.cubin", "lz4.fatbin"])
+def test_a_truncated_binary_is_refused(built, name):
+    with pytest.raises(InputError, match="cut short"):
+        embedded_ptx(built(name).read_bytes()[:700])
+
+
+@pytest.mark.parametrize("name", ["lines.cubin", "lz4.fatbin"])
+@given(st.lists(st.tuples(st.floats(0, 1, exclude_max=True), st.integers(0, 255)), min_size=1, max_size=40))
+def test_a_damaged_binary_is_read_or_refused_with_a_message(built, name, damage):
+    image = bytearray(built(name).read_bytes())
+    for where, byte in damage:
+        image[4 + int(where * (len(image) - 4))] = byte
+    with contextlib.suppress(InputError):
+        assert all(isinstance(module, str) for module in embedded_ptx(bytes(image)))
