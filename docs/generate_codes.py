@@ -11,8 +11,8 @@ INTRODUCTION = """\
 `unrace explain CODE` prints the same text. `python docs/generate_codes.py` writes this page from
 `src/unrace/codes/*.toml`.
 
-An error fails the check. A warning fails it only with `--strict`, and a note never does. The severity below is
-the usual one; a finding's own can differ where its explanation says so.
+An error fails the check. A warning fails it only with `--strict`, and a note never does. The severity below
+is the usual one; a finding's own can differ where its explanation says so.
 
 | Code | Kind | Severity | Meaning |
 |---|---|---|---|

@@ -20,7 +20,7 @@ def with_source_lines(ptx: str, elf: Any) -> str:
     """`ptx` with `.loc` directives in its blank lines, so that no line moves. Unchanged if that fails."""
     try:
         origins = _origins(elf)
-    except (ValueError, IndexError, struct.error):
+    except (ValueError, IndexError, AttributeError, struct.error):
         return ptx
     lines = ptx.split("\n")
     files: dict[str, int] = {}

@@ -105,6 +105,8 @@ def _arguments(pairs: list[str]) -> dict[int | str, Argument]:
         with within(f"--arg {pair}"):
             if not equals:
                 raise InputError("expected KEY=VALUE, where KEY is a parameter's position or name")
+            if parameter_key(key) in arguments:
+                raise InputError(f"the argument {key} is given twice")
             arguments[parameter_key(key)] = to_argument(value)
     return arguments
 
