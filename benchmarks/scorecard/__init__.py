@@ -1,0 +1,1 @@
+"""How often unrace is right on kernels from installed packages. See docs/scorecard.md."""
