@@ -24,8 +24,8 @@ def digest(*parts: str | bytes) -> str:
     return total.hexdigest()
 
 
-def default_folder() -> Path:
-    if chosen := os.environ.get("UNRACE_CACHE_DIR"):
+def default_folder(configured: Path | None = None) -> Path:
+    if chosen := os.environ.get("UNRACE_CACHE_DIR") or configured:
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unrace"
 

@@ -1,12 +1,14 @@
 """The card that stands for each architecture when there is no GPU to ask."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from unrace.errors import InputError
 
 DEFAULT_ARCH = "sm_90"
 _KIB = 1024
+_MIB = 1024**2
 _GIB = 1024**3
 
 
@@ -20,6 +22,7 @@ class Card:
     sm_count: int
     smem_bytes: int
     memory_bytes: int
+    l2_bytes: int
     threads_per_sm: int = 2048
 
     @property
@@ -32,16 +35,16 @@ class Card:
 
 
 _CARDS = (
-    Card("sm_80", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 163 * _KIB, 80 * _GIB),
-    Card("sm_86", "NVIDIA GeForce RTX 3090", (8, 6), 82, 99 * _KIB, 24 * _GIB, 1536),
-    Card("sm_89", "NVIDIA GeForce RTX 4090", (8, 9), 128, 99 * _KIB, 24 * _GIB, 1536),
-    Card("sm_90", "NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * _KIB, 80 * _GIB),
-    Card("sm_100", "NVIDIA B200", (10, 0), 148, 227 * _KIB, 179 * _GIB),
-    Card("sm_103", "NVIDIA B300 SXM6 AC", (10, 3), 148, 227 * _KIB, 268 * _GIB),
-    Card("sm_120", "NVIDIA GeForce RTX 5090", (12, 0), 170, 99 * _KIB, 32 * _GIB, 1536),
-    Card("sm_121", "NVIDIA GB10", (12, 1), 48, 99 * _KIB, 120 * _GIB, 1536),
-    Card("gfx942", "AMD Instinct MI300X", (9, 4), 304, 64 * _KIB, 192 * _GIB),
-    Card("gfx950", "AMD Instinct MI355X", (9, 5), 256, 160 * _KIB, 288 * _GIB),
+    Card("sm_80", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 163 * _KIB, 80 * _GIB, 40 * _MIB),
+    Card("sm_86", "NVIDIA GeForce RTX 3090", (8, 6), 82, 99 * _KIB, 24 * _GIB, 6 * _MIB, 1536),
+    Card("sm_89", "NVIDIA GeForce RTX 4090", (8, 9), 128, 99 * _KIB, 24 * _GIB, 72 * _MIB, 1536),
+    Card("sm_90", "NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * _KIB, 80 * _GIB, 50 * _MIB),
+    Card("sm_100", "NVIDIA B200", (10, 0), 148, 227 * _KIB, 179 * _GIB, 126 * _MIB),
+    Card("sm_103", "NVIDIA B300 SXM6 AC", (10, 3), 148, 227 * _KIB, 268 * _GIB, 126 * _MIB),
+    Card("sm_120", "NVIDIA GeForce RTX 5090", (12, 0), 170, 99 * _KIB, 32 * _GIB, 96 * _MIB, 1536),
+    Card("sm_121", "NVIDIA GB10", (12, 1), 48, 99 * _KIB, 120 * _GIB, 24 * _MIB, 1536),
+    Card("gfx942", "AMD Instinct MI300X", (9, 4), 304, 64 * _KIB, 192 * _GIB, 4 * _MIB),
+    Card("gfx950", "AMD Instinct MI355X", (9, 5), 256, 160 * _KIB, 288 * _GIB, 4 * _MIB),
 )
 
 
@@ -54,3 +57,12 @@ def card_for(arch: str | int) -> Card:
         if card.arch == name:
             return card
     raise InputError(f"unknown architecture {arch!r}; choose from {', '.join(card.arch for card in _CARDS)}")
+
+
+def cards_for(archs: str | int | Iterable[str | int]) -> list[Card]:
+    """Each distinct card in a name, a list with commas, or a list of those."""
+    given = archs if isinstance(archs, Iterable) and not isinstance(archs, str) else [archs]
+    cards = [card_for(name) for names in given for name in str(names).split(",")]
+    if not cards:
+        raise InputError("the list of architectures is empty")
+    return list(dict.fromkeys(cards))

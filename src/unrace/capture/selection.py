@@ -1,10 +1,13 @@
 """Which kernels to check, and which configurations beyond those that the program tries."""
 
+import ast
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
+
+from unrace.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -31,3 +34,23 @@ class Selection:
         }
         for values in itertools.product(*choices.values()):
             yield {**given, **dict(zip(choices, values, strict=True))}
+
+
+def parse_variations(options: Iterable[str]) -> dict[str, list[Any]]:
+    """From options such as `num_warps=4,8`."""
+    varied: dict[str, list[Any]] = {}
+    for option in options:
+        name, _, values = (part.strip() for part in option.partition("="))
+        if not name.isidentifier() or not values.strip(","):
+            raise InputError(f"cannot vary {option!r}: expected NAME=VALUE[,VALUE...], such as num_warps=4,8")
+        varied.setdefault(name, []).extend(
+            _literal(each.strip()) for each in values.split(",") if each.strip()
+        )
+    return varied
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text

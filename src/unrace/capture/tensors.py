@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +53,12 @@ def unwrap(tensor: Any) -> Any:
     return tensor.base if type(tensor).__name__ == "TensorWrapper" else tensor
 
 
+def unobserved() -> AbstractContextManager[Any]:
+    """Hides our own look at tensors from torch's function modes."""
+    torch = sys.modules.get("torch")
+    return torch._C.DisableTorchFunction() if torch else nullcontext()
+
+
 @dataclass(frozen=True)
 class _Place:
     allocation: Hashable
@@ -93,7 +100,7 @@ def _place(tensor: Any) -> _Place:
     storage = tensor.untyped_storage()
 
     def read_storage() -> bytes:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with unobserved(), torch._C._DisableTorchDispatch():
             return (
                 torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu().numpy().tobytes()
             )

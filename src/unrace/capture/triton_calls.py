@@ -1,19 +1,21 @@
 """One call of a Triton kernel, recorded at the moment of the call and made a `Launch` once it is compiled."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
 from unrace.capture.cards import Card
+from unrace.capture.listening import Config
 from unrace.capture.triton_arguments import Recorded, parameters
 from unrace.capture.triton_pipeline import Build, Compiled
 from unrace.launch import Dim3, Launch
 
-Config = Mapping[str, int | float | str | bool | None]
 _TMEM_COLUMNS = 512
+_REGISTERS_UNKNOWN = 128  # Only ptxas knows. Programs divide by this to size a persistent grid.
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,38 @@ class Call:
         )
 
 
+class Handle:
+    """Stands for the `CompiledKernel` that a launch or a warm-up returns."""
+
+    n_regs = _REGISTERS_UNKNOWN
+    n_spills = 0
+    n_max_threads = 1024
+
+    def __init__(self, build: Build, card: Card, relaunch: Callable[[Any, Sequence[Any]], None]) -> None:
+        self._build = build
+        self._card = card
+        self._relaunch = relaunch
+        self.hash = build.key
+
+    @property
+    def metadata(self) -> SimpleNamespace:
+        return SimpleNamespace(**self._build.compiled.result().metadata)
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def asm(self) -> dict[str, str]:
+        return {"amdgcn" if self._card.is_amd else "ptx": self._build.compiled.result().text}
+
+    def _init_handles(self) -> None:
+        require_resources(self._build.compiled.result(), self._card)
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        return lambda *values, stream=None: self._relaunch(grid, values)
+
+
 def require_resources(compiled: Compiled, card: Card) -> None:
     metadata = compiled.metadata
     for resource, needed, limit in (
@@ -78,7 +112,3 @@ def _plain(value: Any) -> int | float | str | bool | None:
     if value is None or type(value) in (int, bool, str) or (type(value) is float and math.isfinite(value)):
         return value
     return getattr(value, "__name__", None) or str(value)
-
-
-def describe(kernel: str, config: Config) -> str:
-    return f"{kernel}[{', '.join(f'{name}={value}' for name, value in config.items())}]" if config else kernel

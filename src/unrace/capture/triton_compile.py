@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from unrace.capture.cache import Cache, default_folder
-from unrace.capture.cards import DEFAULT_ARCH, card_for
+from unrace.capture.cards import DEFAULT_ARCH, Card, card_for
+from unrace.capture.listening import Collector, describe
 from unrace.capture.selection import Selection
 from unrace.capture.tensors import adapt
 from unrace.capture.triton_support import default_jobs, require_triton
@@ -43,16 +44,16 @@ def compile_call(
     grid: Any,
     args: Sequence[Any],
     meta: Mapping[str, Any],
-    arch: str | None = None,
+    arch: str | Card | None = None,
     *,
     cache: Cache | None = None,
     jobs: int | None = None,
 ) -> Compilation:
-    card = card_for(arch or DEFAULT_ARCH)
+    card = arch if isinstance(arch, Card) else card_for(arch or DEFAULT_ARCH)
     require_triton()
     from triton.runtime.jit import KernelInterface
 
-    from unrace.capture.triton_hooks import Collector, Interceptor
+    from unrace.capture.triton_hooks import Interceptor
     from unrace.capture.triton_pipeline import Pipeline
 
     if not isinstance(kernel, KernelInterface):
@@ -75,7 +76,7 @@ def compile_call(
 def _gather(calls: Sequence["Call"], skipped: list[str]) -> Compilation:
     from triton.runtime.errors import OutOfResources
 
-    from unrace.capture.triton_calls import describe, shortage
+    from unrace.capture.triton_calls import shortage
 
     if not calls:
         raise InputError("the grid is empty, so nothing would be launched")

@@ -10,13 +10,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 from triton import knobs
 from triton.compiler import make_backend
 from triton.compiler.compiler import ASTSource
-from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.driver import DriverConfig
@@ -24,47 +23,16 @@ from triton.runtime.jit import JITFunction, compute_cache_key, create_function_f
 
 from unrace.capture import triton_arguments
 from unrace.capture.cards import Card
+from unrace.capture.listening import Config, Listener
 from unrace.capture.patching import Patches
 from unrace.capture.selection import Selection
-from unrace.capture.tensors import Buffers
-from unrace.capture.triton_calls import Call, Config, describe, plain_config, require_resources
+from unrace.capture.tensors import Buffers, unobserved
+from unrace.capture.triton_calls import Call, Handle, plain_config
 from unrace.capture.triton_driver import AbsentDriver
 from unrace.capture.triton_pipeline import Build, Pipeline
 from unrace.launch import Dim3
 
 _SCHEDULE = ("num_warps", "num_stages")
-_REGISTERS_UNKNOWN = 128  # Only ptxas knows. Programs divide by this to size a persistent grid.
-
-
-class Listener:
-    """What an interceptor tells and asks its owner."""
-
-    def called(self, call: Call) -> None:
-        """A selected kernel was launched."""
-
-    def skipped(self, what: str, reason: str) -> None:
-        """An autotuner would drop this configuration."""
-
-    def wrote(self, kernel: JITFunction, tensors: Sequence[Any], *, indirect: bool) -> None:
-        """A kernel, selected or not, would have written these tensors, and others if `indirect`."""
-
-    def is_known(self, tensor: Any) -> bool:
-        """Whether this tensor holds what it would in a real run."""
-        return True
-
-
-class Collector(Listener):
-    """Keeps the calls, and why the other configurations were skipped."""
-
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
-        self.reasons: list[str] = []
-
-    def called(self, call: Call) -> None:
-        self.calls.append(call)
-
-    def skipped(self, what: str, reason: str) -> None:
-        self.reasons.append(f"{what}: {reason}")
 
 
 @dataclass(frozen=True)
@@ -118,20 +86,23 @@ class Interceptor:
             tuner.prune_configs(kwargs) if self._selection.prune and len(tuner.configs) > 1 else tuner.configs
         )
         selected = self._selection.wants(tuner.base_fn.__name__)
-        outcomes, failure = [], None
+        outcomes, failure, seen = [], None, []
         with self._writing_at_the_end():
             for config in configs:
                 given = config.all_kwargs()
                 for tried in self._selection.variations(given) if selected else (given,):
+                    if (tried, config.pre_hook) in seen:
+                        continue
+                    seen.append((tried, config.pre_hook))
                     if config.pre_hook:
                         config.pre_hook({**named, **kwargs, **tried})
                     try:
                         outcomes.append((config, self._try(tuner, tried, args, kwargs)))
-                    except CompileTimeAssertionFailure as error:
+                    except CompilationError as error:
+                        if tried == given and not isinstance(error, CompileTimeAssertionFailure):
+                            raise
                         failure = error
-                        self._listener.skipped(
-                            describe(tuner.base_fn.__name__, tried), "a static assertion fails"
-                        )
+                        self._skip(tuner.base_fn.__name__, tried, error)
                 if outcomes and not selected:
                     break
         if not outcomes and failure:
@@ -139,6 +110,11 @@ class Interceptor:
         tuner.nargs = None
         tuner.best_config, handle = outcomes[0]
         return handle
+
+    def _skip(self, kernel: str, config: Mapping[str, Any], error: Exception) -> None:
+        is_assertion = isinstance(error, CompileTimeAssertionFailure)
+        reason = "a static assertion fails" if is_assertion else "Triton cannot compile it"
+        self._listener.skipped(kernel, plain_config(config), reason)
 
     def _try(self, tuner: Autotuner, config: Mapping[str, Any], args: Sequence[Any], kwargs: Any) -> Any:
         self._tuning.config = config
@@ -161,7 +137,7 @@ class Interceptor:
             for report in written:
                 report()
 
-    def _run(self, kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> "Handle":
+    def _run(self, kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Handle:
         for hook in kernel.pre_run_hooks:
             hook(*args, **kwargs)
         specialised, bound = self._specialise(kernel, args, kwargs)
@@ -187,8 +163,12 @@ class Interceptor:
     ) -> None:
         _, *others = self._selection.variations({name: config[name] for name in _SCHEDULE})
         for other in others:
-            specialised, _ = self._specialise(kernel, (), {**kwargs, **bound, **other})
-            self._launch(kernel, specialised, bound, grid, specialised.config)
+            try:
+                specialised, _ = self._specialise(kernel, (), {**kwargs, **bound, **other})
+            except CompilationError as error:
+                self._skip(kernel.__name__, other, error)
+            else:
+                self._launch(kernel, specialised, bound, grid, specialised.config)
 
     def _specialise(
         self, kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -198,7 +178,8 @@ class Interceptor:
             self._binders[id(kernel)] = (kernel, binder, {}, {})
         _, binder, keys, known = self._binders[id(kernel)]
         kwargs = {**kwargs, **_implied_options(kernel, kwargs)}
-        bound, specialisation, extra = binder(*args, **kwargs)
+        with unobserved():
+            bound, specialisation, extra = binder(*args, **kwargs)
         key = compute_cache_key(keys, specialisation, extra)
         if key not in known:
             options, signature, constants, attributes = kernel._pack_args(
@@ -223,12 +204,13 @@ class Interceptor:
     ) -> None:
         programs = _dimensions(grid(bound) if callable(grid) else grid)
         if math.prod(programs) <= 0:  # Triton launches nothing.
+            self._listener.emptied(kernel.__name__)
             return
         values = list(bound.values())
         if self._selection.wants(kernel.__name__):
-            arguments = triton_arguments.record(
-                specialised.signature, values, Buffers(self._listener.is_known)
-            )
+            with unobserved():
+                buffers = Buffers(self._listener.is_known)
+                arguments = triton_arguments.record(specialised.signature, values, buffers)
             config = dict(specialised.config if candidate is None else plain_config(candidate))
             if config.get("num_ctas") == 1:
                 del config["num_ctas"]
@@ -242,41 +224,9 @@ class Interceptor:
         assert self._tuning.written is not None
         self._tuning.written.append(
             lambda: self._listener.wrote(
-                kernel, [tensors[i] for i in writes.tensors], indirect=writes.indirect
+                kernel.__name__, [tensors[i] for i in writes.tensors], indirect=writes.indirect
             )
         )
-
-
-class Handle:
-    """Stands for the `CompiledKernel` that a launch or a warm-up returns."""
-
-    n_regs = _REGISTERS_UNKNOWN
-    n_spills = 0
-    n_max_threads = 1024
-
-    def __init__(self, build: Build, card: Card, relaunch: Callable[[Any, Sequence[Any]], None]) -> None:
-        self._build = build
-        self._card = card
-        self._relaunch = relaunch
-        self.hash = build.key
-
-    @property
-    def metadata(self) -> SimpleNamespace:
-        return SimpleNamespace(**self._build.compiled.result().metadata)
-
-    @property
-    def name(self) -> str:
-        return self.metadata.name
-
-    @property
-    def asm(self) -> dict[str, str]:
-        return {"amdgcn" if self._card.is_amd else "ptx": self._build.compiled.result().text}
-
-    def _init_handles(self) -> None:
-        require_resources(self._build.compiled.result(), self._card)
-
-    def __getitem__(self, grid: Any) -> Callable[..., None]:
-        return lambda *values, stream=None: self._relaunch(grid, values)
 
 
 def _implied_options(kernel: JITFunction, kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,21 +35,29 @@ class Compiled:
     metadata: Mapping[str, Any]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Build:
-    """One specialisation of a kernel, perhaps still being compiled."""
+    """One specialisation of a kernel. Its passes start when `compiled` is first asked for."""
 
     key: str
     writes: Writes
-    compiled: Future[Compiled]
+    start: Callable[[], Future[Compiled]] | None
+    _compiled: Future[Compiled] | None = None
+
+    @property
+    def compiled(self) -> Future[Compiled]:
+        if self.start:
+            self._compiled, self.start = self.start(), None  # Frees the module.
+        assert self._compiled is not None
+        return self._compiled
 
 
 class Pipeline:
-    """Compiles each specialisation once. `compilations` counts those that the cache did not have."""
+    """Compiles each specialisation once. `on_compile` is called for each that the cache does not have."""
 
-    def __init__(self, cache: Cache, jobs: int = 1) -> None:
-        self.compilations = 0
+    def __init__(self, cache: Cache, jobs: int = 1, on_compile: Callable[[], None] = lambda: None) -> None:
         self._cache = cache
+        self._on_compile = on_compile
         self._builds: dict[str, Build] = {}
         self._threads = ThreadPoolExecutor(jobs, "unrace-compile") if jobs > 1 else None
         self._room = threading.Semaphore(jobs * _WAITING_PER_JOB)
@@ -60,46 +69,57 @@ class Pipeline:
         file = source.fn.fn.__code__.co_filename
         key = digest("triton", __version__, file, get_cache_key(source, backend, options, variables))
         if key not in self._builds:
-            self._builds[key] = self._load(key) or self._start(key, source, backend, options, variables)
+            self._builds[key] = self._prepare(key, source, backend, options, variables)
         return self._builds[key]
 
     def close(self, *, cancel: bool = False) -> None:
         if self._threads:
             self._threads.shutdown(cancel_futures=cancel)
 
-    def _load(self, key: str) -> Build | None:
-        if (entry := self._cache.get(key)) is None:
-            return None
-        writes = Writes(tuple(entry["writes"]["tensors"]), entry["writes"]["indirect"])
-        return Build(key, writes, _now(lambda: Compiled(**entry["compiled"])))
-
-    def _start(self, key: str, source: Any, backend: Any, options: Any, variables: dict[str, str]) -> Build:
-        context = ir.context()
-        module = _front_end(source, backend, options, context)
-        writes = find_writes(module)
+    def _prepare(self, key: str, source: Any, backend: Any, options: Any, variables: dict[str, str]) -> Build:
+        entry = self._cache.get(key)
+        parsed = [] if entry else [_front_end(source, backend, options)]
+        if entry:
+            writes = Writes(tuple(entry["writes"]["tensors"]), entry["writes"]["indirect"])
+        else:
+            writes = find_writes(parsed[0][0])
+            self._cache.put(key, {"writes": asdict(writes)})
         metadata = {"hash": key, **options.__dict__, **variables, "triton_version": triton.__version__}
-        self.compilations += 1
 
-        def lower() -> Compiled:
+        def lower(module: Any, context: Any) -> Compiled:
             compiled = _lower(module, source, backend, options, metadata, context)
             if not metadata.get("ir_override"):  # The key does not cover that file.
-                self._cache.put(key, {"compiled": asdict(compiled), "writes": asdict(writes)})
+                self._cache.put(digest(key, "compiled"), asdict(compiled))
             return compiled
 
-        if self._threads is None or os.getpid() != self._pid:  # Threads do not survive a fork.
-            return Build(key, writes, _now(lower))
+        def start() -> Future[Compiled]:
+            if kept := self._cache.get(digest(key, "compiled")):
+                return _now(lambda: Compiled(**kept))
+            self._on_compile()
+            return self._submit(
+                partial(lower, *(parsed.pop() if parsed else _front_end(source, backend, options)))
+            )
+
+        return Build(key, writes, start)
+
+    def _submit(self, work: Callable[[], Compiled]) -> Future[Compiled]:
+        # Threads do not survive a fork, and none starts once the interpreter is shutting down.
+        if self._threads is None or os.getpid() != self._pid or not threading.main_thread().is_alive():
+            return _now(work)
         self._room.acquire()
-        future = self._threads.submit(lower)
+        future = self._threads.submit(work)
         future.add_done_callback(lambda _: self._room.release())
-        return Build(key, writes, future)
+        return future
 
 
-def _front_end(source: Any, backend: Any, options: Any, context: Any) -> Any:
+def _front_end(source: Any, backend: Any, options: Any) -> tuple[Any, Any]:
+    """The module and the context that owns it."""
+    context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
     helpers = backend.get_codegen_implementation(options)
     try:
-        return source.make_ir(backend.target, options, helpers, backend.get_module_map(), context)
+        return source.make_ir(backend.target, options, helpers, backend.get_module_map(), context), context
     except Exception as error:
         triton_compiler.filter_traceback(error)
         raise

@@ -1,0 +1,75 @@
+"""A file of known findings, so that only new ones fail.
+
+A finding is known by its kernel, architecture, code and the text of its lines, so that it stays known when the
+lines move. Lines that read alike are told apart only by their number: one more of them is new.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import PureWindowsPath
+from typing import Any, NamedTuple
+
+from unrace.adoption.source_lines import SourceLines
+from unrace.capture import fields
+from unrace.capture.reading import PathLike, read_text
+from unrace.capture.writing import write_text
+from unrace.errors import InputError
+from unrace.findings import Access, Finding, Report, Result
+
+SCHEMA = 1
+_MARK = "unrace_baseline"
+_TRAILING_COMMENT = re.compile(r"\s(#|/\*|//\s*unrace:).*")
+
+
+class Fingerprint(NamedTuple):
+    kernel: str
+    arch: str
+    code: str
+    severity: str
+    lines: tuple[str, ...]
+
+
+def fingerprint(result: Result, finding: Finding, lines: SourceLines) -> Fingerprint:
+    def describe(access: Access) -> str:
+        text = _TRAILING_COMMENT.sub("", lines.line(access.file, access.line, result.source))
+        return f"{PureWindowsPath(access.file).name}: {' '.join(text.split()) or access.line}"
+
+    places = tuple(map(describe, finding.accesses))
+    return Fingerprint(result.kernel, result.arch, finding.code, finding.severity, places)
+
+
+def tally(report: Report, lines: SourceLines) -> dict[Fingerprint, int]:
+    """How many different sets of lines have each fingerprint."""
+    places = defaultdict(set)
+    for result in report:
+        for finding in result.findings:
+            places[fingerprint(result, finding, lines)].add(tuple(each.line for each in finding.accesses))
+    return {key: len(numbers) for key, numbers in places.items()}
+
+
+def write(report: Report, path: PathLike) -> int:
+    """Record the errors and warnings of `report`, and return how many there are."""
+    counts = sorted(tally(report, SourceLines()).items())
+    entries = [{**key._asdict(), "count": count} for key, count in counts if key.severity != "note"]
+    write_text(path, json.dumps({_MARK: SCHEMA, "findings": entries}, indent=2, ensure_ascii=False) + "\n")
+    return len(entries)
+
+
+def read(path: PathLike) -> Mapping[Fingerprint, int]:
+    text = read_text(path)
+    with fields.within(path):
+        document = fields.table(fields.parse_json(text))
+        if document.get(_MARK) != SCHEMA or not isinstance(document.get("findings"), list):
+            raise InputError(f"this is not a baseline of schema {SCHEMA}; --write-baseline makes one")
+        return dict(map(_entry, document["findings"]))
+
+
+def _entry(value: Any) -> tuple[Fingerprint, int]:
+    table = fields.table(value, (*Fingerprint._fields, "count", "comment"))
+    if missing := [name for name in Fingerprint._fields if name not in table]:
+        raise InputError(f"a finding has no {missing[0]!r}")
+    kernel, arch, code, severity = (fields.string(table[name]) for name in Fingerprint._fields[:4])
+    key = Fingerprint(kernel, arch, code, severity, fields.strings(table["lines"]))
+    return key, fields.integer(table.get("count", 1), minimum=1)

@@ -1,0 +1,127 @@
+"""Checks each distinct launch once: results are kept by the launch's content and the checker's own."""
+
+import dataclasses
+import json
+from collections import deque
+from concurrent.futures import Executor, Future
+from functools import cache, partial
+from pathlib import Path
+
+import unrace
+from unrace.api.checking import GlobalMemory
+from unrace.capture.cache import Cache, digest
+from unrace.capture.saved import launch_to_dict
+from unrace.errors import ToolError, UnraceError
+from unrace.findings import Result
+from unrace.launch import Launch
+from unrace.machine_code import judge, tools
+from unrace.report.json_report import result_from_dict, result_to_dict
+
+_DECIDING_PARTS = ("codes", "hardware", "interpreter", "machine_code", "ordering", "ptx")
+
+
+def launch_key(launch: Launch) -> str:
+    """Equal for launches that differ only in their labels."""
+    table = launch_to_dict(dataclasses.replace(launch, ptx="", config={}))
+    return digest(launch.ptx, json.dumps(table, sort_keys=True))
+
+
+@cache
+def checker_version() -> str:
+    """Changes with any code that decides a verdict, and with the tools that the register rules use."""
+    root = Path(unrace.__file__).parent
+    sources = sorted(
+        path
+        for part in _DECIDING_PARTS
+        for path in (root / part).rglob("*")
+        if path.suffix in (".py", ".toml")
+    )
+    programs = (path for name in ("ptxas", "nvdisasm") for path in tools.candidates(name)[:1])
+    sizes = (str(path.stat().st_size) for path in programs)
+    return digest(unrace.__version__, *sizes, *(path.read_bytes() for path in sources))
+
+
+def judge_launch(launch: Launch, global_memory: GlobalMemory) -> Result:
+    """What an executor's workers run."""
+    if (launch.arch or "").startswith("gfx"):
+        return judge.judge_amd(launch.ptx, launch.kernel or "", launch.arch or "")
+    return judge.judge(launch, global_memory=global_memory)
+
+
+class Checker:
+    """Without an executor, `step` does the work. `checked` and `reused` count distinct launches."""
+
+    def __init__(
+        self, results: Cache, executor: Executor | None = None, global_memory: GlobalMemory = "auto"
+    ) -> None:
+        self.checked = self.reused = 0
+        self._cache = results
+        self._executor = executor
+        self._global_memory = global_memory
+        self._futures: dict[str, Future[Result]] = {}
+        self._waiting: deque[tuple[Launch, Future[Result]]] = deque()
+
+    def submit(self, launch: Launch) -> Future[Result]:
+        key = digest("result", checker_version(), self._global_memory, launch_key(launch))
+        if key not in self._futures:
+            self._futures[key] = self._recall(key) or self._start(launch, key)
+        return self._futures[key]
+
+    def step(self) -> bool:
+        """Check one waiting launch, if there is one."""
+        if not self._waiting:
+            return False
+        launch, future = self._waiting.popleft()
+        try:
+            future.set_result(judge_launch(launch, self._global_memory))
+        except Exception as error:
+            future.set_exception(error)
+        return True
+
+    def check(self, launch: Launch) -> Result:
+        future = self.submit(launch)
+        while not future.done() and self.step():
+            pass
+        return dataclasses.replace(outcome(future), config=launch.config)
+
+    def stop(self) -> None:
+        """From now on only the cache answers."""
+        self._executor = None
+        self._waiting.clear()
+        for future in self._futures.values():
+            future.cancel()
+
+    def _recall(self, key: str) -> Future[Result] | None:
+        if (kept := self._cache.get(key)) is None:
+            return None
+        self.reused += 1
+        future: Future[Result] = Future()
+        future.set_result(result_from_dict(kept))
+        return future
+
+    def _start(self, launch: Launch, key: str) -> Future[Result]:
+        future: Future[Result] = Future()
+        if self._executor is None:
+            self._waiting.append((launch, future))
+        else:
+            try:
+                future = self._executor.submit(judge_launch, launch, self._global_memory)
+            except RuntimeError as error:  # It is broken or shut down.
+                future.set_exception(error)
+        future.add_done_callback(partial(self._keep, key))
+        return future
+
+    def _keep(self, key: str, future: Future[Result]) -> None:
+        if not future.cancelled() and future.exception() is None:
+            self.checked += 1
+            self._cache.put(key, result_to_dict(future.result()))
+
+
+def outcome(future: Future[Result]) -> Result:
+    """One launch that crashes the checker or its worker must not cost the others their results."""
+    try:
+        return future.result()
+    except UnraceError:
+        raise
+    except Exception as error:
+        raise ToolError(f"the check itself failed ({type(error).__name__}: {error})") from error

@@ -1,0 +1,160 @@
+"""From a program's events to a report. Whatever was announced and has no result is `incomplete`."""
+
+import dataclasses
+import re
+from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+from unrace.api.checker import Checker, launch_key, outcome
+from unrace.capture import events
+from unrace.capture.listening import describe
+from unrace.capture.saved import save_launch
+from unrace.capture.writing import write_text
+from unrace.errors import UnraceError
+from unrace.findings import Gap, Report, Result
+from unrace.launch import Launch
+from unrace.machine_code.judge import judge_binary
+from unrace.report.wording import count
+
+_LISTED = 8
+_LONGEST_STEM = 120
+
+
+@dataclass
+class _Entry:
+    """`dropped` says why an autotuner would not run it."""
+
+    launch: events.Announced
+    future: Future[Result] | None = None
+    gaps: tuple[Gap, ...] = ()
+    dropped: str = ""
+
+    @property
+    def is_settled(self) -> bool:
+        return self.future.done() if self.future else bool(self.gaps or self.dropped)
+
+
+class Ledger:
+    """`save` is a folder that gets each distinct launch."""
+
+    def __init__(self, checker: Checker, save: Path | None = None) -> None:
+        self.compiled = 0
+        self.reads: list[str] = []
+        self.halted: list[str] = []
+        self.defined: dict[str, str] = {}
+        self.used: set[str] = set()
+        self._checker = checker
+        self._save = save
+        self._entries: dict[str, _Entry] = {}
+        self._distinct: set[Hashable] = set()
+        self._failures: list[str] = []
+
+    def take(self, event: events.Event) -> None:
+        match event:
+            case events.Announced():
+                self._entries[event.token] = _Entry(event)
+            case events.Captured() if event.token in self._entries:
+                self._take_launch(event)
+            case events.Unchecked():
+                self._take_unchecked(event)
+            case events.Dropped():
+                self._entries[event.token].dropped = event.reason
+            case events.Compiling():
+                self.compiled += 1
+            case events.ReadUnknown():
+                self.reads.append(event.description)
+            case events.Inventory():
+                self.defined.update(event.defined)
+                self.used.update(event.used)
+            case events.Failed():
+                self._failures.append(event.message)
+            case events.Halted():
+                self.halted.append(event.kernel)
+
+    def progress(self) -> tuple[int, int]:
+        """How many launches are settled, and how many there are so far."""
+        return sum(entry.is_settled for entry in self._entries.values()), len(self._entries)
+
+    def is_checking(self) -> bool:
+        return any(entry.future and not entry.future.done() for entry in self._entries.values())
+
+    def report(self) -> Report:
+        results, failures, dropped = [], list(self._failures), []
+        kept = {(each.launch.kernel, each.launch.arch) for each in self._entries.values() if not each.dropped}
+        for entry in self._entries.values():
+            launch = entry.launch
+            name = f"{describe(launch.kernel, launch.config)} on {launch.arch}"
+            if entry.dropped and (launch.kernel, launch.arch) in kept:
+                dropped.append(f"{name}: {entry.dropped}")
+                continue
+            try:
+                results.append(_result(entry))
+            except UnraceError as error:
+                failures.append(f"{name}: {error}")
+        notes = [
+            *listed(dropped, "configuration", "that an autotuner would drop too, so not checked"),
+            *listed(self.reads, "read", "of values that are not computed without a GPU, and so are made up"),
+        ]
+        return Report(tuple(results), tuple(dict.fromkeys(failures)), tuple(notes))
+
+    def _take_launch(self, event: events.Captured) -> None:
+        key = launch_key(event.launch)
+        if (key, event.doubts) in self._distinct:
+            del self._entries[event.token]
+            return
+        entry = self._entries[event.token]
+        entry.future, entry.gaps = self._checker.submit(event.launch), event.doubts
+        self._distinct.add((key, event.doubts))
+        if self._save and not event.doubts:  # Elsewhere it would pass for a real launch.
+            try:
+                _save(event.launch, self._save, key)
+            except UnraceError as error:
+                self._failures.append(str(error))
+                self._save = None
+
+    def _take_unchecked(self, event: events.Unchecked) -> None:
+        entry = self._entries[event.token]
+        entry.gaps = (event.gap,)
+        if event.image:
+            entry.future = Future()
+            try:
+                entry.future.set_result(judge_binary(event.image, entry.launch.kernel))
+            except UnraceError as error:
+                entry.future, entry.gaps = None, (event.gap, Gap(f"its machine code was not read: {error}"))
+
+
+def _result(entry: _Entry) -> Result:
+    launch, future, gaps = entry.launch, entry.future, entry.gaps
+    result = Result(launch.kernel, launch.arch)
+    if future and future.done() and not future.cancelled():
+        result = outcome(future)
+    elif entry.dropped:
+        gaps = (Gap(f"no configuration can be launched: {entry.dropped}"),)
+    elif future or not gaps:
+        gaps = (Gap("the run ended before this launch was checked"),)
+    return dataclasses.replace(result, gaps=(*gaps, *result.gaps), config=launch.config, source=launch.source)
+
+
+def _save(launch: Launch, folder: Path, key: str) -> None:
+    stem = re.sub(r"[^\w-]", "_", launch.kernel or "kernel")[:_LONGEST_STEM] + f"-{launch.arch}-{key[:12]}"
+    if (launch.arch or "").startswith("gfx"):
+        write_text(folder / f"{stem}.amdgcn", launch.ptx)
+    else:
+        save_launch(launch, folder / f"{stem}.json")
+
+
+def listed(items: Iterable[str], noun: str, what: str, *, limit: int | None = _LISTED) -> Iterator[str]:
+    """One note about `items`, if there are any."""
+    if distinct := list(dict.fromkeys(items)):
+        lines = distinct[:limit]
+        if len(lines) < len(distinct):
+            lines.append(f"and {len(distinct) - len(lines)} more")
+        yield "\n  ".join([f"{count(len(distinct), noun)} {what}:", *lines])
+
+
+def unlaunched(defined: dict[str, str], used: set[str], *, in_full: bool) -> Iterator[str]:
+    names = [f"{name} ({file})" for name, file in defined.items() if name not in used]
+    hint = "" if in_full or len(names) <= _LISTED else " (--verbose lists them all)"
+    return listed(names, "kernel", f"defined but never launched{hint}", limit=None if in_full else _LISTED)

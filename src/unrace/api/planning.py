@@ -1,0 +1,35 @@
+"""From settings to what each run of a program is to do."""
+
+from unrace.adoption.settings import Settings
+from unrace.capture.cache import Cache, default_folder
+from unrace.capture.cards import DEFAULT_ARCH
+from unrace.capture.recorder import Plan
+from unrace.capture.selection import Selection
+from unrace.capture.triton_support import default_jobs
+from unrace.errors import InputError
+
+
+def result_cache(settings: Settings) -> Cache:
+    return Cache(default_folder(settings.cache_dir))
+
+
+def plans(settings: Settings, *, prune: bool = True, cache: bool = True) -> tuple[list[Plan], list[str]]:
+    """A plan for each architecture, or one for this machine's GPU; and notes on what was assumed."""
+    archs: tuple[str | None, ...] = settings.arch
+    notes = []
+    if not archs and _has_gpu():
+        if settings.vary or not prune:
+            raise InputError("configurations that the program does not try are never run: add --arch")
+        archs = (None,)
+    elif not archs:
+        archs = (DEFAULT_ARCH,)
+        notes.append(f"there is no NVIDIA GPU and no architecture was named, so {DEFAULT_ARCH} was assumed")
+    selection = Selection(settings.kernels, settings.exclude, settings.vary, prune)
+    store = result_cache(settings) if cache else Cache(None)
+    return [Plan(arch, selection, store, settings.jobs or default_jobs()) for arch in archs], notes
+
+
+def _has_gpu() -> bool:
+    from unrace.gpu.presence import has_nvidia_gpu
+
+    return has_nvidia_gpu()

@@ -1,0 +1,216 @@
+"""Running an unchanged program and checking every launch that it makes."""
+
+import dataclasses
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from unrace.adoption import settings as project
+from unrace.adoption.policy import Policy
+from unrace.api import recording
+from unrace.api.checker import Checker
+from unrace.api.checking import GlobalMemory
+from unrace.api.ledger import Ledger, unlaunched
+from unrace.api.planning import plans
+from unrace.capture.events import SpoolReader
+from unrace.capture.reading import PathLike
+from unrace.errors import InputError
+from unrace.findings import Report
+from unrace.report.wording import count
+
+Progress = Callable[[int, int], None]
+_POLL_S = 0.05
+_GRACE_S = 2.0
+
+
+def run(
+    script: PathLike | None = None,
+    args: Sequence[PathLike] = (),
+    *,
+    module: str | None = None,
+    arch: str | Iterable[str] | None = None,
+    kernels: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    vary: Mapping[str, Iterable[Any]] | None = None,
+    prune: bool = True,
+    halt: bool = False,
+    save: PathLike | None = None,
+    baseline: PathLike | Literal[False] | None = None,
+    global_memory: GlobalMemory | None = None,
+    cache: bool = True,
+    jobs: int | None = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+    stdout: IO[Any] | int | None = None,
+    verbose: bool = False,
+) -> Report:
+    """Run a script, or a module as `python -m` does, in a new process, and check each distinct launch.
+
+    The keywords are the options of `unrace run`; those left out come from `[tool.unrace]`. `executor` does the
+    checking in place of `jobs` processes. `progress` is told how many launches are done, and of how many. A
+    program that fails or is interrupted gives a report of the launches so far, with a failure.
+    """
+    settings = project.load().overridden(
+        arch=arch, kernels=kernels, exclude=exclude, vary=vary, global_memory=global_memory, jobs=jobs
+    )
+    command = [sys.executable, *_program(script, module), *map(os.fspath, args)]
+    policy = Policy() if baseline is False else Policy.load(baseline, settings)
+    targets, notes = plans(settings, prune=prune, cache=cache)
+    if halt and targets[0].arch:
+        raise InputError("--halt stops a program before it hangs a GPU, and this run uses none")
+    with _workers(executor, targets[0].jobs) as executor:
+        checker = Checker(targets[0].cache, executor, settings.global_memory)
+        ledger = Ledger(checker, _folder(save))
+        watch, failures = _Watch(ledger, checker, progress), []
+        try:
+            for plan in targets:
+                orders = recording.Orders(plan, settings.global_memory, policy if halt else None)
+                if (status := watch.run(command, orders, stdout)) and not ledger.halted:
+                    failures.append(_failure(status, plan.arch if len(targets) > 1 else None, ledger))
+            watch.finish()
+        except KeyboardInterrupt:
+            checker.stop()
+            failures.append(f"interrupted, so these are the results so far{watch.ending()}")
+        report = ledger.report()
+    notes += [*report.notes, *_closing_notes(ledger, checker, verbose)]
+    return policy.apply(
+        dataclasses.replace(report, failures=(*report.failures, *failures), notes=tuple(notes))
+    )
+
+
+class _Watch:
+    """Feeds the ledger while the program runs."""
+
+    def __init__(self, ledger: Ledger, checker: Checker, progress: Progress | None) -> None:
+        self._ledger = ledger
+        self._checker = checker
+        self._progress = progress
+        self._status: int | None = None
+
+    def run(self, command: list[str], orders: recording.Orders, stdout: IO[Any] | int | None) -> int:
+        with tempfile.TemporaryDirectory(prefix="unrace-", ignore_cleanup_errors=True) as folder:
+            spool = SpoolReader(Path(folder))
+            process = subprocess.Popen(
+                command, env=recording.environment(orders, Path(folder)), stdout=stdout
+            )
+            try:
+                while process.poll() is None:
+                    self._read(spool)
+                    self._work()
+            finally:
+                self._status = _end(process)
+                self._read(spool)
+            return self._status
+
+    def finish(self) -> None:
+        while self._ledger.is_checking():
+            self._work()
+        if self._progress:
+            self._progress(*self._ledger.progress())
+
+    def ending(self) -> str:
+        return "" if self._status is None else f"; the program {_fate(self._status)}"
+
+    def _read(self, spool: SpoolReader) -> None:
+        for event in spool.new_events():
+            self._ledger.take(event)
+
+    def _work(self) -> None:
+        if self._progress:
+            self._progress(*self._ledger.progress())
+        if not self._checker.step():
+            time.sleep(_POLL_S)
+
+
+def _end(process: subprocess.Popen[bytes]) -> int:
+    """Ctrl-C at a terminal has reached the program already. Otherwise ask it to stop, then make it."""
+    with suppress(KeyboardInterrupt):
+        for then in (signal.SIGINT, signal.SIGTERM):
+            with suppress(subprocess.TimeoutExpired):
+                return process.wait(_GRACE_S)
+            process.send_signal(then)
+        with suppress(subprocess.TimeoutExpired):
+            return process.wait(_GRACE_S)
+    process.kill()
+    return process.wait()
+
+
+@contextmanager
+def _workers(executor: Executor | None, jobs: int) -> Iterator[Executor | None]:
+    if executor or jobs == 1:
+        yield executor
+        return
+    pool = ProcessPoolExecutor(jobs, initializer=_prepare_worker)
+    try:
+        yield pool
+    finally:
+        workers = list((pool._processes or {}).values())
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:  # After an interruption, one may be deep in a long check.
+            worker.kill()
+
+
+def _prepare_worker() -> None:
+    def leave_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+
+
+def _program(script: PathLike | None, module: str | None) -> list[str]:
+    if module is not None and script is None:
+        return ["-m", module]
+    if script is None or module is not None:
+        raise InputError("give a script, or a module with -m")
+    if not os.path.exists(script):
+        raise InputError(f"cannot run {script}: no such file; for a module, use -m {script}")
+    return ["--", os.fspath(script)]
+
+
+def _folder(save: PathLike | None) -> Path | None:
+    if save is None:
+        return None
+    try:
+        Path(save).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot save launches in {save}: {error.strerror}") from None
+    return Path(save)
+
+
+def _fate(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+
+
+def _failure(status: int, arch: str | None, ledger: Ledger) -> str:
+    where = f" on {arch}" if arch else ""
+    hint = "; it had read made-up values, which may be why" if ledger.reads else ""
+    return f"the program {_fate(status)}{where}{hint}"
+
+
+def _closing_notes(ledger: Ledger, checker: Checker, verbose: bool) -> Iterator[str]:
+    for kernel in ledger.halted:
+        yield f"the program was stopped before {kernel} started"
+    yield from unlaunched(ledger.defined, ledger.used, in_full=verbose)
+    if launches := ledger.progress()[1]:
+        work = (
+            f"compiled {ledger.compiled}, checked {checker.checked}, reused {checker.reused} from the cache"
+        )
+        yield f"{count(launches, 'distinct launch')}: {work}"
+    else:
+        yield "the program launched no kernel, or none that the filters select, so nothing was checked"

@@ -1,0 +1,124 @@
+"""What a program under `unrace run` or pytest tells the checker, and the files that carry it between them."""
+
+import os
+import pickle
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from unrace.capture.listening import Config
+from unrace.findings import Gap
+from unrace.launch import Launch
+
+
+@dataclass(frozen=True)
+class Announced:
+    """A launch was made. Unless another event with its token follows, it was lost."""
+
+    token: str
+    kernel: str
+    arch: str
+    config: Config
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Captured:
+    """`doubts` say why the real program's launch may differ."""
+
+    token: str
+    launch: Launch
+    doubts: tuple[Gap, ...] = ()
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """`image` is the kernel's machine code, if there is any."""
+
+    token: str
+    gap: Gap
+    image: bytes = b""
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """A configuration that an autotuner would drop as well."""
+
+    token: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Compiling:
+    """The cache did not have a kernel."""
+
+
+@dataclass(frozen=True)
+class ReadUnknown:
+    """The program was given a made-up value."""
+
+    description: str
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The program's Triton kernels, each with its file, and the names of those that it used."""
+
+    defined: Mapping[str, str]
+    used: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Failed:
+    message: str
+
+
+@dataclass(frozen=True)
+class Halted:
+    """The program was stopped before this kernel started."""
+
+    kernel: str
+
+
+Event = Announced | Captured | Unchecked | Dropped | Compiling | ReadUnknown | Inventory | Failed | Halted
+Emit = Callable[[Event], None]
+_SUFFIX = ".events"
+
+
+class SpoolWriter:
+    """Appends to a file for each process, so that whatever was written outlives a crash."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._renew_lock()
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def __call__(self, event: Event) -> None:
+        data = pickle.dumps(event)
+        if not self._folder.exists():  # A process that the program left running has outlived the run.
+            return
+        with self._lock, open(self._folder / f"{os.getpid()}{_SUFFIX}", "ab") as file:
+            file.write(len(data).to_bytes(8, "little") + data)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
+
+
+class SpoolReader:
+    """`folder` must be private to this user, since its files are unpickled."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._offsets: dict[Path, int] = {}
+
+    def new_events(self) -> Iterator[Event]:
+        for path in sorted(self._folder.glob(f"*{_SUFFIX}")):
+            with path.open("rb") as file:
+                file.seek(self._offsets.get(path, 0))
+                while len(header := file.read(8)) == 8:
+                    data = file.read(size := int.from_bytes(header, "little"))
+                    if len(data) < size:
+                        break
+                    yield pickle.loads(data)
+                    self._offsets[path] = file.tell()

@@ -1,0 +1,219 @@
+"""Watches the program in this process, with a GPU or without, and turns what it launches into events."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from unrace.capture import events
+from unrace.capture.cache import Cache
+from unrace.capture.cards import card_for
+from unrace.capture.dependence import Dependence
+from unrace.capture.importing import when_imported
+from unrace.capture.listening import Config, Listener
+from unrace.capture.patching import Patches
+from unrace.capture.selection import Selection
+from unrace.capture.triton_support import require_triton
+from unrace.errors import UnraceError
+from unrace.findings import Gap
+from unrace.kernels.hook import diverting
+from unrace.launch import Launch
+
+if TYPE_CHECKING:
+    from unrace.capture.shim.machine import Machine
+    from unrace.capture.triton_calls import Call
+    from unrace.capture.triton_inventory import Definitions
+
+_TOKENS = itertools.count()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """With `arch` None, the program runs on this machine's GPU."""
+
+    arch: str | None
+    selection: Selection = field(default_factory=Selection)
+    cache: Cache = field(default_factory=lambda: Cache(None))
+    jobs: int = 1
+
+
+class Recorder(Listener):
+    """`may_start`, with a GPU, is asked about each new launch before it starts."""
+
+    def __init__(
+        self, plan: Plan, emit: events.Emit, may_start: Callable[[Launch], bool] | None = None
+    ) -> None:
+        self._plan = plan
+        self._emit = emit
+        self._may_start = may_start
+        self._arch = plan.arch or ""
+        self._dependence = Dependence()
+        self._machine: Machine | None = None
+        self._definitions: Definitions | None = None
+        self._used: set[str] = set()
+        self._seen: set[Hashable] = set()
+        self._compiling: set[str] = set()
+        self._compiled = threading.Condition()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with Patches() as patches:
+            patches.callback(self.take_inventory)
+            if self._plan.arch is None:
+                self._watch_gpu(patches)
+            else:
+                card = card_for(self._plan.arch)
+                patches.enter_context(diverting(self._diverted, card.arch, card.sm_count))
+                patches.callback(when_imported("torch", lambda: self._replace_cuda(patches)))
+            patches.callback(when_imported("triton", lambda: self._watch_triton(patches)))
+            yield
+
+    def wait(self) -> None:
+        """Until every launch so far has been compiled and reported."""
+        with self._compiled:
+            self._compiled.wait_for(lambda: not self._compiling)
+
+    def forget(self) -> None:
+        """Report launches and reads again, even if they repeat earlier ones."""
+        self._seen.clear()
+
+    def take_inventory(self) -> None:
+        defined = self._definitions.kernels() if self._definitions else {}
+        wanted = {name: file for name, file in defined.items() if self._plan.selection.wants(name)}
+        self._emit(events.Inventory(wanted, frozenset(self._used)))
+
+    def called(self, call: "Call") -> None:
+        doubts = self._doubts()
+        if not self._is_new(call.build.key, call.grid, call.arguments, doubts):
+            return
+        token = self._announce(call.kernel, call.config, call.source)
+        compiled = call.build.compiled
+        self._compiling.add(token)
+        compiled.add_done_callback(lambda _: self._report_call(token, call, doubts, compiled))
+
+    def skipped(self, kernel: str, config: Config, reason: str) -> None:
+        if self._plan.selection.wants(kernel) and self._is_new(kernel, repr(config), reason):
+            self._emit(events.Dropped(self._announce(kernel, config), reason))
+
+    def emptied(self, kernel: str) -> None:
+        for doubt in self._doubts() if self._plan.selection.wants(kernel) else ():
+            self._unchecked(kernel, doubt)
+
+    def wrote(self, kernel: str, tensors: Sequence[Any], *, indirect: bool) -> None:
+        if self._machine:
+            self._machine.wrote(kernel, tensors, indirect=indirect)
+
+    def is_known(self, tensor: Any) -> bool:
+        return self._machine is None or self._machine.is_known(tensor)
+
+    def _replace_cuda(self, patches: Patches) -> None:
+        from unrace.capture.shim.machine import Machine
+
+        self._machine = Machine(card_for(self._arch), self._read, self._ran_eagerly)
+        patches.enter_context(self._machine.installed())
+
+    def _watch_triton(self, patches: Patches) -> None:
+        try:
+            require_triton()
+        except UnraceError as error:
+            self._emit(events.Failed(str(error)))
+            return
+        from unrace.capture.triton_hooks import Interceptor
+        from unrace.capture.triton_inventory import Definitions
+        from unrace.capture.triton_pipeline import Pipeline
+
+        self._definitions = Definitions(patches)
+        if self._plan.arch is not None:
+            pipeline = Pipeline(self._plan.cache, self._plan.jobs, lambda: self._emit(events.Compiling()))
+            patches.callback(pipeline.close)
+            interceptor = Interceptor(card_for(self._arch), pipeline, self, self._plan.selection)
+            patches.enter_context(interceptor.installed(all_threads=True))
+
+    def _watch_gpu(self, patches: Patches) -> None:
+        from unrace.capture import cupti
+        from unrace.capture.triton_labels import Labels
+
+        labels = Labels()
+        patches.callback(when_imported("triton", lambda: labels.install(patches)))
+
+        def on_launch(launch: Launch) -> None:
+            launch, source = labels.applied(launch)
+            self._captured(launch, source)
+            if self._may_start and not self._may_start(launch):
+                raise cupti.Refuse(f"unrace stopped {launch.kernel} before it started")
+
+        def on_unchecked(item: cupti.Unchecked) -> None:
+            self._unchecked(item.kernel, Gap(item.reason), item.image)
+
+        patches.enter_context(cupti.capturing(on_launch, on_unchecked, wanted=self._plan.selection.wants))
+
+    def _diverted(self, launch: Launch) -> None:
+        kernel = launch.kernel or launch.ptx_name
+        if self._plan.selection.wants(kernel):
+            self._captured(launch, launch.ptx_name)
+        self.wrote(kernel, (), indirect=True)
+
+    def _captured(self, launch: Launch, source: str) -> None:
+        token = self._announce(launch.kernel or "", launch.config, source, launch.arch)
+        self._emit(events.Captured(token, launch, self._doubts()))
+
+    def _report_call(self, token: str, call: "Call", doubts: tuple[Gap, ...], compiled: Future[Any]) -> None:
+        from triton.runtime.errors import OutOfResources
+
+        from unrace.capture.triton_calls import shortage
+
+        try:
+            if not compiled.cancelled():
+                self._emit(events.Captured(token, call.launch(), doubts))
+        except OutOfResources as error:
+            reason = shortage(error, call.card)
+            refusal = Gap(f"Triton would refuse this launch: {reason}")
+            self._emit(
+                events.Dropped(token, reason) if call.is_candidate else events.Unchecked(token, refusal)
+            )
+        except Exception as error:
+            self._emit(events.Unchecked(token, Gap(f"Triton failed to compile it: {error}")))
+        finally:
+            with self._compiled:
+                self._compiling.discard(token)
+                self._compiled.notify_all()
+
+    def _read(self, what: str) -> None:
+        read, branches = self._dependence.read(what)
+        if self._is_new(read):
+            self._emit(events.ReadUnknown(str(read)))
+        for branch in branches:
+            self._unchecked("<program>", branch)
+
+    def _ran_eagerly(self, name: str) -> None:
+        if self._plan.selection.wants("torch.compile"):
+            reason = (
+                f"{name} ran eagerly: the kernels that torch.compile generates are captured only on a GPU"
+            )
+            self._unchecked("torch.compile", Gap(reason))
+
+    def _doubts(self) -> tuple[Gap, ...]:
+        read = self._dependence.doubt()
+        if read is None:
+            return ()
+        reason = f"the launch depends on a made-up value: the program reads {read.what}"
+        return (Gap(reason, read.file, read.line),)
+
+    def _unchecked(self, kernel: str, gap: Gap, image: bytes = b"") -> None:
+        if self._is_new(kernel, replace(gap, reason=gap.reason.partition(":")[0])):
+            self._emit(events.Unchecked(self._announce(kernel, {}), gap, image))
+
+    def _announce(self, kernel: str, config: Config, source: str = "", arch: str | None = None) -> str:
+        token = f"{os.getpid()}-{next(_TOKENS)}"
+        self._used.add(kernel)
+        self._emit(events.Announced(token, kernel, arch or self._arch, config, source))
+        return token
+
+    def _is_new(self, *identity: Hashable) -> bool:
+        is_new = identity not in self._seen
+        self._seen.add(identity)
+        return is_new

@@ -1,0 +1,139 @@
+"""`torch.cuda` as it would answer on one card. There is one device, and work is done when it is asked for."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from unrace.capture.cards import Card
+from unrace.capture.patching import Patches
+from unrace.capture.shim.devices import CUDA
+
+_DO_NOTHING = (
+    *("init", "_lazy_init", "_lazy_call", "_sleep", "set_device", "set_stream", "synchronize", "empty_cache"),
+    *("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all"),
+    *("reset_peak_memory_stats", "reset_accumulated_memory_stats", "reset_max_memory_allocated"),
+    *("set_per_process_memory_fraction", "set_sync_debug_mode", "ipc_collect", "graph_pool_handle"),
+    "set_device_index",
+)
+_ANSWER_ZERO = (
+    *("current_device", "current_device_index", "_exchange_device", "_maybe_exchange_device"),
+    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
+)
+
+
+def _answer(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+class _Inert:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Takes whatever the real class takes."""
+
+    def __enter__(self) -> Any:
+        return self
+
+    __exit__ = synchronize = _answer(None)
+    query = _answer(True)
+
+
+class Event(_Inert):
+    cuda_event = 0
+    record = wait = _answer(None)
+    elapsed_time = _answer(1.0)
+
+
+class Stream(_Inert):
+    device = CUDA
+    cuda_stream = stream_id = device_index = priority = 0
+    wait_event = wait_stream = _answer(None)
+
+    def record_event(self, event: Event | None = None) -> Event:
+        return event or Event()
+
+
+class Graph(_Inert):
+    """Its launches are seen while it is captured, so replaying it adds none."""
+
+    capture_begin = capture_end = replay = reset = pool = register_generator_state = _answer(None)
+
+
+class _GeneratorType(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+    def __call__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator("cpu")
+
+
+class Generator(metaclass=_GeneratorType):
+    """Makes a CPU generator for any device."""
+
+
+def install(patches: Patches, card: Card) -> None:
+    properties, stream = _properties(card), Stream()
+    members = {
+        # Each is an object of its own, since Dynamo keys its rules by them.
+        **{name: _answer(None) for name in _DO_NOTHING},
+        **{name: _answer(0) for name in _ANSWER_ZERO},
+        **{name: _answer(True) for name in ("is_available", "is_initialized", "is_bf16_supported")},
+        **{name: _answer(stream) for name in ("current_stream", "default_stream")},
+        **{name: type(name, (_Inert,), {}) for name in ("device", "device_of", "device_index", "graph")},
+        "is_current_stream_capturing": _answer(False),
+        "current_accelerator": _answer(torch.device("cuda")),
+        "device_count": _answer(1),
+        "get_device_properties": _answer(properties),
+        "get_device_name": _answer(card.name),
+        "get_arch_list": _answer([card.arch]),
+        "mem_get_info": _answer((card.memory_bytes, card.memory_bytes)),
+        "memory_stats": lambda *args, **kwargs: defaultdict(int),
+        "memory_summary": _answer(""),
+        "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
+        "get_rng_state_all": lambda: [torch.get_rng_state()],
+        "default_generators": (torch.default_generator,),
+        "stream": lambda stream: nullcontext(),
+        "Stream": Stream,
+        "ExternalStream": Stream,
+        "Event": Event,
+        "CUDAGraph": Graph,
+    }
+    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator):
+        for name in members.keys() & vars(module).keys():
+            patches.set(module, name, members[name])
+    patches.set(torch.cuda, "get_device_capability", _answer(card.capability))
+    patches.set(torch.cuda.nvtx, "_nvtx", _Silent())
+    patches.set(torch._C, "_cuda_getCurrentRawStream", _answer(0))
+    patches.set(torch, "Generator", Generator)
+    patches.set(torch.version, "hip", "7.0.0" if card.is_amd else None)
+    patches.set(torch.version, "cuda", None if card.is_amd else torch.version.cuda or "13.0")
+
+
+class _Silent:
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        return _answer(0)
+
+
+def _properties(card: Card) -> SimpleNamespace:
+    return SimpleNamespace(
+        name=card.name,
+        major=card.capability[0],
+        minor=card.capability[1],
+        gcnArchName=card.arch if card.is_amd else card.name,
+        multi_processor_count=card.sm_count,
+        total_memory=card.memory_bytes,
+        shared_memory_per_block=card.smem_bytes if card.is_amd else 48 << 10,
+        shared_memory_per_block_optin=card.smem_bytes,
+        shared_memory_per_multiprocessor=card.smem_bytes + (0 if card.is_amd else 1 << 10),
+        max_threads_per_multi_processor=card.threads_per_sm,
+        max_threads_per_block=1024,
+        regs_per_multiprocessor=65536,
+        warp_size=card.warp_size,
+        L2_cache_size=card.l2_bytes,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        uuid=uuid.UUID(int=0),
+    )

@@ -1,0 +1,92 @@
+"""What the shim knows about each allocation. Every tensor really lives on the CPU."""
+
+import mmap
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+LARGE_BYTES = 4 << 20
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to compute a large integer tensor if it is ever needed. `steps` counts the operations."""
+
+    compute: Callable[[], Any]
+    steps: int
+
+
+@dataclass
+class State:
+    """`unknown` names what was not computed, if the contents hang on that. `blank` is never written."""
+
+    on_device: bool = False
+    unknown: str | None = None
+    blank: bool = False
+    recipe: Recipe | None = None
+
+    def forget(self, origin: str) -> None:
+        self.unknown, self.blank, self.recipe = origin, False, None
+
+
+def state_of(tensor: Any) -> State:
+    """Call with torch functions disabled. Views share a state, since they share a storage."""
+    return storage_state(tensor.untyped_storage()) if torch._C._has_storage(tensor) else State()
+
+
+def storage_state(storage: Any) -> State:
+    attributes = vars(storage)
+    return attributes.get("_unrace") or attributes.setdefault("_unrace", State())
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map_tensors(change, item) for item in value)
+    return value
+
+
+def size_bytes(tensor: Any) -> int:
+    return tensor.untyped_storage().nbytes()
+
+
+def geometry(tensor: Any) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+
+
+def view(storage: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def placeholder(like: Any) -> Any:
+    """Zeros laid out as the meta tensor `like`. Large ones are pages that take no memory until written."""
+    size = size_bytes(like)
+    if size > LARGE_BYTES:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+        memory = torch.frombuffer(pages, dtype=torch.uint8)
+    else:
+        memory = torch.zeros(size, dtype=torch.uint8, device="cpu")
+    return view(memory.untyped_storage(), *geometry(like))
+
+
+def materialise(tensor: Any) -> None:
+    state = state_of(tensor)
+    if state.recipe:
+        recipe, state.recipe = state.recipe, None
+        with torch._C._DisableTorchDispatch():
+            tensor.untyped_storage().copy_(recipe.compute().untyped_storage())

@@ -1,0 +1,27 @@
+"""The options that let a project with known findings pass."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unrace.adoption import settings as project
+from unrace.adoption.policy import Policy, record_baseline
+from unrace.findings import Report
+
+BaselineOption = Annotated[
+    Path | None, typer.Option("--baseline", metavar="FILE", help="Known findings, which do not fail.")
+]
+WriteBaselineOption = Annotated[
+    Path | None, typer.Option("--write-baseline", metavar="FILE", help="Record the findings as known.")
+]
+
+
+def adopt(
+    report: Report, baseline: Path | None, write_baseline: Path | None, strict: bool
+) -> tuple[Report, bool]:
+    """The report less what comments and the baseline accept, and whether warnings fail."""
+    settings = project.load()
+    if write_baseline:
+        return record_baseline(report, write_baseline), strict or settings.strict
+    return Policy.load(baseline, settings).apply(report), strict or settings.strict

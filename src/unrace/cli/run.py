@@ -1,0 +1,104 @@
+"""`unrace run`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unrace.adoption import settings as project
+from unrace.adoption.policy import record_baseline
+from unrace.api.running import run
+from unrace.capture.selection import parse_variations
+from unrace.cli import options
+from unrace.cli.adoption import BaselineOption, WriteBaselineOption
+from unrace.cli.output import finish, refuse_to_overwrite
+from unrace.cli.progress import progress_bar
+from unrace.errors import InputError
+
+# Everything after the script or the module is the program's.
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+
+
+def command(
+    program: Annotated[
+        list[str], typer.Argument(metavar="SCRIPT.py [ARG...]", help="Or, after -m, a module.")
+    ],
+    as_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    arch: Annotated[
+        list[str] | None,
+        typer.Option(metavar="sm_XX", help="Use no GPU, and check for this target; repeatable."),
+    ] = None,
+    kernel: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Check only these kernels; repeatable.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Do not check these kernels; repeatable.")
+    ] = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=A,B", help="Also check these values of a tuning parameter; repeatable."),
+    ] = None,
+    no_prune: Annotated[
+        bool, typer.Option("--no-prune", help="Also check the configurations that an autotuner prunes.")
+    ] = False,
+    halt: Annotated[
+        bool, typer.Option("--halt", help="On a GPU, check each new launch first and stop at a hazard.")
+    ] = False,
+    save: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each launch here, for `unrace check`.")
+    ] = None,
+    jobs: Annotated[
+        int | None,
+        typer.Option("--jobs", "-j", min=1, metavar="N", help="Compile and check N at once. Default: cores."),
+    ] = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")] = False,
+    global_memory: Annotated[
+        options.GlobalMemory | None, typer.Option(help="Global-memory races, as for `unrace check`.")
+    ] = None,
+    baseline: BaselineOption = None,
+    write_baseline: WriteBaselineOption = None,
+    format: options.FormatOption = None,
+    output: options.OutputOption = None,
+    strict: options.StrictOption = False,
+    verbose: options.VerboseOption = False,
+) -> None:
+    """Run an unchanged Python program and check every distinct launch that it makes.
+
+    With --arch, or with no GPU, Triton and Gluon kernels are compiled and checked instead of run. Otherwise the
+    program runs on the GPU and its launches are captured, whatever makes them. Options go before the program.
+    """
+    name, *arguments = program
+    for written in (output, write_baseline):
+        refuse_to_overwrite(written, [Path(name)])
+    if baseline and write_baseline:
+        raise InputError("give --baseline or --write-baseline, not both")
+    is_data_on_stdout = format not in (None, options.Format.text) and str(output or "-") == "-"
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A CI timeout still gets a report.
+    try:
+        with progress_bar() as progress:
+            report = run(
+                None if as_module else name,
+                arguments,
+                module=name if as_module else None,
+                arch=arch,
+                kernels=kernel,
+                exclude=exclude,
+                vary=parse_variations(vary) if vary else None,
+                prune=not no_prune,
+                halt=halt,
+                save=save,
+                baseline=False if write_baseline else baseline,
+                global_memory=global_memory.value if global_memory else None,
+                cache=not no_cache,
+                jobs=jobs,
+                progress=progress,
+                stdout=sys.__stderr__ if is_data_on_stdout else None,
+                verbose=verbose,
+            )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if write_baseline:
+        report = record_baseline(report, write_baseline)
+    finish(report, format, output, strict or project.load().strict, verbose=verbose)
