@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -66,20 +67,29 @@ def require(name: str) -> Path:
 
 
 def run(
-    command: Sequence[str | Path], *, cwd: Path | None = None, timeout_s: float = 600
+    command: Sequence[str | Path],
+    *,
+    cwd: Path | None = None,
+    timeout_s: float = 600,
+    output: Path | None = None,
 ) -> subprocess.CompletedProcess[str]:
-    """Run a tool and return its output. A failure is a ToolError that quotes the tool's complaint."""
+    """Run a tool and return what it prints, unless that goes to `output`.
+
+    A failure is a ToolError that quotes the tool's complaint.
+    """
     name = Path(command[0]).name
     try:
-        done = subprocess.run(
-            command,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=timeout_s,
-        )
+        with output.open("wb") if output else nullcontext(subprocess.PIPE) as stdout:
+            done = subprocess.run(
+                command,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=subprocess.PIPE,
+                encoding="utf-8",
+                errors="replace",
+                timeout=timeout_s,
+            )
     except subprocess.TimeoutExpired:
         raise ToolError(f"{name} did not finish in {timeout_s:g} s") from None
     except OSError as error:
@@ -99,6 +109,11 @@ def version(path: Path) -> tuple[int, ...]:
         return ()
     found = re.search(r"(?:, V|LLVM version )(\d+(?:\.\d+)+)", banner)
     return tuple(map(int, found[1].split("."))) if found else ()
+
+
+def release(path: Path) -> str:
+    """How reports call one copy of a tool."""
+    return ".".join(map(str, version(path))) or str(path)
 
 
 def _folders() -> Iterator[str]:

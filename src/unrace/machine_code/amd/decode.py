@@ -1,0 +1,197 @@
+"""One line of AMDGCN for gfx942 or gfx950 to its kind and the registers that it reads and writes."""
+
+import re
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+from unrace.machine_code.amd import opcodes
+from unrace.machine_code.amd.opcodes import Kind
+from unrace.machine_code.program import Instruction, span
+
+REGISTER_COUNT = 640
+_BANKS = {"v": (0, 256), "a": (256, 256), "acc": (256, 256), "s": (512, 106), "ttmp": (624, 16)}
+VECTOR = span(0, 512)
+VCC, EXEC, M0 = span(618, 2), span(620, 2), span(622)
+SCALAR = span(512, 128)
+_NAMED = {
+    **{"vcc": VCC, "vcc_lo": span(618), "vcc_hi": span(619)},
+    **{"exec": EXEC, "exec_lo": span(620), "exec_hi": span(621), "m0": M0},
+}
+_REGISTER = re.compile(
+    r"(?<![\w.$])(?:(v|a|acc|s|ttmp)(?:(\d+)\b|\[([^\]]*)\])|((?:vcc|exec)(?:_lo|_hi)?|m0)\b)"
+)
+_BOUNDS = re.compile(r"\s*(\d+)\s*(?::\s*(\d+)\s*)?")
+_COUNTER = re.compile(r"(vmcnt|lgkmcnt|expcnt)(?:_sat)?\s*\(\s*(\w+)\s*\)")
+_OP_SEL = re.compile(r"op_sel:\[([01, ]+)\]")
+_PART_OF_DWORD = re.compile(r"dst_sel:(?!DWORD)")
+_DPP = re.compile(r"\b(?:quad_perm|row_\w+|wave_(?:sh|ro)[lr])\b")
+_RETURNS = re.compile(r"\b(?:sc0|glc)\b")
+_TO_LDS = re.compile(r"\blds\b")
+
+
+@dataclass(slots=True, eq=False)
+class AmdInstruction(Instruction):
+    """`kind` holds `Kind` flags, and `slots` is how many wait states the instruction counts for.
+
+    `special` is the operand that has rules of its own: an MFMA's C, a lane select, a carry, a wide store's data.
+    A wait has `vm_keeps` or `lgkm_keeps`, the number of operations that it leaves in flight.
+    """
+
+    kind: int = 0
+    special: int = 0
+    slots: int = 1
+    vm_keeps: int | None = None
+    lgkm_keeps: int | None = None
+
+
+def names(registers: int) -> str:
+    """The first run of registers in the set, as the assembler spells it."""
+    for name, bits in _NAMED.items():
+        if registers == bits:
+            return name
+    first = (registers & -registers).bit_length() - 1
+    last = first + (~registers >> first & -(~registers >> first)).bit_length() - 2
+    for bank, (base, size) in _BANKS.items():
+        if base <= first < base + size:
+            return f"{bank}{first - base}" if first == last else f"{bank}[{first - base}:{last - base}]"
+    return next(name for name, bits in _NAMED.items() if bits & registers)
+
+
+@lru_cache(maxsize=1 << 14)
+def _registers(operand: str) -> int:
+    registers = 0
+    for bank, single, bounds, name in _REGISTER.findall(operand):
+        if name:
+            registers |= _NAMED[name]
+        elif numbers := _BOUNDS.fullmatch(single or bounds):
+            first, last = int(numbers[1]), int(numbers[2] or numbers[1])
+            base, size = _BANKS[bank]
+            if not first <= last < size:
+                raise ValueError(f"{operand.strip()} is not a register")
+            registers |= span(base + first, last - first + 1)
+        else:
+            raise ValueError("it names a register by a symbol; scan the assembled code object")
+    return registers
+
+
+@lru_cache(maxsize=1 << 15)
+def decode(text: str) -> AmdInstruction:
+    """`text` is the instruction without its comment. The result is shared: do not change it."""
+    opcode, _, operands = text.replace("\t", " ").partition(" ")
+    kind, results = opcodes.classify(opcode)
+    instruction = AmdInstruction(opcode, text, kind=kind)
+    try:
+        if kind & Kind.CONTROL:
+            _read_control(instruction, operands.strip())
+        elif kind:
+            registers = [*map(_registers, operands.split(","))]
+            if kind & Kind.VMEM:
+                results = _read_memory(instruction, operands, registers, results)
+            _assign(instruction, registers, results)
+            if kind & (Kind.VALU | Kind.MFMA):
+                _read_vector(instruction, operands, registers)
+        else:
+            raise ValueError("it is not an instruction of this target")
+    except ValueError as error:
+        instruction.unknown = str(error)
+    return instruction
+
+
+def _assign(instruction: AmdInstruction, registers: list[int], results: int) -> None:
+    reads = 0
+    for each in registers[0 if instruction.kind & Kind.ACCUMULATES else results :]:
+        reads |= each
+    instruction.reads = reads | _implicit_reads(instruction.kind)
+    if results:
+        instruction.writes = registers[0] | (registers[1] if results == 2 and len(registers) > 1 else 0)
+
+
+@cache
+def _implicit_reads(kind: int) -> int:
+    return (M0 if kind & Kind.READS_M0 else 0) | (VCC if kind & Kind.DIV_FMAS else 0)
+
+
+def _read_memory(instruction: AmdInstruction, operands: str, registers: list[int], results: int) -> int:
+    """Note what the modifiers say of a vector-memory instruction, and return the number of its results."""
+    is_buffer = "buffer_" in instruction.opcode
+    if results and _TO_LDS.search(operands):
+        instruction.kind |= Kind.LOAD_TO_LDS | Kind.READS_M0
+        return 0
+    if instruction.kind & Kind.WIDE_STORE:
+        if is_buffer and registers[-1]:  # an offset in an SGPR lifts the rule
+            instruction.kind &= ~Kind.WIDE_STORE
+        instruction.special = registers[0 if is_buffer else min(1, len(registers) - 1)]
+    if "_atomic_" in instruction.opcode and _RETURNS.search(operands):
+        instruction.kind |= Kind.ACCUMULATES if is_buffer else 0
+        if is_buffer and "cmpswap" in instruction.opcode:  # only the lower half of the operand comes back
+            registers.append(registers[0])
+            registers[0] &= registers[0] >> registers[0].bit_count() // 2
+        return 1
+    return results
+
+
+def _read_vector(instruction: AmdInstruction, operands: str, registers: list[int]) -> None:
+    kind = instruction.kind
+    if kind & (Kind.MFMA | Kind.DOT):
+        position = 0 if kind & Kind.ACCUMULATES else 3
+        instruction.special = registers[position] if position < len(registers) else 0
+    elif kind & Kind.LANE and len(registers) > 2:
+        instruction.special = registers[2]
+    elif kind & Kind.CARRY:
+        instruction.special = registers[-1] & SCALAR
+    elif kind & Kind.WRITES_EXEC:
+        instruction.writes |= EXEC
+    if "_" in operands and not kind & Kind.MFMA:
+        instruction.kind |= _modifier_kinds(instruction, operands)
+
+
+def _modifier_kinds(instruction: AmdInstruction, operands: str) -> int:
+    if "sel" not in operands:
+        return Kind.DPP if _DPP.search(operands) else 0
+    if _PART_OF_DWORD.search(operands):
+        return Kind.PARTIAL
+    if not (selected := _OP_SEL.search(operands)):
+        return 0
+    halves = selected[1].replace(" ", "").split(",")
+    if instruction.kind & Kind.PACKED_F32:
+        return Kind.CROSSED if "1" in halves else 0
+    # Outside the packed and mixed forms, the last entry selects the half of the result.
+    return Kind.PARTIAL if halves[-1] == "1" and not opcodes.selects_only_sources(instruction.opcode) else 0
+
+
+def _read_control(instruction: AmdInstruction, operands: str) -> None:
+    opcode = instruction.opcode
+    if opcode == "s_nop":
+        instruction.slots = (_number(operands) & 15) + 1
+    elif opcode == "s_waitcnt":
+        _read_wait(instruction, operands)
+    elif opcode == "s_branch" or opcode.startswith("s_cbranch"):
+        instruction.targets, instruction.falls = (operands,), opcode != "s_branch"
+        instruction.reads = VCC if "vcc" in opcode else 0
+    elif opcode in ("s_swappc_b64", "s_call_b64"):
+        instruction.reads = _registers(operands.rpartition(",")[2])
+        instruction.kind |= Kind.CALL
+        # By the calling convention, a function waits for everything on entry and before it returns.
+        instruction.vm_keeps = instruction.lgkm_keeps = 0
+    else:
+        instruction.falls = False
+        instruction.reads = _registers(operands)
+        if opcode == "s_setpc_b64" and operands != "s[30:31]":  # which holds the return address
+            instruction.unknown = "its target is in a register"
+
+
+def _read_wait(instruction: AmdInstruction, operands: str) -> None:
+    if counters := dict(_COUNTER.findall(operands)):
+        vm, lgkm = _number(counters.get("vmcnt", "63")), _number(counters.get("lgkmcnt", "15"))
+    else:
+        bits = _number(operands)
+        vm, lgkm = bits & 15 | bits >> 10 & 48, bits >> 8 & 15
+    instruction.vm_keeps = vm if vm < opcodes.MAX_VMCNT else None
+    instruction.lgkm_keeps = lgkm if lgkm < opcodes.MAX_LGKMCNT else None
+
+
+def _number(text: str) -> int:
+    try:
+        return int(text, 0)
+    except ValueError:
+        raise ValueError("its operand is not a number; scan the assembled code object") from None

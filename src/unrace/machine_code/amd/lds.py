@@ -1,0 +1,119 @@
+"""LDS traffic around `s_barrier`, which drains no counter (CDNA3 and CDNA4 ISA guides, sections 4.3 and 9.1.9).
+
+Addresses are not analysed. Pipelined kernels rightly leave one buffer's traffic in flight across a barrier while
+they use another, so an error needs a sign that there is no other buffer to use.
+"""
+
+from bisect import bisect
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from unrace.machine_code.amd.counters import LDS, VECTOR_MEMORY, Counters, Queue, covering_wait
+from unrace.machine_code.amd.opcodes import Kind
+from unrace.machine_code.dataflow import EVERYTHING, Overlap, overlaps
+from unrace.machine_code.paths import Paths
+from unrace.machine_code.summary import Violation
+
+
+def violations(counters: Counters) -> Iterator[Violation]:
+    traffic = _Traffic(counters)
+    yield from traffic.pending_at_barriers()
+    if traffic.loads:
+        yield from traffic.read_before_any_load_lands()
+        yield from traffic.loads_never_awaited()
+
+
+class _Traffic:
+    def __init__(self, counters: Counters) -> None:
+        self.counters = counters
+        self.reads = set(counters.of_kind(Kind.LDS_READ))
+        self.writes = set(counters.of_kind(Kind.LDS_WRITE))
+        self.loads = set(counters.of_kind(Kind.LOAD_TO_LDS))
+        self.barriers = set(counters.of_kind(Kind.BARRIER))
+        self.load_waits = counters.waits["vmcnt"]
+        events = (*self.reads, *self.writes, *self.loads, *self.barriers, *self.load_waits)
+        self.paths = Paths(counters.program, events)
+
+    def _in_flight(
+        self,
+        queue: Queue,
+        operations: Iterable[int],
+        places: Iterable[int],
+        stops: dict[int, int] | None = None,
+    ) -> list[Overlap]:
+        touches = [0] * len(self.counters.program.instructions)
+        for index in places:
+            touches[index] = EVERYTHING
+        track = self.counters.track(queue, dict.fromkeys(operations, EVERYTHING), touches)
+        return overlaps(self.counters.program, replace(track, waits={**track.waits, **(stops or {})}))
+
+    def _next(self, barrier: int, wanted: set[int]) -> int | None:
+        """One of `wanted` that runs between this barrier and the next."""
+        following = wanted.intersection(self.paths.after([barrier], until=self.barriers))
+        return min(following, key=lambda index: (index < barrier, index), default=None)
+
+    def pending_at_barriers(self) -> Iterator[Violation]:
+        program = self.counters.program
+        for accesses, verb, conflicting in (
+            (self.writes, "writes", self.reads),
+            (self.reads - self.writes, "reads", self.writes | self.loads),
+        ):
+            for pair in _youngest(self._in_flight(LDS, accesses, self.barriers)):
+                passing = f"is passed with no {covering_wait(LDS, pair)} before it"
+                rival = self._next(pair.second, conflicting)
+                if rival is not None:
+                    does = f"{passing}, so another wave's {program.quote(rival)} can come first"
+                    yield Violation("lds-pending-at-barrier", pair.first, f"{verb} LDS", pair.second, does)
+                elif verb == "writes":
+                    yield Violation(
+                        "lds-pending-at-barrier", pair.first, "writes LDS", pair.second, passing, "warning"
+                    )
+
+    def read_before_any_load_lands(self) -> Iterator[Violation]:
+        """The kernel's first load is still in flight, and with it all later ones, and nothing else was written."""
+        fillers = self.loads | self.writes
+        first = self.loads & self.paths.from_entry(until=fillers)
+        repeated = self.paths.after(fillers)
+        starts = [block.start for block in self.counters.program.blocks]
+        stops = dict.fromkeys(self.writes, EVERYTHING)
+        for pair in _youngest(self._in_flight(VECTOR_MEMORY, first, self.reads | self.barriers, stops)):
+            # Where other loads can come before it, a branch may keep the first round from reading.
+            is_straight = (
+                bisect(starts, pair.first) == bisect(starts, pair.second) and pair.first < pair.second
+            )
+            if pair.first not in repeated or (is_straight and len(first) == 1):
+                yield from self._unawaited(pair.first, pair.second, "nothing has landed in LDS yet")
+
+    def loads_never_awaited(self) -> Iterator[Violation]:
+        """No wait at all stands between a load and a barrier, nor before any barrier that can follow."""
+        for barrier, load in self.paths.after(self.loads, until=self.load_waits).items():
+            if barrier not in self.barriers:
+                continue
+            unwaited = self.paths.after([barrier], until=self.load_waits)
+            if barrier in unwaited and any(each in self.loads for each in unwaited):
+                why = "the loop has none"
+            elif not self._publishes_later(barrier):
+                why = "no later barrier has one"
+            else:
+                continue
+            yield from self._unawaited(load, barrier, why)
+
+    def _publishes_later(self, barrier: int) -> bool:
+        waits = self.load_waits.keys() & self.paths.after([barrier])
+        barriers = self.barriers.intersection(self.paths.after(waits))
+        return not self.reads.isdisjoint(self.paths.after(barriers))
+
+    def _unawaited(self, load: int, place: int, why: str) -> Iterator[Violation]:
+        does = f"with no `s_waitcnt vmcnt` for it, and {why}"
+        if place in self.reads:
+            does = f"reads LDS {does}"
+        elif (read := self._next(place, self.reads)) is not None:
+            does = f"is passed {does}; then {self.counters.program.quote(read)} reads LDS"
+        else:
+            return
+        yield Violation("lds-load-not-awaited", load, "loads straight into LDS", place, does)
+
+
+def _youngest(pairs: Iterable[Overlap]) -> Iterable[Overlap]:
+    """For each place, the operation that the strictest wait is needed for."""
+    return {pair.second: pair for pair in sorted(pairs, key=lambda pair: -pair.age)}.values()

@@ -1,0 +1,174 @@
+"""AMDGCN listings, as compilers and `llvm-objdump -d` print them, to one program at a time."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from unrace.machine_code.amd.decode import REGISTER_COUNT, AmdInstruction, decode
+from unrace.machine_code.program import Program
+from unrace.ptx.lines import LineTable
+from unrace.ptx.syntax import Location
+
+AmdProgram = Program[AmdInstruction]
+
+PADDING = ("s_nop", "s_code_end")
+_TARGET = re.compile(r"-(gfx[0-9a-f]+(?:-\d+)?(?:-generic)?)")
+_SIGN = re.compile(
+    r"^\s*(?:\.amdgcn_target\b|s_(?:endpgm|waitcnt|load_dword|barrier)|v_(?:mfma|mov_b32))", re.MULTILINE
+)
+_LABEL = re.compile(r"([.\w$@]+):(?!:)\s*")
+_SYMBOL = re.compile(r"([0-9a-f]{8,16}) <(.+)>:$")
+_FUNCTION = re.compile(r"\.type\s+([^\s,]+)\s*,\s*@function|\.globa?l\s+(\S+)")
+_ENCODING = re.compile(r" ?([0-9A-F]{8,16}):(?: ([0-9A-F]{8}))?")
+_OBJDUMP_SOURCE = re.compile(r"; (\S.*):(\d+)\s*$")
+_FAR_LABEL = re.compile(r"\(([.\w$]+)\s*-\s*[.\w$]+\)")
+_SKIPPED = {".amdgpu_metadata": ".end_amdgpu_metadata", ".amd_kernel_code_t": ".end_amd_kernel_code_t"}
+_EXPANDED = (".macro", ".rept", ".irp", ".if", ".include")
+_DATA = (".long", ".byte", ".short", ".inst")
+
+
+def is_listing(text: str) -> bool:
+    return bool(_SIGN.search(text))
+
+
+def read_listing(
+    lines: Iterable[str], file: str, *, arch: str = "", is_binary: bool = False, name: str = "<listing>"
+) -> Iterator[AmdProgram]:
+    """`arch` and `name` serve where the listing states none."""
+    return _Reader(file, arch, is_binary, name).read(lines)
+
+
+class _Reader:
+    def __init__(self, file: str, arch: str, is_binary: bool, name: str) -> None:
+        self.program: AmdProgram = Program(name, arch, file, is_binary, REGISTER_COUNT)
+        self.finished: list[AmdProgram] = []
+        self.functions: set[str] = set()
+        self.files: list[str] = []
+        self.table = LineTable("")
+        self.known_locations: dict[str, Location | None] = {}
+        self.location: Location | None = None
+        self.skip_until = ""
+        self.farthest_jump = -1
+        self.unexpanded = ""
+
+    def read(self, lines: Iterable[str]) -> Iterator[AmdProgram]:
+        for number, line in enumerate(lines, 1):
+            code, _, encoding = line.partition(";")[0].partition("//")
+            code = code.strip()
+            if self.skip_until:
+                self.skip_until = "" if code == self.skip_until else self.skip_until
+            elif not code:
+                if source := _OBJDUMP_SOURCE.match(line):
+                    self.location = Location(source[1], int(source[2])) if int(source[2]) else self.location
+            elif code[0] != "." and "_" in code[:8] and ":" not in code.partition(" ")[0] and code[-1] != ":":
+                self._instruction(code, encoding, number)
+            else:
+                self._other(code, encoding, number, line)
+                yield from self.finished
+                self.finished.clear()
+        self._begin("")
+        yield from self.finished
+
+    def _other(self, code: str, encoding: str, number: int, line: str) -> None:
+        if code.startswith(".loc"):
+            self._source_line(line)
+        elif symbol := _SYMBOL.match(code):
+            if self._is_past_the_end(int(symbol[1], 16)):
+                self._begin(symbol[2])
+        elif label := _LABEL.match(code):
+            self._label(label[1])
+            if rest := code[label.end() :]:
+                self._other(rest, encoding, number, line)
+        elif code[0] == ".":
+            self._directive(code, encoding, number, line)
+        elif encoding or (
+            self.program.instructions and re.match(r"[a-z]\w*(?:\s+[^=\s]|$)", code) and ":\t" not in code
+        ):
+            self._instruction(code, encoding, number)
+
+    def _instruction(self, code: str, encoding: str, number: int) -> None:
+        if "=" in code:  # a symbol's definition
+            return
+        program, instruction = self.program, decode(code)
+        if encoding and (encoded := _ENCODING.match(encoding)):
+            address = int(encoded[1], 16)
+            program.labels[address] = len(program.instructions)
+            number = address if program.is_binary else number
+            if instruction.targets and encoded[2]:
+                words = (int(encoded[2][4:], 16) ^ 0x8000) - 0x8000
+                instruction = self._jump(instruction, address + 4 + 4 * words)
+            elif instruction.opcode == "s_setpc_b64":
+                instruction = self._far_jump(instruction, address)
+        elif instruction.opcode == "s_setpc_b64":
+            instruction = self._far_jump(instruction, None)
+        program.add(instruction, number, self.location)
+
+    def _jump(self, instruction: AmdInstruction, target: int) -> AmdInstruction:
+        self.farthest_jump = max(self.farthest_jump, target)
+        return replace(instruction, targets=(target,), unknown="")
+
+    def _far_jump(self, instruction: AmdInstruction, address: int | None) -> AmdInstruction:
+        """Past 128 KiB, LLVM jumps by `s_getpc_b64`, `s_add_u32`, `s_addc_u32` and `s_setpc_b64`."""
+        before = self.program.instructions[-3:]
+        if [each.opcode for each in before] != ["s_getpc_b64", "s_add_u32", "s_addc_u32"]:
+            return instruction
+        distance = before[1].text.split(",", 2)[-1].strip()
+        if label := _FAR_LABEL.search(distance):
+            return replace(instruction, targets=(label[1],), unknown="")
+        if address is None or not re.fullmatch(r"0x[0-9a-f]{1,8}", distance):
+            return instruction
+        size = len(self.program.instructions)
+        base = next((at for at, index in reversed(self.program.labels.items()) if index == size - 2), None)
+        if not isinstance(base, int):
+            return instruction
+        return self._jump(instruction, base + (int(distance, 16) ^ 1 << 31) - (1 << 31))
+
+    def _is_past_the_end(self, address: int) -> bool:
+        """llvm-objdump prints a label as it does a function, but some path leads to a label."""
+        last = next(
+            (each for each in reversed(self.program.instructions) if each.opcode not in PADDING), None
+        )
+        return address > self.farthest_jump and not (last and last.falls)
+
+    def _label(self, name: str) -> None:
+        unnamed = not self.program.instructions and self.program.name not in self.functions
+        if name in self.functions or (unnamed and not name.startswith(".") and not self.program.labels):
+            self._begin(name)
+        self.program.labels[name] = len(self.program.instructions)
+
+    def _begin(self, name: str) -> None:
+        last = self.program
+        if last.instructions:
+            if self.unexpanded:
+                last.replace(0, replace(last.instructions[0], unknown=self.unexpanded))
+            self.finished.append(last)
+        self.program = Program(name, last.arch, last.file, last.is_binary, REGISTER_COUNT)
+        self.location, self.farthest_jump = None, -1
+
+    def _directive(self, code: str, encoding: str, number: int, line: str) -> None:
+        word = code.split()[0]
+        if function := _FUNCTION.match(code):
+            self.functions.add(function[1] or function[2])
+        elif word == ".amdgcn_target" and (target := _TARGET.search(code)):
+            self._begin(self.program.name)
+            self.program.arch = target[1]
+        elif word == ".file":
+            self.files.append(line)
+            self.table = LineTable("".join(self.files))
+            self.known_locations.clear()
+        elif word.startswith(_EXPANDED):
+            self.unexpanded = (
+                f"the listing uses {word}, which unrace does not expand; scan the assembled code object"
+            )
+            self.skip_until = ".endm" if word == ".macro" else ""
+        elif word in _DATA and self.program.instructions and self.program.instructions[-1].falls:
+            if self.program.instructions[-1].opcode not in PADDING or encoding:
+                self._instruction(code, encoding, number)
+        else:
+            self.skip_until = _SKIPPED.get(word, "")
+
+    def _source_line(self, line: str) -> None:
+        if line not in self.known_locations:
+            frames = self.table.read(line.strip())
+            self.known_locations[line] = frames and self.table.users_line(frames, False)
+        self.location = self.known_locations[line] or self.location

@@ -1,0 +1,54 @@
+"""All the rules for gfx942 and gfx950, applied to one function."""
+
+from dataclasses import replace
+
+from unrace.findings import Coverage, Result
+from unrace.machine_code import summary
+from unrace.machine_code.amd import counters, lds, mfma, packed, wait_states
+from unrace.machine_code.amd.listing import PADDING, AmdProgram
+from unrace.machine_code.amd.opcodes import Kind
+
+TARGETS = ("gfx942", "gfx950")
+_GFX942 = Coverage(
+    checks=(
+        "AMD: registers used before their s_waitcnt",
+        "AMD: wait states after MFMA and VALU instructions",
+        "AMD: loads to LDS that are not awaited",
+        "AMD: LDS operations pending at s_barrier",
+    ),
+    assumptions=("called functions wait for all memory operations on entry and before they return",),
+    skipped=("addresses in LDS were not analysed, so a missing barrier or a wrong buffer goes unseen",),
+)
+_COVERAGE = {
+    "gfx942": _GFX942,
+    "gfx950": replace(_GFX942, checks=(*_GFX942.checks, "AMD: packed FP32 arithmetic beside MFMAs")),
+}
+
+
+def check_program(program: AmdProgram) -> Result:
+    if not program.arch:
+        # What gfx942 forbids, gfx950 forbids too, so errors stand. Only the verdict cannot be clean.
+        result = _check(program, "gfx942")
+        return replace(result, arch="", gaps=summary.no_rules(program.name, "", program.file).gaps)
+    if program.arch not in TARGETS:
+        return summary.no_rules(program.name, program.arch, program.file)
+    return _check(program, program.arch)
+
+
+def _check(program: AmdProgram, arch: str) -> Result:
+    program.link()
+    memory = counters.Counters(program)
+    found = [*counters.violations(memory), *wait_states.violations(program, arch), *lds.violations(memory)]
+    if arch == "gfx950":
+        found += packed.violations(program)
+    return summary.result(program, arch, found, _undecided(program, arch), _COVERAGE[arch])
+
+
+def _undecided(program: AmdProgram, arch: str) -> dict[int, str]:
+    reasons = program.open_end(PADDING) | program.lost_jumps()
+    for index, each in enumerate(program.instructions):
+        if each.unknown:
+            reasons[index] = each.unknown
+        elif each.kind & Kind.MFMA and not mfma.describe(each, arch):
+            reasons[index] = f"the guide for {arch} gives no wait states for it"
+    return reasons

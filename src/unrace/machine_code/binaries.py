@@ -1,0 +1,94 @@
+"""From one cubin or AMD code object to a result for each function, by way of a disassembler."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from unrace.errors import InputError, ToolError
+from unrace.findings import Result
+from unrace.machine_code import elf, summary, tools
+from unrace.machine_code.amd import listing as amd_listing
+from unrace.machine_code.amd import rules as amd_rules
+from unrace.machine_code.images import Image
+from unrace.machine_code.sass import listing as sass_listing
+from unrace.machine_code.sass import rules as sass_rules
+
+Wanted = Callable[[str], bool]
+_FUNCTIONS_PER_RUN = 64  # bounds the disassembler's memory and its command line
+
+
+def check_image(image: Image, name: str, wanted: Wanted = bool) -> Iterator[Result]:
+    """`wanted` picks functions by name."""
+    if elf.machine(image.data) == elf.CUDA:
+        return _check_cubin(image, name, wanted)
+    return _check_code_object(image, name, wanted)
+
+
+def _check_cubin(image: Image, name: str, wanted: Wanted) -> Iterator[Result]:
+    functions = [each for each in elf.cubin_functions(image.data) if wanted(each.name)]
+    if image.arch != sass_rules.TARGET:
+        yield from (summary.no_rules(each.name, image.arch, name) for each in functions)
+        return
+    # Disassembly is the slow step, and a function with no GMMA cannot break a rule.
+    for each in functions:
+        if not each.has_gmma:
+            yield Result(each.name, image.arch, coverage=sass_rules.COVERAGE, source=name)
+    functions = [each for each in functions if each.has_gmma]
+    for start in range(0, len(functions), _FUNCTIONS_PER_RUN):
+        batch = functions[start : start + _FUNCTIONS_PER_RUN]
+        missing = {each.name for each in batch}
+        with sass_of(image.data, batch) as lines:
+            for program in sass_listing.read_listing(lines, name, arch=image.arch, is_binary=True):
+                if program.name in missing:
+                    missing.remove(program.name)
+                    yield sass_rules.check_program(program)
+        if missing:
+            raise InputError(f"nvdisasm printed no code for {min(missing)}; the cubin is damaged")
+
+
+def _check_code_object(image: Image, name: str, wanted: Wanted) -> Iterator[Result]:
+    if image.arch not in amd_rules.TARGETS:
+        functions = filter(wanted, elf.amd_functions(image.data))
+        yield from (summary.no_rules(function, image.arch, name) for function in functions)
+        return
+    with amdgcn_of(image) as lines:
+        for program in amd_listing.read_listing(lines, name, arch=image.arch, is_binary=True):
+            if wanted(program.name):
+                yield amd_rules.check_program(program)
+
+
+@contextmanager
+def sass_of(cubin: bytes, functions: Sequence[elf.CubinFunction]) -> Iterator[IO[str]]:
+    symbols = ",".join(str(each.symbol) for each in functions)
+    with _disassembled(
+        "nvdisasm", ["--print-code", "--print-line-info-inline", "-fun", symbols], cubin
+    ) as lines:
+        yield lines
+
+
+@contextmanager
+def amdgcn_of(image: Image) -> Iterator[IO[str]]:
+    options = ["--disassemble", "--line-numbers", f"--mcpu={image.arch}"]
+    with _disassembled("llvm-objdump", options, image.data) as lines:
+        yield lines
+
+
+@contextmanager
+def _disassembled(tool: str, options: list[str], data: bytes) -> Iterator[IO[str]]:
+    """The listing goes through a file, so that only one function of it is in memory at a time."""
+    tools.require(tool)
+    with tempfile.TemporaryDirectory(prefix="unrace-") as scratch:
+        Path(scratch, "code").write_bytes(data)
+        listing, failures = Path(scratch, "listing"), []
+        for path in tools.candidates(tool):  # an older one may not know the format
+            try:
+                tools.run([path.absolute(), *options, "code"], cwd=Path(scratch), output=listing)
+                break
+            except ToolError as error:
+                failures.append(error)
+        else:
+            raise failures[0]
+        with listing.open(encoding="utf-8", errors="replace") as lines:
+            yield lines

@@ -1,0 +1,94 @@
+"""What is read from an ELF file without a disassembler: its machine, its target and its functions."""
+
+import io
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from unrace.errors import InputError
+
+MAGIC = b"\x7fELF"
+CUDA, AMDGPU = 190, 224
+HEADER_BYTES = 64
+_TABLES = struct.Struct("<32xQQI2xHHHH2x")  # where the segment and section tables are, flags, and their sizes
+_AMD_TARGETS = {0x4C: "gfx942", 0x4F: "gfx950"}
+_AMD_TARGET_NOTE = re.compile(rb"-amd-amdhsa-\w*-(gfx[0-9a-f]+(?:-\d+)?(?:-generic)?)")
+# The low nine bits of a 16-byte sm_90 instruction are 0x1F0 to 0x1F3 in HGMMA, IGMMA, BGMMA and QGMMA.
+_GMMA_MASK, _GMMA_BITS = 0x1FC, 0x1F0
+
+
+class CubinFunction(NamedTuple):
+    name: str
+    symbol: int
+    has_gmma: bool
+
+
+def machine(header: bytes) -> int:
+    return int.from_bytes(header[18:20], "little")
+
+
+def extent(header: bytes) -> int:
+    """The file's length, where its tables come last, as they do in GPU code."""
+    segments_at, sections_at, _, segment_bytes, segments, section_bytes, sections = _TABLES.unpack_from(
+        header
+    )
+    return max(segments_at + segment_bytes * segments, sections_at + section_bytes * sections)
+
+
+def target(image: bytes) -> str:
+    """`sm_90` or `gfx950`, for a cubin or an AMD code object."""
+    if len(image) < HEADER_BYTES or extent(image) > len(image):
+        raise InputError("the ELF file is damaged or cut short")
+    flags = _TABLES.unpack_from(image)[2]
+    if machine(image) == CUDA:
+        return f"sm_{(flags >> 8 if image[8] >= 8 else flags) & 0xFF}"  # CUDA 13 moved the field
+    if known := _AMD_TARGETS.get(flags & 0xFF):
+        return known
+    noted = _AMD_TARGET_NOTE.search(image)
+    return noted[1].decode() if noted else f"AMD machine {flags & 0xFF:#x}"
+
+
+@contextmanager
+def opened(file: IO[bytes]) -> Iterator[Any]:
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        yield ELFFile(file)
+    except (
+        ELFError,
+        OverflowError,
+        ValueError,
+        AssertionError,
+        MemoryError,
+        AttributeError,
+        TypeError,
+    ) as error:
+        raise InputError(f"the ELF file is damaged or cut short ({error})") from None
+
+
+def cubin_functions(image: bytes) -> list[CubinFunction]:
+    with opened(io.BytesIO(image)) as elf:
+        return [
+            CubinFunction(
+                section.name.removeprefix(".text."), section["sh_info"] & 0xFFFFFF, _has_gmma(image, section)
+            )
+            for section in elf.iter_sections("SHT_PROGBITS")
+            if section.name.startswith(".text.")
+        ]
+
+
+def _has_gmma(image: bytes, section: Any) -> bool:
+    words = np.frombuffer(image, "<u2", section["sh_size"] // 2, section["sh_offset"])
+    return bool((words[::8] & _GMMA_MASK == _GMMA_BITS).any())
+
+
+def amd_functions(image: bytes) -> list[str]:
+    with opened(io.BytesIO(image)) as elf:
+        tables = (*elf.iter_sections("SHT_SYMTAB"), *elf.iter_sections("SHT_DYNSYM"))
+        symbols = (symbol for table in tables[:1] for symbol in table.iter_symbols())
+        return [symbol.name for symbol in symbols if symbol["st_info"]["type"] == "STT_FUNC"]

@@ -1,0 +1,117 @@
+"""Drop the overlaps that are joined only by paths on which a predicate is both true and false.
+
+No values are compared, so two predicates computed from one condition count as independent.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from unrace.machine_code.dataflow import Overlap, Track
+from unrace.machine_code.program import Guard, Program
+
+_SEARCH_BUDGET = 300_000  # states that `feasible` visits before it accepts the remaining pairs as they are
+
+
+class _State(NamedTuple):
+    """A point on a path, with the predicates known there to be true and to be false."""
+
+    position: int
+    age: int
+    true: int
+    false: int
+
+    def assuming(self, guard: Guard, holds: bool) -> "_State | None":
+        if guard.value == holds:
+            return None if guard.predicate & self.false else self._replace(true=self.true | guard.predicate)
+        return None if guard.predicate & self.true else self._replace(false=self.false | guard.predicate)
+
+
+def feasible(program: Program, track: Track, candidates: Sequence[Overlap]) -> list[Overlap]:
+    """Keep the overlaps that some path reaches without contradicting its own predicates."""
+    if not candidates:
+        return []
+    search = _Search(program, track)
+    reached = {first: search.reach(first) for first in sorted({each.first for each in candidates})}
+    return [each for each in candidates if (seen := reached[each.first]) is None or each.second in seen]
+
+
+class _Search:
+    def __init__(self, program: Program, track: Track) -> None:
+        self.program = program
+        self.track = track
+        self.budget = _SEARCH_BUDGET
+        uses = Counter(each.guard.predicate for each in program.instructions if each.guard)
+        self.reused = sum(predicate for predicate, count in uses.items() if count > 1)
+        self.oldest = max(track.waits.values(), default=0) + 1
+        self.jumps_to: dict[int, list[int]] = {}
+        for index in program.branches:
+            for target in program.jumps(index):
+                self.jumps_to.setdefault(target, []).append(index)
+
+    def reach(self, first: int) -> set[int] | None:
+        """The instructions that can run while `first` is in flight; None if the budget runs out."""
+        start = self._runs(self._known_at(first))
+        stack = list(self._after(start)) if start else []
+        seen = set(stack)
+        reached = set()
+        while stack:
+            self.budget -= 1
+            if self.budget < 0:
+                return None
+            state = stack.pop()
+            following = self._skipped(state)
+            running = self._runs(state)
+            if running and state.age <= self.track.waits.get(state.position, state.age):
+                reached.add(state.position)
+                following += self._after(running if self._steers(state.position) else state)
+            stack += (each for each in following if each not in seen)
+            seen.update(following)
+        return reached
+
+    def _steers(self, index: int) -> bool:
+        """Only these instructions split a path, which keeps the number of states small."""
+        instruction = self.program.instructions[index]
+        return bool(
+            instruction.targets
+            or not instruction.falls
+            or index in self.track.waits
+            or self.track.ticks[index]
+        )
+
+    def _runs(self, state: _State) -> _State | None:
+        guard = self.program.instructions[state.position].guard
+        return state.assuming(guard, True) if guard else state
+
+    def _skipped(self, state: _State) -> list[_State]:
+        code, index = self.program.instructions, state.position
+        guard = code[index].guard
+        if not guard or index + 1 == len(code) or not (skipping := state.assuming(guard, False)):
+            return []
+        return [(skipping if self._steers(index) else state)._replace(position=index + 1)]
+
+    def _after(self, state: _State) -> Iterator[_State]:
+        code, index = self.program.instructions, state.position
+        age = min(state.age + self.track.ticks[index], self.oldest)
+        kept = self.reused & ~code[index].writes
+        following = self.program.jumps(index) if code[index].targets else []
+        if code[index].falls and index + 1 < len(code):
+            following.append(index + 1)
+        return (_State(position, age, state.true & kept, state.false & kept) for position in following)
+
+    def _known_at(self, first: int) -> _State:
+        """What the branches on the only way to `first` say about their predicates."""
+        code = self.program.instructions
+        state, rewritten, index = _State(first, 0, 0, 0), 0, first
+        for _ in code:
+            ways = [(source, True) for source in self.jumps_to.get(index, ())]
+            if index and (code[index - 1].falls or code[index - 1].guard):
+                ways.append((index - 1, False))
+            if len(ways) != 1 or index == 0:
+                break
+            index, jumped = ways[0]
+            rewritten |= code[index].writes
+            guard = code[index].guard
+            if guard and not guard.predicate & rewritten and (jumped or not code[index].falls):
+                state = state.assuming(guard, jumped) or state
+        return state

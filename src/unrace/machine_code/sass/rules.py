@@ -1,0 +1,94 @@
+"""The SASS rules: wgmma's register rule on physical registers, and a note on serialised GMMAs."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from unrace.findings import Coverage, Result
+from unrace.machine_code import summary
+from unrace.machine_code.dataflow import EVERYTHING, Overlap, Track, overlaps
+from unrace.machine_code.predicates import feasible
+from unrace.machine_code.sass.calls import resolve_calls
+from unrace.machine_code.sass.listing import SassProgram
+from unrace.machine_code.summary import Violation
+from unrace.machine_code.wgmma import Groups
+
+TARGET = "sm_90"
+COVERAGE = Coverage(
+    checks=("SASS: A registers and accumulators of GMMAs in flight",),
+    assumptions=("SASS operands mean what ptxas's output suggests; NVIDIA publishes no semantics",),
+)
+
+
+class _Rule(NamedTuple):
+    code: str
+    track: Callable[[Groups], Track]
+    field: str
+    first_does: str
+
+
+_RULES = (
+    _Rule("fragment-overwritten", Groups.fragments, "fragment", "reads its A fragment from"),
+    _Rule("accumulator-in-flight", Groups.accumulators, "accumulator", "accumulates into"),
+)
+
+
+def check_program(program: SassProgram) -> Result:
+    has_gmma = any(each.accumulator for each in program.instructions)
+    arch = program.arch or (TARGET if has_gmma else "")
+    if arch != TARGET:
+        return summary.no_rules(program.name, arch, program.file)
+    program.link()
+    reasons = program.open_end(padding=("NOP",))
+    found: list[Violation] = []
+    if has_gmma:
+        resolve_calls(program)
+        reasons |= program.lost_jumps()
+        groups = Groups(program)
+        for rule in _RULES:
+            track = rule.track(groups)
+            for pair in feasible(program, track, overlaps(program, track)):
+                if reason := program.instructions[pair.second].unknown:
+                    reasons[pair.second] = reason
+                else:
+                    found.append(_violation(program, rule, pair))
+        found += _serialised(groups)
+    return summary.result(program, arch, found, reasons, COVERAGE)
+
+
+def _violation(program: SassProgram, rule: _Rule, pair: Overlap) -> Violation:
+    held = getattr(program.instructions[pair.first], rule.field)
+    second = program.instructions[pair.second]
+    written = 0 if second.accumulator and rule.field == "accumulator" else second.writes & held
+    action = f"writes {_names(written)}" if written else f"reads {_names(second.reads & held)}"
+    if pair.age:
+        when = f"before a `WARPGROUP.DEPBAR.LE gsb0, {pair.age - 1:#x}` or stricter"
+    else:
+        when = "before the group is even closed with gsb0"
+    return Violation(
+        rule.code, pair.first, f"{rule.first_does} {_names(held)}", pair.second, f"{action} {when}"
+    )
+
+
+def _names(registers: int) -> str:
+    first, last = (registers & -registers).bit_length() - 1, registers.bit_length() - 1
+    return f"R{first}" if first == last else f"R{first}-R{last}"
+
+
+def _serialised(groups: Groups) -> Iterator[Violation]:
+    """No GMMA ever overlaps another, though some follow each other on one accumulator with no use between."""
+    program, mmas = groups.program, groups.mmas
+    if not all(mma.commits for mma in mmas.values()):
+        return
+    touches = [EVERYTHING if each.accumulator else 0 for each in program.instructions]
+    if overlaps(program, groups.track(dict.fromkeys(mmas, EVERYTHING), touches)):
+        return
+    for first, second in pairwise(mmas):
+        accumulator = mmas[first].accumulator
+        between = program.instructions[first + 1 : second]
+        if accumulator == mmas[second].accumulator and not any(
+            each.targets or (each.reads | each.writes) & accumulator for each in between
+        ):
+            waited = f"is waited for at once, as are all {len(mmas)} GMMAs of the kernel"
+            yield Violation("wgmma-serialized", first, waited, second, "could have been in the same group")
+            return
