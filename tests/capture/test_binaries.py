@@ -9,6 +9,7 @@ import unrace
 from tests.samples import REVERSE_CU
 from unrace import InputError
 from unrace.capture.fatbin import embedded_ptx
+from unrace.capture.files import read_launches
 from unrace.ptx.parser import parse
 
 pytestmark = pytest.mark.nvcc
@@ -60,6 +61,21 @@ def test_the_newest_ptx_that_the_card_runs_is_chosen(built, arch, target):
 def test_a_binary_without_ptx_says_how_to_build_one(built):
     with pytest.raises(InputError, match="carries no PTX: build it with -lineinfo"):
         unrace.load_launch(built("bare.cubin"))
+
+
+def test_no_kernel_of_a_library_is_passed_over(built, tmp_path):
+    def library(*parts):
+        (tmp_path / "library").write_bytes(b"".join(part.read_bytes() for part in parts))
+        return tmp_path / "library"
+
+    (tmp_path / "old.cu").write_text('extern "C" __global__ void old() {}')
+    for code in ("compute_80", "sm_80"):
+        command = ["nvcc", "-fatbin", f"-gencode=arch=compute_80,code={code}", "old.cu", "-o", code]
+        subprocess.run(command, cwd=tmp_path, check=True)
+    launches = read_launches(library(built("two.fatbin"), tmp_path / "compute_80"), arch="sm_90")
+    assert sorted(launch.kernel for launch in launches) == ["again", "old", "reverse"]
+    with pytest.raises(InputError, match="carries no PTX for old"):
+        read_launches(library(built("two.fatbin"), tmp_path / "sm_80"))
 
 
 @pytest.mark.parametrize("name", ["lines.cubin", "lz4.fatbin"])

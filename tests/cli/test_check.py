@@ -120,3 +120,11 @@ def test_jobs_change_nothing_and_a_closed_pipe_keeps_the_verdict(cli):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 1)
+
+
+def test_a_baseline_and_the_projects_settings_apply(cli, inputs):
+    assert cli("check", "shift.ptx", "--arg", "1=32", "--write-baseline", "known.json").code == 0
+    assert cli("check", "shift.ptx", "--arg", "1=32").code == 1
+    (inputs / "pyproject.toml").write_text('[tool.unrace]\nbaseline = "known.json"\n')
+    outcome = cli("check", "shift.ptx", "--arg", "1=32")
+    assert outcome.code == 0 and "1 finding suppressed" in outcome.stdout

@@ -111,7 +111,7 @@ def _outcomes(
     *,
     global_memory: GlobalMemory = "auto",
     executor: Executor | None = None,
-    progress: Callable[[Iterable[Any], int], Iterable[Any]] = lambda outcomes, total: outcomes,
+    progress: Callable[[int, int], None] | None = None,
     **options: Any,
 ) -> list[Result | UnraceError]:
     if global_memory not in get_args(GlobalMemory):
@@ -129,8 +129,12 @@ def _outcomes(
         except UnraceError as error:
             unreadable.append(error)
     judged = partial(_judged, global_memory=global_memory, among_others=len(launches) > 1)
-    outcomes = executor.map(judged, launches) if executor else map(judged, launches)
-    return [*unreadable, *progress(outcomes, len(launches))]
+    outcomes: list[Result | UnraceError] = [*unreadable]
+    for done, outcome in enumerate(executor.map(judged, launches) if executor else map(judged, launches), 1):
+        outcomes.append(outcome)
+        if progress and len(launches) > 1:
+            progress(done, len(launches))
+    return outcomes
 
 
 def _judged(launch: Launch, global_memory: GlobalMemory, among_others: bool) -> Result | UnraceError:

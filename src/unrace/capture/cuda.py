@@ -1,4 +1,4 @@
-"""PTX from CUDA C++, through nvcc or NVRTC, and from the binaries that carry it."""
+"""PTX from CUDA C++, through nvcc or NVRTC."""
 
 import os
 import re
@@ -7,12 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from unrace.capture import fields
-from unrace.capture.fatbin import embedded_ptx, is_binary
 from unrace.capture.reading import PathLike, read_text
 from unrace.errors import InputError, ToolError
 from unrace.machine_code import tools
-
-__all__ = ["DEFAULT_ARCH", "compile_cuda", "embedded_ptx", "is_binary", "virtual_target"]
 
 DEFAULT_ARCH = "sm_90"
 COMPILE_LIMIT_SECONDS = 900

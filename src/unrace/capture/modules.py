@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from unrace.capture import cuda, fields
+from unrace.capture.fatbin import is_binary, units
 from unrace.capture.overrides import LaunchOptions, apply
 from unrace.capture.reading import PathLike, decode
 from unrace.errors import InputError
@@ -21,8 +22,8 @@ _LISTED_KERNELS = 8
 def launches_in_file(path: PathLike, data: bytes, options: LaunchOptions) -> list[Launch]:
     """One launch of each kernel in PTX, CUDA C++ or a binary, described by normalised `options`."""
     name, suffix = os.fspath(path), Path(path).suffix.lower()
-    if cuda.is_binary(data):
-        return launches_in_ptx(_binary_modules(name, data, options.get("arch")), f"{name} (PTX)", options)
+    if is_binary(data):
+        return _launches_in_binary(name, data, options)
     if suffix == ".py":
         raise InputError(f"{name} is a Python program; check its kernels with `unrace run {name}`")
     if suffix in _MACHINE_CODE_SUFFIXES:
@@ -65,28 +66,36 @@ def _named(kernels: list[tuple[str, str]], wanted: str, name: str) -> list[tuple
         entry for entry in kernels if entry[1].startswith("_Z") and mangled in entry[1]
     ]
     if not chosen:
-        names = [kernel for _, kernel in kernels]
-        more = f" and {len(names) - _LISTED_KERNELS} more" if len(names) > _LISTED_KERNELS else ""
-        raise InputError(
-            f"{name} has no kernel {wanted!r}; it has {', '.join(names[:_LISTED_KERNELS])}{more}"
-        )
+        names = list(dict.fromkeys(kernel for _, kernel in kernels))
+        raise InputError(f"{name} has no kernel {wanted!r}; it has {_listed(names)}")
     return chosen
 
 
-def _binary_modules(name: str, image: bytes, arch: str | None) -> list[str]:
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED_KERNELS} more" if len(names) > _LISTED_KERNELS else ""
+    return ", ".join(names[:_LISTED_KERNELS]) + more
+
+
+def _launches_in_binary(name: str, image: bytes, options: LaunchOptions) -> list[Launch]:
     with fields.within(name):
-        modules = cuda.embedded_ptx(image)
+        found = units(image)
+    modules = list(dict.fromkeys(ptx for unit in found for ptx in unit.ptx))
+    remedy = "build it with -lineinfo or -gencode arch=compute_XX,code=compute_XX"
     if not modules:
-        raise InputError(
-            f"{name} carries no PTX: build it with -lineinfo or -gencode arch=compute_XX,code=compute_XX; "
-            "`unrace scan` checks machine code alone"
-        )
-    if arch is None:
-        return modules
-    # The driver would compile the newest PTX that the card can run.
+        raise InputError(f"{name} carries no PTX: {remedy}; `unrace scan` checks machine code alone")
+    opaque = sorted({function for unit in found for function in unit.machine_code_only})
+    if opaque and not options.get("kernel"):
+        raise InputError(f"{name} carries no PTX for {_listed(opaque)}: {remedy}, or choose with --kernel")
+    launches = launches_in_ptx(modules, f"{name} (PTX)", options)
+    return _newest_for(arch, launches, name) if (arch := options.get("arch")) else launches
+
+
+def _newest_for(arch: str, launches: list[Launch], name: str) -> list[Launch]:
+    """For each kernel, the driver would compile the newest PTX that the card can run."""
     ceiling = int(re.sub(r"\D", "", arch))
-    targets = [int(match[1]) if (match := _TARGET.search(ptx)) else 0 for ptx in modules]
-    best = max((target for target in targets if target <= ceiling), default=None)
-    if best is None:
+    targets = [int(match[1]) if (match := _TARGET.search(launch.ptx)) else 0 for launch in launches]
+    runnable = [pair for pair in zip(targets, launches, strict=True) if pair[0] <= ceiling]
+    if not runnable:
         raise InputError(f"{name} carries no PTX that {arch} can run, only sm_{min(targets)} and later")
-    return [ptx for ptx, target in zip(modules, targets, strict=True) if target == best]
+    newest = {launch.kernel: target for target, launch in sorted(runnable, key=lambda pair: pair[0])}
+    return [launch for target, launch in runnable if target == newest[launch.kernel]]

@@ -7,25 +7,28 @@ from typing import Annotated
 
 import typer
 
+from unrace.adoption import settings as project
 from unrace.api.checking import check_all
 from unrace.capture.overrides import LaunchOptions
 from unrace.cli import options
-from unrace.cli.output import finish, refuse_to_overwrite, with_progress
+from unrace.cli.adoption import BaselineOption, WriteBaselineOption, adopt
+from unrace.cli.output import finish, refuse_to_overwrite
+from unrace.cli.progress import progress_bar
+from unrace.errors import InputError
+
+_FILES = "PTX, CUDA C++, a binary that carries its PTX, or a saved launch."
 
 
 @options.with_launch_options
 def command(
-    files: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="FILE...", help="PTX, CUDA C++, a binary that carries its PTX, or a saved launch."
-        ),
-    ],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help=_FILES)],
     launch_options: LaunchOptions,
-    global_memory: options.GlobalMemoryOption = options.GlobalMemory.auto,
+    global_memory: options.GlobalMemoryOption = None,
     jobs: Annotated[
-        int, typer.Option("--jobs", "-j", min=1, metavar="N", help="Launches to check at once.")
-    ] = 1,
+        int | None, typer.Option("--jobs", "-j", min=1, metavar="N", help="Launches to check at once.")
+    ] = None,
+    baseline: BaselineOption = None,
+    write_baseline: WriteBaselineOption = None,
     format: options.FormatOption = None,
     output: options.OutputOption = None,
     strict: options.StrictOption = False,
@@ -37,13 +40,19 @@ def command(
     its own with unknown contents.
     """
     described = launch_options.get("launch")
-    refuse_to_overwrite(output, [*files, Path(described)] if described else files)
-    with ProcessPoolExecutor(jobs) if jobs > 1 else nullcontext() as executor:
+    for written in (output, write_baseline):
+        refuse_to_overwrite(written, [*files, Path(described)] if described else files)
+    if baseline and write_baseline:
+        raise InputError("give --baseline or --write-baseline, not both")
+    settings = project.load().overridden(global_memory=global_memory, jobs=jobs)
+    pool = ProcessPoolExecutor(settings.jobs) if (settings.jobs or 1) > 1 else nullcontext()
+    with pool as executor, progress_bar() as progress:
         report = check_all(
             files,
-            global_memory=global_memory.value,
+            global_memory=settings.global_memory,
             executor=executor,
-            progress=with_progress,
+            progress=progress,
             **launch_options,
         )
+    report, strict = adopt(report, baseline, write_baseline, strict)
     finish(report, format, output, strict, verbose=verbose)

@@ -41,9 +41,9 @@ VerboseOption = Annotated[
     bool, typer.Option("--verbose", "-v", help="Also print the checks that ran and what they assume.")
 ]
 GlobalMemoryOption = Annotated[
-    GlobalMemory,
+    GlobalMemory | None,
     typer.Option(
-        help="Global-memory races: auto checks what is cheap, full also every pair of CTAs, off none."
+        help="Global-memory races: auto (the default) checks what is cheap, full also every pair of CTAs."
     ),
 ]
 

@@ -2,9 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
@@ -17,7 +16,6 @@ from unrace.report import wording
 if TYPE_CHECKING:
     from rich.text import Text
 
-Item = TypeVar("Item")
 _SUFFIX_FORMATS = {".json": "json", ".sarif": "sarif", ".html": "html", ".htm": "html"}
 
 
@@ -41,16 +39,6 @@ def finish(
 def refuse_to_overwrite(output: Path | None, inputs: list[Path]) -> None:
     if output and output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
         raise InputError(f"{output} is an input; write the report to another file")
-
-
-def with_progress(items: Iterable[Item], total: int) -> Iterable[Item]:
-    """`items`, with a bar on a terminal while there are several to wait for."""
-    if total < 2 or not sys.stderr.isatty():
-        return items
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(items, "checking", total=total, console=Console(stderr=True), transient=True)
 
 
 def show(text: "Text") -> None:
