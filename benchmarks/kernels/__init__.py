@@ -1,0 +1,1 @@
+"""Times the kernels beside their peers: `python -m benchmarks.kernels`."""

@@ -1,0 +1,49 @@
+"""GPU time of whole calls: the sum over every kernel and copy that a call makes, each call on a cold L2."""
+
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+_MARGIN_SECONDS = 0.005  # The profiler drops kernels that its clock puts just outside the session.
+_FLUSH_BYTES = 256 << 20
+_FLUSH_KERNEL = "FillFunctor<short>"  # No timed call fills 16-bit integers, so this marks where each begins.
+
+
+def median_microseconds(
+    calls: Mapping[Hashable, Callable[[], object]], *, rounds: int = 4, repeats: int = 8
+) -> dict[Hashable, float]:
+    """The calls take turns, in alternating order, so that the card's heat and clock favour none."""
+    flush = torch.empty(_FLUSH_BYTES // 2, dtype=torch.int16, device="cuda")
+    turns = [name for turn in range(rounds) for name in list(calls)[:: -1 if turn % 2 else 1]]
+    order = [name for name in turns for _ in range(repeats)]
+    for call in calls.values():
+        call()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        time.sleep(_MARGIN_SECONDS)
+        for name in order:
+            flush.fill_(1)
+            calls[name]()
+        torch.cuda.synchronize()
+        time.sleep(_MARGIN_SECONDS)
+    samples: dict[Hashable, list[float]] = {name: [] for name in calls}
+    for name, microseconds in zip(order, _between_flushes(profiler), strict=True):
+        samples[name].append(microseconds)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _between_flushes(profiler: profile) -> list[float]:
+    events = [
+        each for each in profiler.profiler.kineto_results.events() if each.device_type() == DeviceType.CUDA
+    ]
+    totals: list[float] = []
+    for event in sorted(events, key=lambda each: each.start_ns()):
+        if _FLUSH_KERNEL in event.name():
+            totals.append(0.0)
+        else:
+            totals[-1] += event.duration_ns() / 1000
+    return totals

@@ -1,0 +1,8 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _shared_kernel_builds(_own_result_cache, monkeypatch):
+    monkeypatch.setenv("UNRACE_CACHE_DIR", os.path.join(os.environ["UNRACE_TEST_CACHE"], "kernels"))

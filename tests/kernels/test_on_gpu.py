@@ -1,0 +1,288 @@
+"""Results on a GPU, through the tuned and the portable kernels."""
+
+import hashlib
+import subprocess
+import sys
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from benchmarks.kernels import problems  # noqa: E402
+from benchmarks.kernels.problems import FP8, blockscale, k_grouped, matmul, prenorm, recurrence  # noqa: E402
+from unrace import InputError, kernels  # noqa: E402
+
+pytestmark = pytest.mark.gpu
+FP16, BF16 = torch.float16, torch.bfloat16
+
+TYPICAL = {
+    "matmul": partial(matmul, 2048, 4096, 1032),
+    "blockscale": partial(blockscale, 8192, 512, 4096),
+    "k_grouped_bf16": partial(k_grouped, 1408, 1408, [384, 256]),
+    "k_grouped_fp8": partial(k_grouped, 192, 3072, [128, 256], FP8),
+    "prenorm": partial(prenorm, 137, 24, 7168),
+    "prenorm_split": partial(prenorm, 4096, 24, 7680, 16),
+    "recurrence": partial(recurrence, 4, 1000, 32),
+    "recurrence_joined": partial(recurrence, 1, [70, 0, 1, 128, 333], 4, key_heads=2),
+}
+ODD = [
+    partial(matmul, 1, 1, 1),
+    partial(matmul, 129, 257, 67, BF16, "tt"),
+    partial(matmul, 2000, 4104, 520, BF16, "nt"),
+    partial(matmul, 3, 5, 0),
+    partial(blockscale, 1, 16, 32, FP16),
+    partial(blockscale, 2100, 4112, 416),
+    partial(blockscale, 77, 131, 200, shuffled=False),
+    partial(k_grouped, 8, 4, [1]),
+    partial(k_grouped, 131, 67, [70, 0, 33], c="d"),
+    partial(k_grouped, 768, 2048, [128, 0, 200, 64] * 5, c="d"),
+    partial(k_grouped, 768, 2048, [128, 0, 384, 128] * 5, FP8, c="d"),
+    partial(k_grouped, 1, 4, [0, 128], FP8, c="none"),
+    partial(k_grouped, 1408, 1412, [0, 384, 256], FP8),
+    partial(prenorm, 1, 1, 64),
+    partial(prenorm, 33, 50, 1000, 3),
+    partial(prenorm, 1001, 32, 320, 7),
+    partial(recurrence, 1, 1, 1, 64, 64, FP16, gates=(), states=False),
+    partial(recurrence, 20, 200, 8, 96, 200, FP16),
+    partial(recurrence, 1, [3, 65] * 20, 4),
+    partial(recurrence, 2, 100, 2, 256, 40, gates=("g", "gk"), chunk_size=32, v_first=True),
+]
+# What the tuned kernels treat differently. The portable ones would only repeat themselves.
+REPORTED = [
+    partial(matmul, 8192, 8192, 8200),
+    partial(k_grouped, 192, 3072, [128, 256]),
+    partial(k_grouped, 1408, 1408, [384, 256], FP8),
+    partial(k_grouped, 768, 2048, [128] * 8),
+    *(
+        partial(k_grouped, m, n, [8192, 6016, 0, 9856], dtype)
+        for m, n in [(4096, 7168), (7168, 2048)]
+        for dtype in (BF16, FP8)
+    ),
+    *(partial(blockscale, 8192, 512, k) for k in (384, 640, 3968, 4224)),
+    *(
+        partial(prenorm, m, 24, k, splits)
+        for m in (13, 137, 4096, 8192)
+        for k in (7168, 7680, 28672)
+        for splits in (None, 16)
+    ),
+    partial(recurrence, 1, 16384, 32),
+]
+
+
+def label(make):
+    return "-".join(map(str, [make.func.__name__, *make.args, *make.keywords.values()])).replace(" ", "")[:70]
+
+
+@pytest.fixture(params=["tuned", "portable"])
+def path(request, monkeypatch):
+    monkeypatch.setenv("UNRACE_PORTABLE_KERNELS", str(int(request.param == "portable")))
+
+
+@pytest.fixture(autouse=True)
+def _free_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+@contextmanager
+def poisoned_allocations():
+    """In its deterministic mode torch fills every new tensor with NaN."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def assert_correct(problem):
+    with poisoned_allocations():
+        results = problem()
+    for result, expected, tolerance in zip(results, problem.expected(), problem.tolerances, strict=True):
+        assert (result is None) == (expected is None)
+        if result is not None:
+            assert result.shape == expected.shape
+            assert problems.relative_error(result, expected) <= tolerance
+
+
+def assert_same_bits(results, expected):
+    assert all(torch.equal(*pair) for pair in zip(results, expected, strict=True))
+
+
+def digest(results):
+    return hashlib.sha256(
+        b"".join(each.view(torch.uint8).cpu().numpy().tobytes() for each in results)
+    ).hexdigest()
+
+
+@pytest.mark.parametrize("make", [*TYPICAL.values(), *ODD], ids=label)
+def test_matches_the_reference(make, path):
+    assert_correct(make())
+
+
+@pytest.mark.parametrize("make", REPORTED, ids=label)
+def test_matches_the_reference_at_reported_sizes(make):
+    assert_correct(make())
+
+
+@pytest.mark.parametrize("name", TYPICAL)
+def test_a_thousand_launches_give_the_same_bits_on_any_stream(name, path):
+    problem = TYPICAL[name]()
+    first = [each.clone() for each in problem()]
+    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            differs = torch.zeros((), dtype=torch.bool, device="cuda")
+            for _ in range(1000):
+                for result, expected in zip(problem(), first, strict=True):
+                    differs |= (result != expected).any()
+                    result.fill_(torch.nan)
+            assert not differs
+
+
+def test_a_new_process_gives_the_same_bits(root):
+    script = f"import runpy; t = runpy.run_path({__file__!r}); print(*(t['digest'](make()()) for make in t['TYPICAL'].values()))"
+    child = subprocess.run(
+        [sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=True
+    )
+    assert child.stdout.split() == [digest(make()()) for make in TYPICAL.values()]
+
+
+@pytest.mark.parametrize("rows", [slice(0, 1), slice(777, 790), slice(1000, 1300)], ids=str)
+def test_a_row_has_the_same_bits_in_any_batch(rows, path):
+    a, b = matmul(4096, 2048, 1024).arguments
+    assert torch.equal(kernels.matmul(a[rows], b), kernels.matmul(a, b)[rows])
+    x, w, x_scale, w_scale, _ = blockscale(4096, 2048, 1024, shuffled=False).arguments
+    whole = kernels.gemm_a8w8_blockscale(x, w, x_scale, w_scale)
+    assert torch.equal(kernels.gemm_a8w8_blockscale(x[rows], w, x_scale[rows], w_scale), whole[rows])
+    shuffled = kernels.shuffle_weight(w), x_scale[rows].T.contiguous().T
+    assert torch.equal(kernels.gemm_a8w8_blockscale_bpreshuffle(x[rows], *shuffled, w_scale), whole[rows])
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
+def test_a_group_has_the_same_bits_beside_any_others(dtype, path):
+    problem = k_grouped(512, 1024, [256] * 12, dtype)
+    a, b, d, _, _, c = problem.arguments
+    a, b = ((x[0][: len(x[1]) * 256], x[1][:, :2]) if dtype == FP8 else x[:256] for x in (a, b))
+    (alone,) = problem.function(a, b, torch.empty_like(d[:1]), [256], None, c[:1])
+    assert torch.equal(alone, problem()[0][:1])
+
+
+def test_a_sequence_has_the_same_bits_in_any_batch(path):
+    problem = recurrence(8, 200, 32)
+    k, w, u, g, _, initial = problem.arguments[:6]
+    alone = kernels.chunk_gated_delta_rule_fwd_h(k[5:6], w[5:6], u[5:6], g[5:6], None, initial[5:6], True)
+    assert_same_bits(alone, [each[5:6] for each in problem()])
+
+
+def test_a_sequence_is_untouched_by_infinities_in_the_next(path):
+    problem = recurrence(1, [70, 64], 2)
+    before = problem()
+    for tensor in problem.arguments[:4]:
+        tensor[:, 70:] = torch.inf
+    h, v_new, final = problem()
+    assert_same_bits((h[:, :2], v_new[:, :70], final[0]), (before[0][:, :2], before[1][:, :70], before[2][0]))
+
+
+@pytest.mark.parametrize("splits", [None, 16])
+def test_dependent_launches_wait_for_the_kernel_before(splits, path):
+    """Each launch reads, as its b, the d that the one before it wrote."""
+    a = [prenorm(1024, 1, k).arguments[0] for k in (7168, 64)]
+    b = prenorm(1, 64, 7168).arguments[1]
+
+    def chain(dependent):
+        d = torch.full((splits or 1, 1024, 64), torch.nan, device="cuda")
+        out, sums = torch.empty(1024, 24, device="cuda"), torch.empty(d.shape[:2], device="cuda")
+        graph = torch.cuda.CUDAGraph()
+        kernels.set_pdl(dependent)
+        try:
+            with torch.cuda.graph(graph):
+                kernels.tf32_hc_prenorm_gemm(a[0], b, d, sums, splits or 1)
+                kernels.tf32_hc_prenorm_gemm(a[1], d[-1, -24:], out, sums[0])
+        finally:
+            kernels.set_pdl(False)
+        graph.replay()
+        return out, sums
+
+    assert_same_bits(chain(True), chain(False))
+
+
+@pytest.mark.parametrize("name", TYPICAL)
+def test_replays_in_a_cuda_graph(name, path):
+    problem = TYPICAL[name]()
+    expected = [each.clone() for each in problem()]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = problem()
+    for each in results:
+        each.fill_(torch.nan)
+    graph.replay()
+    assert_same_bits(results, expected)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_cuda_graph_needs_the_number_of_chunks():
+    arguments = TYPICAL["recurrence_joined"]().arguments[:-1]
+    with (
+        pytest.raises(InputError, match="pass chunk_indices or cu_seqlens_cpu"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        kernels.chunk_gated_delta_rule_fwd_h(*arguments)
+
+
+def test_compiles_whole_with_inductor():
+    makers = [*TYPICAL.values(), partial(k_grouped, 256, 256, [128, 64], c="d")]
+    cases = [make() for make in makers]
+    compiled = torch.compile(lambda calls: [function(*given) for function, given in calls], fullgraph=True)
+    for results, make in zip(
+        compiled([(case.function, case.arguments) for case in cases]), makers, strict=True
+    ):
+        assert_same_bits(results, make()())
+
+
+class TestOffsetsPast2To31:
+    """Every large tensor has over 2^31 elements. The rows at its end are compared with a call on them alone."""
+
+    def test_matmul(self, path):
+        a, b = matmul(2**22 + 300, 512, 512).arguments
+        assert problems.relative_error(kernels.matmul(a, b)[-500:], a[-500:].double() @ b.double()) < 5e-4
+        assert (
+            problems.relative_error(kernels.matmul(b, a.T)[:, -500:], b.double() @ a[-500:].double().T) < 5e-4
+        )
+
+    def test_blockscale(self, path):
+        x, w, x_scale, w_scale, _ = blockscale(2**22 + 256, 512, 512, shuffled=False).arguments
+        tail = kernels.gemm_a8w8_blockscale(x[-512:], w, x_scale[-512:], w_scale)
+        assert torch.equal(kernels.gemm_a8w8_blockscale(x, w, x_scale, w_scale)[-512:], tail)
+        scales = x_scale[:512].T.contiguous().T, x_scale[: len(x) // 128]
+        tail = kernels.gemm_a8w8_blockscale(w, x[-512:], scales[0], scales[1][-4:])
+        assert torch.equal(
+            kernels.gemm_a8w8_blockscale_bpreshuffle(w, kernels.shuffle_weight(x), *scales)[:, -512:], tail
+        )
+
+    @pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
+    @pytest.mark.parametrize(("m", "n", "ks"), [(2**22 + 256, 256, [512, 128])], ids=[""])
+    def test_k_grouped(self, m, n, ks, dtype, path):
+        problem = k_grouped(m, n, ks, dtype, c="d")
+        a, b, d = problem.arguments[:3]
+        if dtype == FP8:
+            a, b = (a[0][-512 * 128 :], a[1][-512:, -1:]), (b[0][-n * 128 :], b[1][:, -1:])
+        else:
+            a, b = a[-128:, -512:].contiguous(), b[-128:]
+        tail = d[-1:, -512:].clone()
+        problem.function(a, b, tail, [128], None, tail)
+        assert torch.equal(problem()[0][-1:, -512:], tail)
+
+    def test_prenorm(self, path):
+        problem = prenorm(2**16 + 100, 24, 2**15)
+        a, b = problem.arguments[:2]
+        d, sqr_sum = problem()
+        assert problems.relative_error(d[-200:], a[-200:].double() @ b.double().T) < problems.TF32_PRODUCTS
+        assert problems.relative_error(sqr_sum[-200:], a[-200:].double().square().sum(1)) < problems.FP32_SUMS
+
+    def test_recurrence(self, path):
+        problem = recurrence(65, 8200, 32)
+        k, w, u, g, _, initial = problem.arguments[:6]
+        alone = kernels.chunk_gated_delta_rule_fwd_h(k[-1:], w[-1:], u[-1:], g[-1:], None, initial[-1:], True)
+        assert_same_bits(alone, [each[-1:] for each in problem()])
