@@ -1,0 +1,31 @@
+"""Compile-only adapters: CuTe DSL, TileLang and Inductor kernels become launches, with no GPU.
+
+Each lets the framework's own compiler and host code run, and steps in only where they would reach the driver.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+
+from unrace.capture.adapters.device import Device
+from unrace.capture.importing import when_imported
+from unrace.capture.patching import Patches
+
+_ADAPTERS = {"cutlass": "cute_dsl", "tilelang": "tile_lang", "torch": "inductor"}
+
+
+@contextmanager
+def capturing(device: Device) -> Iterator[None]:
+    """Send their launches to `device`. A framework is touched only once it is imported."""
+    with Patches() as patches:
+        for package, adapter in _ADAPTERS.items():
+            patches.callback(when_imported(package, partial(_install, package, adapter, patches, device)))
+        yield
+
+
+def _install(package: str, adapter: str, patches: Patches, device: Device) -> None:
+    try:
+        import_module(f"{__name__}.{adapter}").install(patches, device)
+    except (ImportError, AttributeError) as error:
+        device.on_unchecked(package, f"this release of {package} is not one that unrace can adapt ({error})")

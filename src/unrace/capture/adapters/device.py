@@ -1,0 +1,88 @@
+"""The absent GPU that the adapters launch on. Its memory is that of the program's CPU tensors."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from unrace.capture.adapters.writes import written_parameters
+from unrace.capture.cache import Cache
+from unrace.capture.cards import Card
+from unrace.capture.listening import Listener
+from unrace.capture.tensors import Buffers
+from unrace.launch import Argument, Buffer, Launch, Struct, TensorMap
+from unrace.ptx.syntax import Function
+
+
+@dataclass
+class Device:
+    """`on_unchecked` hears of a kernel that yields no launch, and why."""
+
+    card: Card
+    cache: Cache
+    listener: Listener
+    on_launch: Callable[[Launch], None]
+    on_unchecked: Callable[[str, str], None]
+    _storages: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+
+    @property
+    def target(self) -> str:
+        """The architecture as compilers spell it: wgmma and tcgen05 need the `a`."""
+        return self.card.arch + ("a" if self.card.capability >= (9, 0) else "")
+
+    def address_of(self, tensor: Any) -> int:
+        """A tensor's address, which `Pointers` can trace back to it from now on."""
+        with plain_torch():
+            self._storages.add(storage := tensor.untyped_storage())
+            vars(storage)["_unrace_dtype"] = tensor.dtype
+            return storage.data_ptr() + tensor.storage_offset() * tensor.element_size()
+
+    def pointers(self) -> "Pointers":
+        return Pointers(list(self._storages), self.listener.is_known)
+
+    def launch(self, launch: Launch, kernel: Function, pointers: "Pointers") -> None:
+        self.on_launch(replace(launch, arch=self.card.arch, sm_count=self.card.sm_count))
+        written = (launch.args[position] for position in written_parameters(kernel))
+        names = {buffer.name for argument in written for buffer in _buffers_in(argument)}
+        tensors = [tensor for name, tensor in pointers.tensors.items() if name in names]
+        self.listener.wrote(kernel.name, tensors, indirect=False)
+
+
+class Pointers:
+    """Turns the addresses of one launch into buffers. `tensors` holds each allocation under its name."""
+
+    def __init__(self, storages: Sequence[Any], is_known: Callable[[Any], bool]) -> None:
+        self.tensors: dict[str, Any] = {}
+        self._storages = storages
+        self._buffers = Buffers(is_known)
+
+    def buffer_at(self, address: int, name: str) -> Buffer | None:
+        import torch
+
+        with plain_torch():
+            for storage in self._storages:
+                if 0 <= (offset := address - storage.data_ptr()) < storage.nbytes():
+                    whole = torch.empty(0, dtype=vars(storage)["_unrace_dtype"], device="cpu").set_(storage)
+                    buffer = self._buffers.of(whole, name)
+                    self.tensors[buffer.name] = whole
+                    return replace(buffer, offset=offset)
+        return None
+
+
+def plain_torch() -> ExitStack:
+    """Tensors as they really are, whatever a shim tells the program."""
+    import torch
+
+    stack = ExitStack()
+    stack.enter_context(torch._C.DisableTorchFunction())
+    stack.enter_context(torch._C._DisableTorchDispatch())
+    return stack
+
+
+def _buffers_in(argument: Argument) -> list[Buffer]:
+    if isinstance(argument, Struct):
+        return [buffer for member in argument.fields.values() for buffer in _buffers_in(member)]
+    if isinstance(argument, TensorMap):
+        return [argument.buffer]
+    return [argument] if isinstance(argument, Buffer) else []
