@@ -1,0 +1,173 @@
+"""Every kernel launch of this process as a `Launch`, whatever library makes it. Needs an NVIDIA GPU."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from unrace.capture import cupti_calls as calls
+from unrace.capture.cupti_arguments import Arguments, TensorMaps
+from unrace.capture.cupti_calls import CallbackData, Start
+from unrace.capture.cupti_modules import Code, Modules
+from unrace.errors import UnraceError
+from unrace.gpu.driver import Device, Driver, open_driver
+from unrace.launch import Launch
+from unrace.ptx.parser import parse
+from unrace.ptx.syntax import Variable
+
+# A cubin built with line info carries its PTX. These ask the JIT compilers that leave it out for that.
+_LINE_INFO = {"DG_JIT_WITH_LINEINFO": "1", "CUTE_DSL_LINEINFO": "1"}
+_HOW_TO_GET_PTX = "build it with -lineinfo, or with -gencode arch=compute_XX,code=compute_XX for this GPU"
+
+
+class Refuse(UnraceError):
+    """Raised by `on_launch` to keep that kernel, and every later one, from starting."""
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """A kernel that ran and gave no `Launch`. `image` is its cubin or fatbin, if that was seen."""
+
+    kernel: str
+    reason: str
+    image: bytes = field(default=b"", repr=False)
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    ptx: str
+    parameters: list[Variable]
+
+
+class Capture:
+    """What `capturing` yields."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        on_launch: Callable[[Launch], object],
+        on_unchecked: Callable[[Unchecked], object],
+        wanted: Callable[[str], bool],
+        every_launch: bool,
+    ) -> None:
+        self._driver, self._on_launch, self._on_unchecked = driver, on_launch, on_unchecked
+        self._wanted, self._every_launch = wanted, every_launch
+        self._modules, self._maps = Modules(), TensorMaps()
+        self._kernels: dict[tuple[int, str], tuple[Code | None, _Kernel | Unchecked]] = {}
+        self._devices: dict[int, Device] = {}
+        self._seen: set[object] = set()
+        self._is_refusing = False
+
+    def forget(self) -> None:
+        """Report launches again that have been reported before."""
+        self._seen.clear()
+
+    def handlers(self) -> dict[int, calls.Handler]:
+        return {
+            **self._modules.handlers(),
+            **self._maps.handlers(),
+            **dict.fromkeys(calls.ALL_LAUNCHES, self._launching),
+        }
+
+    def _launching(self, call: int, data: CallbackData) -> None:
+        if data.is_exit:
+            if self._is_refusing and not data.status[0]:
+                sys.stderr.write(
+                    "error: the driver started a kernel that unrace refused; ending the program\n"
+                )
+                os._exit(2)
+            return
+        try:
+            start = calls.read_start(self._driver, call, data)
+        except UnraceError as error:
+            self._report(Unchecked(data.symbol_name(), f"its launch could not be read ({error})"))
+            return
+        try:
+            if not self._is_refusing and all(start.shape.grid) and self._wanted(start.kernel):
+                self._report(self._read(start, data.context))
+        except Refuse:
+            self._is_refusing = True
+            raise
+        finally:
+            if self._is_refusing:
+                start.grid_field[0] = 0  # The driver rejects an empty grid.
+
+    def _report(self, found: Launch | Unchecked) -> None:
+        if isinstance(found, Unchecked):
+            key: object = found.kernel, found.reason
+        else:
+            key = found.ptx, hashlib.sha256(repr(found).encode()).digest()
+        if self._every_launch or key not in self._seen:
+            self._seen.add(key)
+            self._on_unchecked(found) if isinstance(found, Unchecked) else self._on_launch(found)
+
+    def _read(self, start: Start, context: int) -> Launch | Unchecked:
+        code = self._modules.code_of(self._driver, start)
+        key = start.function, start.kernel
+        if key not in self._kernels or self._kernels[key][0] is not code:
+            self._kernels[key] = code, self._find(start, code)
+        kernel = self._kernels[key][1]
+        if isinstance(kernel, Unchecked):
+            return kernel
+        try:
+            if context not in self._devices:
+                self._devices[context] = self._driver.device()
+            reader = Arguments(self._driver, self._maps, start.stream)
+            pairs = zip(kernel.parameters, start.values(self._driver), strict=True)
+            args: dict[Any, Any] = {position: reader.read(*pair) for position, pair in enumerate(pairs)}
+        except (UnraceError, ValueError, IndexError) as error:
+            return Unchecked(
+                start.kernel, f"its arguments could not be read ({error})", code.image if code else b""
+            )
+        device, shape = self._devices[context], start.shape
+        return Launch(
+            kernel.ptx,
+            start.kernel,
+            device.arch,
+            shape.grid,
+            shape.block,
+            shape.cluster,
+            shape.smem,
+            args,
+            sm_count=device.sm_count,
+            dependent_launch=shape.dependent,
+            ptx_name=f"{start.kernel[:100]}.ptx",
+        )
+
+    def _find(self, start: Start, code: Code | None) -> _Kernel | Unchecked:
+        if code is None:
+            return Unchecked(
+                start.kernel, "it was loaded before unrace began to watch, or by the driver itself"
+            )
+        try:
+            target = self._driver.ptx_target(start.function)
+            if (ptx := code.ptx_of(start.kernel, target)) is None:
+                reason = f"it carries no PTX: {_HOW_TO_GET_PTX.replace('XX', str(target))}"
+                return Unchecked(start.kernel, reason, code.image)
+            return _Kernel(ptx, parse(ptx, start.kernel).functions[start.kernel].params)
+        except UnraceError as error:
+            return Unchecked(start.kernel, f"its PTX could not be read ({error})", code.image)
+
+
+@contextmanager
+def capturing(
+    on_launch: Callable[[Launch], object],
+    on_unchecked: Callable[[Unchecked], object],
+    *,
+    wanted: Callable[[str], bool] = lambda kernel: True,
+    every_launch: bool = False,
+) -> Iterator[Capture]:
+    """Reports each distinct launch before its kernel starts, in the thread that makes it.
+
+    Enter this before the program loads any kernel. An exception from a callback is raised on exit.
+    """
+    with ExitStack() as stack:
+        for name in _LINE_INFO.keys() - os.environ.keys():
+            os.environ[name] = _LINE_INFO[name]
+            stack.callback(os.environ.pop, name, None)
+        capture = Capture(open_driver(initialise=False), on_launch, on_unchecked, wanted, every_launch)
+        stack.enter_context(calls.subscribed(calls.open_cupti(), capture.handlers()))
+        yield capture

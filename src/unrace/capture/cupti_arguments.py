@@ -1,0 +1,188 @@
+"""From the bytes of a launch's parameters to its arguments: buffers, their contents and tensor maps."""
+
+import bisect
+import ctypes
+import struct
+import sys
+from collections import OrderedDict
+from dataclasses import replace
+
+import numpy as np
+
+from unrace.capture.cupti_calls import (
+    ENCODE_TILED,
+    REPLACE_ADDRESS,
+    CallbackData,
+    EncodeCall,
+    Handler,
+    ReplaceAddressCall,
+)
+from unrace.capture.tensors import MAX_CONTENTS_BYTES
+from unrace.gpu import tensor_maps
+from unrace.gpu.driver import Driver, TiledMap
+from unrace.launch import Argument, Buffer, Struct, TensorMap
+from unrace.ptx.syntax import Variable
+
+MAP_BYTES = 128
+_REMEMBERED_MAPS = 1 << 16
+_LARGEST_INDEX = 1 << 26  # every float but the tiniest is larger, read as an integer
+_ZEROS_KEPT_BYTES = 4096
+_FLOAT_FORMATS = {"f32": "<f", "f64": "<d"}
+
+
+def is_address(word: int) -> bool:
+    """Whether it lies where Linux puts host and device memory."""
+    return 1 << 32 <= word < 1 << 57
+
+
+class TensorMaps:
+    """A descriptor's bytes are opaque, so each is remembered with the call that made it."""
+
+    def __init__(self) -> None:
+        self._known: OrderedDict[bytes, TiledMap] = OrderedDict()
+        self._replacing: TiledMap | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def handlers(self) -> dict[int, Handler]:
+        return dict.fromkeys((ENCODE_TILED, REPLACE_ADDRESS), self._encoded)
+
+    def _encoded(self, call: int, data: CallbackData) -> None:
+        if call == REPLACE_ADDRESS:
+            change = ReplaceAddressCall.from_address(data.parameters)
+            if not data.is_exit:
+                self._replacing = self.find(ctypes.string_at(change.tensor_map, MAP_BYTES))
+            elif self._replacing:
+                self._remember(change.tensor_map, replace(self._replacing, address=change.address or 0))
+        elif data.is_exit and not data.status[0]:
+            made = EncodeCall.from_address(data.parameters)
+            arrays = (
+                tuple(made.shape[: made.rank]),
+                tuple(made.strides[: made.rank - 1]),
+                tuple(made.box[: made.rank]),
+                tuple(made.element_strides[: made.rank]),
+            )
+            if not made.interleave:  # The checker knows no other kind, and says so if it meets one.
+                self._remember(
+                    made.tensor_map, TiledMap(made.data_type, made.address or 0, *arrays, made.swizzle)
+                )
+
+    def find(self, data: bytes) -> TiledMap | None:
+        return self._known.get(_map_key(data)) if len(data) == MAP_BYTES else None
+
+    def _remember(self, address: int, tiled: TiledMap) -> None:
+        key = _map_key(ctypes.string_at(address, MAP_BYTES))
+        self._known[key] = tiled
+        self._known.move_to_end(key)
+        if len(self._known) > _REMEMBERED_MAPS:
+            self._known.popitem(last=False)
+
+
+def _map_key(data: bytes) -> bytes:
+    """CUTLASS and Triton clear one bit after encoding, to get round a driver fault with small tensors."""
+    return data[:10] + bytes([data[10] & ~0x20]) + data[11:]
+
+
+class Allocations:
+    """The allocations that one launch points into, in the order first met."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._blocks: list[tuple[int, int]] | None = None
+        self.ranges: list[tuple[int, int]] = []
+
+    def locate(self, address: int) -> tuple[int, int] | None:
+        """The position in `ranges`, and the offset there."""
+        if not is_address(address):
+            return None
+        if self._blocks is None:
+            self._blocks = _torch_blocks()
+        position = bisect.bisect_right(self._blocks, (address, sys.maxsize))
+        found = self._blocks[position - 1] if position else None
+        if found is None or address >= sum(found):
+            found = self._driver.allocation(address)
+        if found is None:
+            return None
+        if found not in self.ranges:
+            self.ranges.append(found)
+        return self.ranges.index(found), address - found[0]
+
+
+def _torch_blocks() -> list[tuple[int, int]]:
+    """torch carves many tensors out of one of the driver's allocations."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized() or cuda.get_allocator_backend() != "native":
+        return []
+    blocks = (block for segment in cuda.memory_snapshot() for block in segment["blocks"])
+    return sorted(
+        (each["address"], each["requested_size"]) for each in blocks if each["state"] == "active_allocated"
+    )
+
+
+class Arguments:
+    """Reads one launch's arguments. Nothing in them depends on where memory happens to lie.
+
+    With `stream` None the launch is only being recorded, and no buffer's contents are known yet.
+    """
+
+    def __init__(self, driver: Driver, maps: TensorMaps, stream: int | None) -> None:
+        self._driver, self._maps, self._stream = driver, maps, stream
+        self._allocations = Allocations(driver)
+        self._contents: dict[int, bytes | None] = {}
+
+    def read(self, parameter: Variable, data: bytes) -> Argument:
+        if parameter.is_array:
+            return self._struct(data)
+        if parameter.type in _FLOAT_FORMATS:
+            return struct.unpack(_FLOAT_FORMATS[parameter.type], data)[0]
+        value = int.from_bytes(data, "little")
+        if (pointer := self._pointer(value)) is not None:
+            return pointer
+        return Buffer() if parameter.is_pointer and value else value  # Pinned host memory, for one.
+
+    def _struct(self, data: bytes) -> Struct | TensorMap:
+        fields: dict[int, Buffer | TensorMap] = {}
+        rest, offset = bytearray(data), 0
+        while offset + 8 <= len(data):
+            tiled = self._maps.find(data[offset : offset + MAP_BYTES])
+            size = MAP_BYTES if tiled else 8
+            field = (
+                self._map(tiled)
+                if tiled
+                else self._pointer(int.from_bytes(data[offset : offset + 8], "little"))
+            )
+            if field is not None:
+                fields[offset], rest[offset : offset + size] = field, bytes(size)
+            offset += size
+        if len(data) == MAP_BYTES and isinstance(whole := fields.get(0), TensorMap):
+            return whole
+        return Struct(bytes(rest), fields)
+
+    def _map(self, tiled: TiledMap) -> TensorMap:
+        return tensor_maps.from_driver(tiled, self._buffer(tiled.address) or Buffer())
+
+    def _pointer(self, address: int) -> Buffer | TensorMap | None:
+        buffer = self._buffer(address)
+        if buffer is None or self._stream is None or (buffer.size_bytes or 0) > MAX_CONTENTS_BYTES:
+            return buffer
+        start = address - buffer.offset
+        if start not in self._contents:
+            data = self._driver.read(start, buffer.size_bytes or 0, self._stream)
+            if tiled := self._maps.find(data):
+                return self._map(tiled)
+            self._contents[start] = data if _holds_integers(data) else None
+        return replace(buffer, data=self._contents[start])
+
+    def _buffer(self, address: int) -> Buffer | None:
+        if (place := self._allocations.locate(address)) is None:
+            return None
+        return Buffer(f"buffer{place[0]}", place[1], self._allocations.ranges[place[0]][1])
+
+
+def _holds_integers(data: bytes) -> bool:
+    """The driver knows no types. Sizes, offsets and masks are small numbers; matrix data is not."""
+    words = np.frombuffer(data, "<i4", len(data) // 4)
+    if not words.any():
+        return len(data) <= _ZEROS_KEPT_BYTES
+    return bool(words.min() > -_LARGEST_INDEX // 64 and words.max() < _LARGEST_INDEX)

@@ -1,0 +1,104 @@
+"""Running a program, in a child process, with every launch's buffers hashed before and after it."""
+
+import hashlib
+import os
+import random
+import runpy
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+import numpy as np
+
+from unrace.capture import cupti_calls as calls
+from unrace.capture.cupti_arguments import MAP_BYTES, Allocations, TensorMaps, is_address
+from unrace.capture.cupti_calls import CallbackData, Start
+from unrace.capture.cupti_modules import Modules
+from unrace.errors import ToolError
+from unrace.gpu.driver import open_driver
+from unrace.gpu.helpers import Helpers
+from unrace.gpu.traces import Record
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self._driver = open_driver(initialise=False)
+        self._modules, self._maps = Modules(), TensorMaps()
+        self._helpers: dict[int, Helpers] = {}
+        self._running: dict[int, tuple[Start, bytes, list[tuple[int, int]], list[int]]] = {}
+        self._records: list[Record] = []
+
+    def trace(self, script: str, arguments: Sequence[str]) -> tuple[str, list[Record]]:
+        """The GPU's name, and a record of each launch."""
+        handlers = {
+            **self._modules.handlers(),
+            **self._maps.handlers(),
+            **dict.fromkeys((*calls.LAUNCHES, *calls.LAUNCHES_EX), self._launching),
+        }
+        with calls.subscribed(calls.open_cupti(), handlers):
+            _run(script, arguments)
+        return next((each.device.name for each in self._helpers.values()), ""), self._records
+
+    def _launching(self, call: int, data: CallbackData) -> None:
+        if data.is_exit:
+            if (running := self._running.pop(threading.get_ident(), None)) and not data.status[0]:
+                start, inputs, ranges, owners = running
+                outputs = self._helpers[data.context].digests(ranges, start.stream or 0)
+                self._records.append(Record(start.kernel, start.shape.grid, inputs, outputs, tuple(owners)))
+            return
+        start = calls.read_start(self._driver, call, data)
+        if start.stream is None:
+            return
+        if data.context not in self._helpers:
+            self._helpers[data.context] = Helpers(self._driver)
+        allocations, owners = Allocations(self._driver), list[int]()
+        values = []
+        for position, value in enumerate(start.values(self._driver)):
+            values.append(self._placeless(value, allocations))
+            owners += [position] * (len(allocations.ranges) - len(owners))
+        before = self._helpers[data.context].digests(allocations.ranges, start.stream)
+        # An autotuner's configurations share a name, and need not sum in the same order.
+        code = self._modules.code_of(self._driver, start)
+        inputs = repr((code and code.digest, start.kernel, start.shape, values, before)).encode()
+        self._running[threading.get_ident()] = (
+            start,
+            hashlib.sha256(inputs).digest(),
+            allocations.ranges,
+            owners,
+        )
+
+    def _placeless(self, data: bytes, allocations: Allocations) -> list[object]:
+        """A parameter without the addresses, which change from one run of a program to the next."""
+        pieces: list[object] = []
+        offset = 0
+        while offset < len(data):
+            tiled = self._maps.find(data[offset : offset + MAP_BYTES])
+            word = tiled.address if tiled else int.from_bytes(data[offset : offset + 8], "little")
+            place = allocations.locate(word)
+            # A pair of 32-bit numbers can look like an address, but not like one in the host's heap or stack.
+            pieces.append(place or (None if is_address(word) and 0x5500 <= word >> 32 <= 0x7FFF else word))
+            if tiled:
+                pieces.append((tiled.data_type, tiled.shape, tiled.strides_bytes, tiled.box, tiled.swizzle))
+            offset += MAP_BYTES if tiled else 8
+        return pieces
+
+
+def _run(script: str, arguments: Sequence[str]) -> None:
+    random.seed(0)
+    np.random.seed(0)
+    if find_spec("torch"):
+        import torch
+
+        torch.manual_seed(0)
+    sys.argv[:] = [script, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as ending:
+        if ending.code:
+            raise ToolError(f"{script} exited with status {ending.code}") from None
+    except Exception as error:
+        traceback.print_exc()
+        raise ToolError(f"{script} failed with {type(error).__name__}: {error}") from None

@@ -1,0 +1,138 @@
+"""Forcing one launch's races to happen: find a plan that fails, shrink it, and count.
+
+The right output is that of the repaired kernel, since a race can go the wrong way on every plain launch.
+A plan counts only if the repaired kernel is still right under it.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from unrace.errors import ToolError
+from unrace.findings import Finding, Result
+from unrace.gpu.isolation import ChildEnded
+from unrace.gpu.outcomes import Confirmation
+from unrace.gpu.plans import Plan, plans_for, smaller_plans
+from unrace.gpu.replay import LaunchFault, Trial
+from unrace.gpu.rewriting import rewrite
+from unrace.gpu.session import Session
+from unrace.launch import Launch
+from unrace.repair.listing import Listing
+from unrace.repair.search import NoRepair, Search, edited
+
+_TRIAL_RUNS = 20
+
+
+@dataclass(frozen=True)
+class _Tally:
+    wrong: int
+    runs: int
+    fault: str = ""
+
+    @property
+    def rate(self) -> float:
+        return self.wrong / self.runs
+
+
+class Confirmer:
+    """`launch` is resolved and known to be bounded; `result` is its check."""
+
+    def __init__(
+        self, session: Session, launch: Launch, result: Result, runs: int, *, strict: bool = False
+    ) -> None:
+        self._session, self._launch, self._runs = session, launch, runs
+        self._racy = Listing(launch.ptx, launch.kernel, launch.ptx_name)
+        self._repaired = _repaired(launch, self._racy, strict)
+        self._right = Trial(rewrite(self._repaired or self._racy))
+        try:
+            outcomes = session.run(self._right, _TRIAL_RUNS)
+        except LaunchFault as fault:
+            raise ToolError(
+                f"{launch.kernel} dies on the GPU with no plan applied ({fault}); unknown buffers "
+                "hold random floats, so give those that hold indices with --arg"
+            ) from None
+        self._expected = Counter(outcomes).most_common(1)[0][0]
+        # A buffer that varies for another reason, such as float atomics, says nothing about the race.
+        varies_anyway = self._repaired or any(each.kind == "nondeterminism" for each in result.findings)
+        steady = [len(set(column)) == 1 for column in zip(*outcomes, strict=True)]
+        self._slots = [slot for slot, is_steady in enumerate(steady) if is_steady or not varies_anyway]
+        self._plain = self.count((), runs)
+
+    def confirm(self, finding: Finding, plan: Plan | None = None) -> Confirmation:
+        """With a `plan`, only that one is run."""
+        tried, is_given = 1, plan is not None
+        if plan is None:
+            plan, tried = self._search(plans_for(finding, self._launch, self._racy))
+        tally = self.count(plan, self._runs) if plan else self._plain
+        if not is_given and tally.rate <= self._plain.rate:
+            plan, tally = (), self._plain
+        control = self.count(plan, self._runs, self._repaired).wrong if self._repaired else None
+        difference = None
+        if tally.wrong and not tally.fault:
+            wrong = Trial(rewrite(self._racy, plan))
+            difference = self._session.difference(self._right, self._expected, wrong, self._slots, self._runs)
+        return Confirmation(
+            self._launch,
+            finding,
+            tally.runs,
+            tally.wrong,
+            self._plain.wrong,
+            control,
+            plan,
+            tried,
+            difference,
+            tally.fault,
+        )
+
+    def count(
+        self, plan: Plan, runs: int, listing: Listing | None = None, ptxas_options: Sequence[str] = ()
+    ) -> _Tally:
+        trial = Trial(rewrite(listing or self._racy, plan), ptxas_options=tuple(ptxas_options))
+        try:
+            outcomes = self._session.run(trial, runs)
+        except LaunchFault as fault:
+            return _Tally(1, 1, str(fault))
+        wrong = sum(any(each[slot] != self._expected[slot] for slot in self._slots) for each in outcomes)
+        return _Tally(wrong, runs)
+
+    def _search(self, plans: list[Plan]) -> tuple[Plan, int]:
+        best: Plan = ()
+        best_rate, tried = self._plain.rate, 0
+        for plan in plans:
+            if best_rate == 1:
+                break
+            tried += 1
+            if (rate := self._rate(plan, above=best_rate)) > best_rate:
+                best, best_rate = plan, rate
+        return self._shrunk(best, best_rate), tried
+
+    def _shrunk(self, plan: Plan, rate: float) -> Plan:
+        # More runs than the search used: a plan that only just works would fail less often than the first.
+        for smaller in smaller_plans(plan):
+            if self._rate(smaller, runs=self._runs) >= rate:
+                return self._shrunk(smaller, rate)
+        return plan
+
+    def _rate(self, plan: Plan, *, above: float = 0, runs: int = _TRIAL_RUNS) -> float:
+        """0 for a plan that does not fit the GPU, or that upsets the repaired kernel too."""
+        try:
+            rate = self.count(plan, runs).rate
+            is_unsound = (
+                rate > above and self._repaired and self.count(plan, _TRIAL_RUNS, self._repaired).wrong
+            )
+        except ChildEnded:
+            raise
+        except ToolError:
+            return 0
+        return 0 if is_unsound else rate
+
+
+def _repaired(launch: Launch, racy: Listing, strict: bool) -> Listing | None:
+    """The repaired kernel on the lines of the original, so that one plan fits both."""
+    try:
+        steps = Search(launch, strict=strict).run()
+    except NoRepair:
+        return None
+    return (
+        Listing(edited(racy.text, steps, keep_lines=True), launch.kernel, launch.ptx_name) if steps else None
+    )

@@ -1,0 +1,32 @@
+"""Whether this machine has a GPU."""
+
+import os
+
+from unrace.errors import ToolError
+from unrace.gpu.driver import open_driver
+
+_AMD_DEVICE = "/dev/kfd"
+
+
+def has_nvidia_gpu() -> bool:
+    try:
+        open_driver()
+    except ToolError:
+        return False
+    return True
+
+
+def has_gpu() -> bool:
+    return has_nvidia_gpu() or os.path.exists(_AMD_DEVICE)
+
+
+def require_gpu(command: str) -> None:
+    if not has_gpu():
+        require_nvidia_gpu(command)
+
+
+def require_nvidia_gpu(command: str) -> None:
+    try:
+        open_driver()
+    except ToolError as error:
+        raise ToolError(f"`unrace {command}` needs a GPU, and {error}; `unrace check` needs none") from None

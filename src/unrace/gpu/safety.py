@@ -1,0 +1,40 @@
+"""Which launches may go to a GPU. A rewrite can bound a loop, but not an instruction that blocks."""
+
+from unrace.errors import InputError
+from unrace.interpreter.engine import check_launch
+from unrace.launch import Launch
+from unrace.ptx.syntax import Instruction
+from unrace.repair import roles
+from unrace.repair.listing import Listing
+
+# After any of these a barrier or an allocation may be left waiting, in some schedule.
+_BLOCKING_FAULTS = (
+    "hang",
+    "barrier-misuse",
+    "mixed-barrier-rounds",
+    "mbarrier-misuse",
+    "tensor-memory-misuse",
+)
+
+
+def require_bounded(launch: Launch, listing: Listing) -> None:
+    """Raises InputError for a launch that could block for ever."""
+    result = check_launch(launch, global_memory="off")
+    refusal = f"{listing.kernel.name} was not run, because it could block the GPU for ever"
+    for finding in result.findings:
+        if finding.code in _BLOCKING_FAULTS:
+            where = "".join(f" at {access.file}:{access.line}" for access in finding.accesses[:1])
+            raise InputError(f"{refusal}: {finding.code}{where}; `unrace check` shows it with no GPU")
+    if result.gaps and (listing.where(_blocks) or _has_loop(listing)):
+        raise InputError(f"{refusal}: its check is incomplete ({result.gaps[0].reason})")
+
+
+def _blocks(instruction: Instruction) -> bool:
+    others = ("setmaxnreg.inc", "tcgen05.alloc")
+    return (
+        roles.is_acquire(instruction) and not roles.is_poll(instruction)
+    ) or instruction.opcode.startswith(others)
+
+
+def _has_loop(listing: Listing) -> bool:
+    return any(target <= index for index, targets in listing.targets.items() for target in targets)

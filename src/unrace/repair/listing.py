@@ -1,0 +1,192 @@
+"""A kernel's instructions as one list, with what an editor needs: their text, branches and register types."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+from unrace.errors import InputError
+from unrace.ptx.parser import parse
+from unrace.ptx.syntax import Address, Function, Instruction, Operand, Vector
+
+Test = Callable[[Instruction], bool]
+
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_REGISTERS = re.compile(r"\.reg\s*\.(\w+)\s+([^;]+);")
+_MAX_DEFINITIONS = 8
+_TOP_LEVEL_OPERAND = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+")
+
+
+class Listing:
+    """The kernel comes first, then the device functions. Instructions are known by their index."""
+
+    def __init__(self, ptx: str, kernel: str | None = None, name: str = "<ptx>") -> None:
+        self.module = parse(ptx, name)
+        self.text = self.module.text
+        kernels = [each for each in self.module.kernels if kernel in (None, each.name)]
+        if len(kernels) != 1:
+            raise InputError(
+                f"{name} has {len(kernels)} kernels that fit, and one was expected; use --kernel"
+            )
+        self.kernel = kernels[0]
+        self.functions = [
+            self.kernel,
+            *(each for each in self.module.functions.values() if not each.is_kernel),
+        ]
+        self.body: list[Instruction] = []
+        self.owners: list[Function] = []
+        self.targets: dict[int, tuple[int, ...]] = {}
+        self._lines: dict[int, list[int]] = defaultdict(list)
+        for function in self.functions:
+            self._add(function)
+
+    def _add(self, function: Function) -> None:
+        first = len(self.body)
+        for index, instruction in enumerate(function.body, first):
+            self.body.append(instruction)
+            self.owners.append(function)
+            self._lines[instruction.ptx_line].append(index)
+            if instruction.parts[0] in ("bra", "brx"):
+                name = str(instruction.operands[-1])
+                labels = function.branch_tables.get(name, (name,))
+                self.targets[index] = tuple(
+                    first + function.labels[each] for each in labels if each in function.labels
+                )
+
+    def __getitem__(self, index: int) -> Instruction:
+        return self.body[index]
+
+    def where(self, test: Test) -> list[int]:
+        return [index for index, instruction in enumerate(self.body) if test(instruction)]
+
+    def find(self, ptx_line: int, opcode: str = "") -> int | None:
+        """The instruction on a line. Inline assembly puts several there; `opcode` tells them apart."""
+        indices = self._lines.get(ptx_line)
+        if not indices:
+            return None
+        parts = opcode.split(".")
+
+        def likeness(index: int) -> tuple[bool, int]:
+            own = self.body[index].parts
+            return own[0] == parts[0], len(set(own) & set(parts))
+
+        return max(indices, key=likeness)
+
+    def successors(self, index: int) -> list[int]:
+        instruction = self.body[index]
+        ends = instruction.parts[0] in ("bra", "brx", "ret", "exit", "trap") and instruction.guard is None
+        last = index + 1 == len(self.body) or self.owners[index + 1] is not self.owners[index]
+        following = [*self.targets.get(index, ()), *(() if ends or last else (index + 1,))]
+        return [each for each in following if each < len(self.body)]
+
+    def nearest(self, start: int, test: Test, *, backwards: bool = False) -> list[int]:
+        """On each path from `start`, the first instruction that passes `test`; the closest comes first."""
+        return [index for index in self.walk(start, test, backwards=backwards) if test(self.body[index])]
+
+    def walk(self, start: int, stop: Test, *, backwards: bool = False) -> Iterator[int]:
+        """What can run after (or before) `start`, closest first, going no further than a `stop`."""
+        step = self._predecessors.__getitem__ if backwards else self.successors
+        queue, seen = list(step(start)), set()
+        for index in queue:
+            if index not in seen:
+                seen.add(index)
+                yield index
+                if not stop(self.body[index]):
+                    queue += step(index)
+
+    @cached_property
+    def _predecessors(self) -> dict[int, list[int]]:
+        table: dict[int, list[int]] = defaultdict(list)
+        for index in range(len(self.body)):
+            for successor in self.successors(index):
+                table[successor].append(index)
+        return table
+
+    def between(self, first: int, second: int) -> list[int]:
+        """What can run after `first` and before the next `second`, closest to `first` first."""
+
+        def is_end(instruction: Instruction) -> bool:
+            return instruction is self.body[first] or instruction is self.body[second]
+
+        leading = set(self.walk(second, is_end, backwards=True)) - {first, second}
+        return [index for index in self.walk(first, is_end) if index in leading]
+
+    def straight_run(self, start: int) -> Iterator[int]:
+        """The instructions after `start`, for as long as there is one way on and no other way in."""
+        index = start
+        while self.successors(index) == [index + 1] and self._predecessors[index + 1] == [index]:
+            index += 1
+            yield index
+
+    def source(self, index: int) -> str:
+        """The instruction as written, on one line."""
+        start, end = self.body[index].span
+        return " ".join(_COMMENT.sub(" ", self.text[start:end]).split())
+
+    def guard_text(self, index: int) -> str:
+        """`@!p `, or nothing."""
+        instruction = self.body[index]
+        return f"@{'!' * instruction.negated}{written(instruction.guard)} " if instruction.guard else ""
+
+    def operand_texts(self, index: int) -> list[str]:
+        operands = self.source(index).removesuffix(";").partition(self.body[index].opcode)[2]
+        return [each.strip() for each in _TOP_LEVEL_OPERAND.findall(operands) if each.strip()]
+
+    def with_opcode(self, index: int, opcode: str) -> str:
+        return self.source(index).replace(self.body[index].opcode, opcode, 1)
+
+    def with_operand(self, index: int, position: int, text: str) -> str:
+        operands = self.operand_texts(index)
+        operands[position] = text
+        return f"{self.guard_text(index)}{self.body[index].opcode} {', '.join(operands)};"
+
+    def register_type(self, index: int, name: str) -> str | None:
+        """The declared type of a register that an instruction names; None for any other name."""
+        name = written(name)
+        code = self.text[self.owners[index].body_start : self.body[index].span[0]]
+        spellings = "|".join([re.escape(name) + r"(?![\w$<])", re.escape(name.rstrip("0123456789")) + "<"])
+        for kind, declared in reversed(_REGISTERS.findall(code)):
+            if re.search(rf"(?<![\w$%])(?:{spellings})", declared):
+                return kind
+        return None
+
+    def fixed_address(self, index: int, address: Address) -> str | None:
+        """`[variable+offset]` for an address that is only ever that; unlike a register it holds anywhere."""
+        base, offset = address.base, address.offset
+        variables = self.module.variables.keys() | self.owners[index].variables.keys()
+        for _ in range(_MAX_DEFINITIONS):
+            if base in variables:
+                return f"[{written(str(base))}+{offset}]"
+            setters = [each for each in self.owners[index].body if base in results(each)]
+            if len(setters) != 1 or setters[0].parts[0] not in ("mov", "add", "cvt"):
+                return None
+            source, *rest = setters[0].operands[1:]
+            if not isinstance(source, str) or not all(isinstance(each, int) for each in rest):
+                return None
+            base, offset = source, offset + sum(each for each in rest if isinstance(each, int))
+        return None
+
+
+def results(instruction: Instruction) -> list[str]:
+    """The registers that an instruction may set."""
+    first = instruction.operands[:1]
+    only_reads = instruction.parts[0] in ("bra", "brx", "bar", "barrier") and "red" not in instruction.parts
+    return [] if only_reads or not first or isinstance(first[0], Address) else names(*first)
+
+
+def written(name: str) -> str:
+    """A name as the text spells it, without the mark that the parser gives those of inner scopes."""
+    return name.removeprefix("!").partition("#")[0]
+
+
+def names(*operands: Operand | None) -> list[str]:
+    """The registers, variables and labels in these operands, each once."""
+    found: list[str] = []
+    for operand in operands:
+        if isinstance(operand, str):
+            found.append(operand.removeprefix("!"))
+        elif isinstance(operand, Address):
+            found += names(operand.base, *operand.coordinates)
+        elif isinstance(operand, Vector):
+            found += names(*operand.items)
+    return list(dict.fromkeys(found))
