@@ -1,7 +1,7 @@
 """A file of known findings, so that only new ones fail.
 
-A finding is known by its kernel, architecture, code and the text of its lines, so that it stays known when the
-lines move. Lines that read alike are told apart only by their number: one more of them is new.
+A finding is known by its kernel, architecture, code and the text of its lines, so it stays known when
+the lines move. Lines that read alike are only counted: if there is one more of them, all are new.
 """
 
 import json

@@ -32,7 +32,9 @@ class Policy:
         if self.known:
             counts = baselines.tally(report, lines)
             known = {key for key, count in counts.items() if count <= self.known.get(key, 0)}
-            report = _set_aside(report, lambda *found: baselines.fingerprint(*found, lines) in known)
+            report = _set_aside(
+                report, lambda result, finding: baselines.fingerprint(result, finding, lines) in known
+            )
         return dataclasses.replace(report, notes=tuple(dict.fromkeys((*report.notes, *comments.complaints))))
 
 

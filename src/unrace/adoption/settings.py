@@ -23,6 +23,7 @@ class Settings:
     exclude: tuple[str, ...] = ()
     vary: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     global_memory: Literal["auto", "full", "off"] = "auto"
+    ptx_only: bool = False
     strict: bool = False
     jobs: int | None = None
     baseline: Path | None = None
@@ -105,6 +106,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "exclude": _patterns,
     "vary": _vary,
     "global_memory": _global_memory,
+    "ptx_only": fields.boolean,
     "strict": fields.boolean,
     "jobs": lambda value: fields.integer(value, minimum=1),
     "baseline": _path,

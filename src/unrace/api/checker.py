@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import cache, partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from unrace.launch import Launch
 from unrace.machine_code import judge, tools
 from unrace.report.json_report import result_from_dict, result_to_dict
 
+_Work = Callable[[], Result]
 _DECIDING_PARTS = ("codes", "hardware", "interpreter", "machine_code", "ordering", "ptx")
 
 
@@ -59,21 +61,22 @@ class Checker:
         self._executor = executor
         self._global_memory = global_memory
         self._futures: dict[str, Future[Result]] = {}
-        self._waiting: deque[tuple[Launch, Future[Result]]] = deque()
+        self._waiting: deque[tuple[_Work, Future[Result]]] = deque()
 
     def submit(self, launch: Launch) -> Future[Result]:
-        key = digest("result", checker_version(), self._global_memory, launch_key(launch))
-        if key not in self._futures:
-            self._futures[key] = self._recall(key) or self._start(launch, key)
-        return self._futures[key]
+        key = digest(self._global_memory, launch_key(launch))
+        return self._submit(key, partial(judge_launch, launch, self._global_memory))
+
+    def submit_binary(self, image: bytes, kernel: str) -> Future[Result]:
+        return self._submit(digest(image, kernel), partial(judge.judge_binary, image, kernel))
 
     def step(self) -> bool:
-        """Check one waiting launch, if there is one."""
+        """Do one waiting check, if there is one."""
         if not self._waiting:
             return False
-        launch, future = self._waiting.popleft()
+        work, future = self._waiting.popleft()
         try:
-            future.set_result(judge_launch(launch, self._global_memory))
+            future.set_result(work())
         except Exception as error:
             future.set_exception(error)
         return True
@@ -91,6 +94,12 @@ class Checker:
         for future in self._futures.values():
             future.cancel()
 
+    def _submit(self, content: str, work: _Work) -> Future[Result]:
+        key = digest("result", checker_version(), content)
+        if key not in self._futures:
+            self._futures[key] = self._recall(key) or self._start(work, key)
+        return self._futures[key]
+
     def _recall(self, key: str) -> Future[Result] | None:
         if (kept := self._cache.get(key)) is None:
             return None
@@ -99,13 +108,13 @@ class Checker:
         future.set_result(result_from_dict(kept))
         return future
 
-    def _start(self, launch: Launch, key: str) -> Future[Result]:
+    def _start(self, work: _Work, key: str) -> Future[Result]:
         future: Future[Result] = Future()
         if self._executor is None:
-            self._waiting.append((launch, future))
+            self._waiting.append((work, future))
         else:
             try:
-                future = self._executor.submit(judge_launch, launch, self._global_memory)
+                future = self._executor.submit(work)
             except RuntimeError as error:  # It is broken or shut down.
                 future.set_exception(error)
         future.add_done_callback(partial(self._keep, key))

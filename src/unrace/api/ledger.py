@@ -15,7 +15,6 @@ from unrace.capture.writing import write_text
 from unrace.errors import UnraceError
 from unrace.findings import Gap, Report, Result
 from unrace.launch import Launch
-from unrace.machine_code.judge import judge_binary
 from unrace.report.wording import count
 
 _LISTED = 8
@@ -30,6 +29,7 @@ class _Entry:
     future: Future[Result] | None = None
     gaps: tuple[Gap, ...] = ()
     dropped: str = ""
+    is_binary: bool = False
 
     @property
     def is_settled(self) -> bool:
@@ -37,9 +37,13 @@ class _Entry:
 
 
 class Ledger:
-    """`save` is a folder that gets each distinct launch."""
+    """`save` is a folder that gets each distinct launch.
 
-    def __init__(self, checker: Checker, save: Path | None = None) -> None:
+    With `ptx_only`, a kernel that has no PTX goes to `binaries` and has no result, unless it has a finding.
+    """
+
+    def __init__(self, checker: Checker, save: Path | None = None, *, ptx_only: bool = False) -> None:
+        self.binaries: list[str] = []
         self.compiled = 0
         self.reads: list[str] = []
         self.halted: list[str] = []
@@ -47,6 +51,7 @@ class Ledger:
         self.used: set[str] = set()
         self._checker = checker
         self._save = save
+        self._ptx_only = ptx_only
         self._entries: dict[str, _Entry] = {}
         self._distinct: set[Hashable] = set()
         self._failures: list[str] = []
@@ -58,7 +63,9 @@ class Ledger:
             case events.Captured() if event.token in self._entries:
                 self._take_launch(event)
             case events.Unchecked():
-                self._take_unchecked(event)
+                self._entries[event.token].gaps = (event.gap,)
+            case events.Binary():
+                self._take_binary(event)
             case events.Dropped():
                 self._entries[event.token].dropped = event.reason
             case events.Compiling():
@@ -90,10 +97,16 @@ class Ledger:
                 dropped.append(f"{name}: {entry.dropped}")
                 continue
             try:
-                results.append(_result(entry))
+                result = _result(entry)
             except UnraceError as error:
                 failures.append(f"{name}: {error}")
+                continue
+            if entry.is_binary and self._ptx_only and not result.findings:
+                self.binaries.append(launch.kernel)
+            else:
+                results.append(result)
         notes = [
+            *without_ptx(self.binaries),
             *listed(dropped, "configuration", "that an autotuner would drop too, so not checked"),
             *listed(self.reads, "read", "of values that are not computed without a GPU, and so are made up"),
         ]
@@ -114,22 +127,27 @@ class Ledger:
                 self._failures.append(str(error))
                 self._save = None
 
-    def _take_unchecked(self, event: events.Unchecked) -> None:
+    def _take_binary(self, event: events.Binary) -> None:
         entry = self._entries[event.token]
-        entry.gaps = (event.gap,)
+        if (key := (entry.launch.kernel, event.gap)) in self._distinct:
+            del self._entries[event.token]
+            return
+        self._distinct.add(key)
+        entry.gaps, entry.is_binary = (event.gap,), True
         if event.image:
-            entry.future = Future()
-            try:
-                entry.future.set_result(judge_binary(event.image, entry.launch.kernel))
-            except UnraceError as error:
-                entry.future, entry.gaps = None, (event.gap, Gap(f"its machine code was not read: {error}"))
+            entry.future = self._checker.submit_binary(event.image, entry.launch.kernel)
 
 
 def _result(entry: _Entry) -> Result:
     launch, future, gaps = entry.launch, entry.future, entry.gaps
     result = Result(launch.kernel, launch.arch)
     if future and future.done() and not future.cancelled():
-        result = outcome(future)
+        try:
+            result = outcome(future)
+        except UnraceError as error:
+            if not entry.is_binary:
+                raise
+            gaps = (*gaps, Gap(f"its machine code was not read: {error}"))
     elif entry.dropped:
         gaps = (Gap(f"no configuration can be launched: {entry.dropped}"),)
     elif future or not gaps:
@@ -152,6 +170,12 @@ def listed(items: Iterable[str], noun: str, what: str, *, limit: int | None = _L
         if len(lines) < len(distinct):
             lines.append(f"and {len(distinct) - len(lines)} more")
         yield "\n  ".join([f"{count(len(distinct), noun)} {what}:", *lines])
+
+
+def without_ptx(kernels: Iterable[str]) -> Iterator[str]:
+    return listed(
+        (name[:_LONGEST_STEM] for name in kernels), "kernel", "with no PTX, so not checked for races"
+    )
 
 
 def unlaunched(defined: dict[str, str], used: set[str], *, in_full: bool) -> Iterator[str]:

@@ -45,11 +45,10 @@ def start() -> None:
     orders, emit = pickle.loads((spool / _ORDERS).read_bytes()), events.SpoolWriter(spool)
     installed = ExitStack()
 
-    def may_start(launch: Launch) -> bool:
-        if _is_hazardous(launch, orders):
+    def before_start(launch: Launch) -> None:
+        if orders.halt_by and _is_hazardous(launch, orders):
             emit(events.Halted(launch.kernel or ""))
             _leave()
-        return True
 
     def stop() -> None:
         try:
@@ -58,7 +57,7 @@ def start() -> None:
             emit(events.Failed(f"capturing launches failed: {error}"))
 
     try:
-        installed.enter_context(Recorder(orders.plan, emit, orders.halt_by and may_start).installed())
+        installed.enter_context(Recorder(orders.plan, emit, before_start).installed())
     except UnraceError as error:
         emit(events.Failed(str(error)))
         _leave()

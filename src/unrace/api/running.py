@@ -43,6 +43,7 @@ def run(
     exclude: str | Iterable[str] | None = None,
     vary: Mapping[str, Iterable[Any]] | None = None,
     prune: bool = True,
+    ptx_only: bool | None = None,
     halt: bool = False,
     save: PathLike | None = None,
     baseline: PathLike | Literal[False] | None = None,
@@ -56,21 +57,27 @@ def run(
 ) -> Report:
     """Run a script, or a module as `python -m` does, in a new process, and check each distinct launch.
 
-    The keywords are the options of `unrace run`; those left out come from `[tool.unrace]`. `executor` does the
-    checking in place of `jobs` processes. `progress` is told how many launches are done, and of how many. A
+    The keywords are the options of `unrace run`; those left out come from `[tool.unrace]`. `executor`
+    checks in place of `jobs` processes. `progress` is told how many launches are done, and of how many. A
     program that fails or is interrupted gives a report of the launches so far, with a failure.
     """
     settings = project.load().overridden(
-        arch=arch, kernels=kernels, exclude=exclude, vary=vary, global_memory=global_memory, jobs=jobs
+        arch=arch,
+        kernels=kernels,
+        exclude=exclude,
+        vary=vary,
+        ptx_only=ptx_only,
+        global_memory=global_memory,
+        jobs=jobs,
     )
-    command = [sys.executable, *_program(script, module), *map(os.fspath, args)]
+    command = [sys.executable, *_program(script, module), *map(str, args)]
     policy = Policy() if baseline is False else Policy.load(baseline, settings)
     targets, notes = plans(settings, prune=prune, cache=cache)
     if halt and targets[0].arch:
         raise InputError("--halt stops a program before it hangs a GPU, and this run uses none")
     with _workers(executor, targets[0].jobs) as executor:
         checker = Checker(targets[0].cache, executor, settings.global_memory)
-        ledger = Ledger(checker, _folder(save))
+        ledger = Ledger(checker, _folder(save), ptx_only=settings.ptx_only)
         watch, failures = _Watch(ledger, checker, progress), []
         try:
             for plan in targets:

@@ -108,6 +108,10 @@ class Dependence:
                 del self._taints[read]
 
 
+def _is_program(module: str) -> bool:
+    return module.partition(".")[0] not in _PASS_THROUGH or module.startswith("unrace.kernels")
+
+
 def _package(frame: FrameType | None) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else ""
 
@@ -116,7 +120,7 @@ def _stack(frame: FrameType | None = None) -> Iterator[FrameType]:
     """The program's own frames, innermost first."""
     frame = frame or sys._getframe()
     while frame:
-        if _package(frame) not in _PASS_THROUGH:
+        if _is_program(str(frame.f_globals.get("__name__"))):
             yield frame
         frame = frame.f_back
 
@@ -125,7 +129,7 @@ def _place(frame: FrameType) -> tuple[Scope | None, ast.AST | None]:
     code = frame.f_code
     scope = scope_of(code, code.co_filename)
     position = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
-    return scope, scope and scope.node_at(position)
+    return scope, scope.node_at(position) if scope else None
 
 
 def _spread(frame: FrameType, scope: Scope, flow: Flow, taints: _Taints) -> None:
@@ -147,10 +151,6 @@ def _call_is_tainted(frame: FrameType, taints: _Taints) -> bool:
     _spread(frame, scope, flow, taints)
     # The call's own result comes too late to matter, unless the read was in a launch's grid or heuristic.
     inputs = [call] if _is_launch(call) else list(ast.iter_child_nodes(call))
-    for outer in scope.ancestors(call):
-        if isinstance(outer, ast.IfExp | ast.BoolOp):
-            inputs.append(outer.test if isinstance(outer, ast.IfExp) else outer.values[0])
-        inputs += getattr(outer, "generators", ())
     return flow.decides(call) or flow.reaches(*inputs)
 
 
@@ -170,10 +170,9 @@ def _may_launch(nodes: Iterable[ast.AST], visible: dict[str, Any], seen: set[Any
         if _is_launch(call) or ast.unparse(call.func).rpartition(".")[0] == "self":
             return True
         callee = _resolve(call.func, visible)
-        package = str(getattr(callee, "__module__", None) or "builtins").partition(".")[0]
         if getattr(call.func, "attr", "") in ("apply", "backward") or hasattr(callee, "forward"):
             return True
-        if package in _PASS_THROUGH or not isinstance(callee, FunctionType) or callee in seen:
+        if not isinstance(callee, FunctionType) or not _is_program(str(callee.__module__)) or callee in seen:
             continue
         seen.add(callee)
         callee = inspect.unwrap(callee)

@@ -34,11 +34,17 @@ class Captured:
 
 @dataclass(frozen=True)
 class Unchecked:
-    """`image` is the kernel's machine code, if there is any."""
+    token: str
+    gap: Gap
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A kernel that ran on the GPU and gave no PTX. `image` is its machine code, or empty."""
 
     token: str
     gap: Gap
-    image: bytes = b""
+    image: bytes
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,18 @@ class Halted:
     kernel: str
 
 
-Event = Announced | Captured | Unchecked | Dropped | Compiling | ReadUnknown | Inventory | Failed | Halted
+Event = (
+    Announced
+    | Captured
+    | Unchecked
+    | Binary
+    | Dropped
+    | Compiling
+    | ReadUnknown
+    | Inventory
+    | Failed
+    | Halted
+)
 Emit = Callable[[Event], None]
 _SUFFIX = ".events"
 

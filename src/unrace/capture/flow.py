@@ -24,7 +24,7 @@ class Flow:
     names: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
     changed: set[str] = field(default_factory=set)
-    decided: dict[ast.stmt, set[ast.AST]] = field(default_factory=dict)
+    decided: dict[ast.stmt | ast.expr, set[ast.AST]] = field(default_factory=dict)
     is_returned: bool = False
 
     def reaches(self, *expressions: ast.AST) -> bool:
@@ -52,8 +52,8 @@ class Flow:
             case ast.Subscript(value=inner) | ast.Call(func=ast.Attribute(value=inner)):
                 self.store(inner, in_place=True)
             case ast.Starred() | ast.Tuple() | ast.List():
-                for inner in ast.iter_child_nodes(target):
-                    self.store(inner)
+                for item in ast.iter_child_nodes(target):
+                    self.store(item)
 
 
 class Scope:
@@ -120,6 +120,11 @@ class Scope:
                 flow.is_returned |= takes(value)
             case ast.FunctionDef() | ast.AsyncFunctionDef() if _free_names(node) & flow.names:
                 flow.names.add(node.name)
+            case ast.IfExp(test=test) | ast.BoolOp(values=[test, *_]) if flow.reaches(test):
+                flow.decided[node] = _inside(node, but=[test])
+            case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+                if flow.reaches(*node.generators):
+                    flow.decided[node] = _inside(node, but=node.generators)
             case ast.stmt() if (header := _header(node)) and flow.reaches(header):
                 if isinstance(node, ast.For | ast.AsyncFor):
                     flow.store(node.target)
@@ -145,7 +150,7 @@ def scope_of(code: CodeType, file: str) -> Scope | None:
     """None for a lambda, a comprehension or code with no source. Code compares equal across files."""
     tree = _parse(file)
     if tree is None or code.co_name == "<module>":
-        return tree and Scope(tree)
+        return Scope(tree) if tree else None
     for node in ast.walk(tree):
         if isinstance(node, _DEFINITIONS) and node.name == code.co_name:
             first = node.decorator_list[0] if node.decorator_list else node
@@ -169,6 +174,10 @@ def _header(node: ast.AST) -> ast.expr | None:
         case ast.For(iter=header) | ast.AsyncFor(iter=header):
             return header
     return None
+
+
+def _inside(node: ast.AST, but: Iterable[ast.AST]) -> set[ast.AST]:
+    return set(ast.walk(node)).difference([node], *map(ast.walk, but))
 
 
 def _root(node: ast.AST) -> str | None:

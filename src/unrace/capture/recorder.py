@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from unrace.capture import events
+from unrace.capture import adapters, events
 from unrace.capture.cache import Cache
-from unrace.capture.cards import card_for
+from unrace.capture.cards import Card, card_for
 from unrace.capture.dependence import Dependence
 from unrace.capture.importing import when_imported
 from unrace.capture.listening import Config, Listener
@@ -24,6 +24,7 @@ from unrace.kernels.hook import diverting
 from unrace.launch import Launch
 
 if TYPE_CHECKING:
+    from unrace.capture.cupti import Capture
     from unrace.capture.shim.machine import Machine
     from unrace.capture.triton_calls import Call
     from unrace.capture.triton_inventory import Definitions
@@ -42,18 +43,19 @@ class Plan:
 
 
 class Recorder(Listener):
-    """`may_start`, with a GPU, is asked about each new launch before it starts."""
+    """With a GPU, each new launch waits for `before_start`."""
 
     def __init__(
-        self, plan: Plan, emit: events.Emit, may_start: Callable[[Launch], bool] | None = None
+        self, plan: Plan, emit: events.Emit, before_start: Callable[[Launch], None] = lambda _: None
     ) -> None:
         self._plan = plan
         self._emit = emit
-        self._may_start = may_start
+        self._before_start = before_start
         self._arch = plan.arch or ""
         self._dependence = Dependence()
         self._machine: Machine | None = None
         self._definitions: Definitions | None = None
+        self._capture: Capture | None = None
         self._used: set[str] = set()
         self._seen: set[Hashable] = set()
         self._compiling: set[str] = set()
@@ -62,13 +64,11 @@ class Recorder(Listener):
     @contextmanager
     def installed(self) -> Iterator[None]:
         with Patches() as patches:
-            patches.callback(self.take_inventory)
+            patches.callback(lambda: self._emit(self.inventory()))
             if self._plan.arch is None:
                 self._watch_gpu(patches)
             else:
-                card = card_for(self._plan.arch)
-                patches.enter_context(diverting(self._diverted, card.arch, card.sm_count))
-                patches.callback(when_imported("torch", lambda: self._replace_cuda(patches)))
+                self._replace_gpu(patches, card_for(self._plan.arch))
             patches.callback(when_imported("triton", lambda: self._watch_triton(patches)))
             yield
 
@@ -80,11 +80,13 @@ class Recorder(Listener):
     def forget(self) -> None:
         """Report launches and reads again, even if they repeat earlier ones."""
         self._seen.clear()
+        if self._capture:
+            self._capture.forget()
 
-    def take_inventory(self) -> None:
+    def inventory(self) -> events.Inventory:
         defined = self._definitions.kernels() if self._definitions else {}
         wanted = {name: file for name, file in defined.items() if self._plan.selection.wants(name)}
-        self._emit(events.Inventory(wanted, frozenset(self._used)))
+        return events.Inventory(wanted, frozenset(self._used))
 
     def called(self, call: "Call") -> None:
         doubts = self._doubts()
@@ -113,7 +115,7 @@ class Recorder(Listener):
     def _replace_cuda(self, patches: Patches) -> None:
         from unrace.capture.shim.machine import Machine
 
-        self._machine = Machine(card_for(self._arch), self._read, self._ran_eagerly)
+        self._machine = Machine(card_for(self._arch), self._read, self._unseen)
         patches.enter_context(self._machine.installed())
 
     def _watch_triton(self, patches: Patches) -> None:
@@ -141,21 +143,30 @@ class Recorder(Listener):
         patches.callback(when_imported("triton", lambda: labels.install(patches)))
 
         def on_launch(launch: Launch) -> None:
-            launch, source = labels.applied(launch)
-            self._captured(launch, source)
-            if self._may_start and not self._may_start(launch):
-                raise cupti.Refuse(f"unrace stopped {launch.kernel} before it started")
+            self._captured(*labels.applied(launch))
+            self._before_start(launch)
 
         def on_unchecked(item: cupti.Unchecked) -> None:
-            self._unchecked(item.kernel, Gap(item.reason), item.image)
+            self._emit(events.Binary(self._announce(item.kernel, {}), Gap(item.reason), item.image))
 
-        patches.enter_context(cupti.capturing(on_launch, on_unchecked, wanted=self._plan.selection.wants))
+        self._capture = patches.enter_context(
+            cupti.capturing(on_launch, on_unchecked, wanted=self._plan.selection.wants)
+        )
+
+    def _replace_gpu(self, patches: Patches, card: Card) -> None:
+        patches.enter_context(diverting(self._diverted, card.arch, card.sm_count))
+        patches.callback(when_imported("torch", lambda: self._replace_cuda(patches)))
+        if not card.is_amd:  # After the shim, so that its torch.compile gives way to the adapter's.
+            device = adapters.Device(card, self._plan.cache, self, self._adapted, self._unseen)
+            patches.enter_context(adapters.capturing(device))
+
+    def _adapted(self, launch: Launch) -> None:
+        if self._plan.selection.wants(launch.kernel or ""):
+            self._captured(launch, launch.ptx_name)
 
     def _diverted(self, launch: Launch) -> None:
-        kernel = launch.kernel or launch.ptx_name
-        if self._plan.selection.wants(kernel):
-            self._captured(launch, launch.ptx_name)
-        self.wrote(kernel, (), indirect=True)
+        self._adapted(launch)
+        self.wrote(launch.kernel or "", (), indirect=True)
 
     def _captured(self, launch: Launch, source: str) -> None:
         token = self._announce(launch.kernel or "", launch.config, source, launch.arch)
@@ -189,12 +200,9 @@ class Recorder(Listener):
         for branch in branches:
             self._unchecked("<program>", branch)
 
-    def _ran_eagerly(self, name: str) -> None:
-        if self._plan.selection.wants("torch.compile"):
-            reason = (
-                f"{name} ran eagerly: the kernels that torch.compile generates are captured only on a GPU"
-            )
-            self._unchecked("torch.compile", Gap(reason))
+    def _unseen(self, kernel: str, reason: str) -> None:
+        if self._plan.selection.wants(kernel):
+            self._unchecked(kernel, Gap(reason))
 
     def _doubts(self) -> tuple[Gap, ...]:
         read = self._dependence.doubt()
@@ -203,9 +211,9 @@ class Recorder(Listener):
         reason = f"the launch depends on a made-up value: the program reads {read.what}"
         return (Gap(reason, read.file, read.line),)
 
-    def _unchecked(self, kernel: str, gap: Gap, image: bytes = b"") -> None:
-        if self._is_new(kernel, replace(gap, reason=gap.reason.partition(":")[0])):
-            self._emit(events.Unchecked(self._announce(kernel, {}), gap, image))
+    def _unchecked(self, kernel: str, gap: Gap) -> None:
+        if self._is_new(kernel, (gap.file, gap.line) if gap.file else gap.reason):
+            self._emit(events.Unchecked(self._announce(kernel, {}), gap))
 
     def _announce(self, kernel: str, config: Config, source: str = "", arch: str | None = None) -> str:
         token = f"{os.getpid()}-{next(_TOKENS)}"

@@ -14,7 +14,7 @@ from unrace.errors import InputError
 class Selection:
     """`kernels` and `exclude` hold names or glob patterns; no `kernels` means all.
 
-    `vary` gives more values to try for a tuning parameter. Without `prune`, an autotuner's own pruning is off.
+    `vary` gives more values to try for a tuning parameter. Without `prune`, autotuners prune nothing.
     """
 
     kernels: tuple[str, ...] = ()

@@ -4,13 +4,14 @@ import sys
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from unrace.capture.specs import TensorSpec
 from unrace.errors import InputError
 from unrace.launch import Buffer
+
+if TYPE_CHECKING:  # `unrace run` loads this module before the program has had its say on NumPy's threads.
+    import numpy as np
 
 MAX_CONTENTS_BYTES = 1 << 20
 
@@ -18,11 +19,14 @@ MAX_CONTENTS_BYTES = 1 << 20
 class ArraySpec(TensorSpec):
     """A NumPy array as it would be on a GPU: the array that it is a view of starts an aligned allocation."""
 
-    def __init__(self, array: np.ndarray) -> None:
+    def __init__(self, array: "np.ndarray") -> None:
+        import numpy as np
+
         self.root = array
         while isinstance(self.root.base, np.ndarray):
             self.root = self.root.base
-        start = np.lib.array_utils.byte_bounds(self.root)[0]
+        start, end = np.lib.array_utils.byte_bounds(self.root)
+        self._size_bytes = end - start
         self.offset_bytes = array.ctypes.data - start
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
             raise InputError(f"a kernel cannot take an array with strides {array.strides}; pass a copy")
@@ -32,12 +36,13 @@ class ArraySpec(TensorSpec):
         )
 
     def ptr_range(self) -> int:
-        low, high = np.lib.array_utils.byte_bounds(self.root)
-        return high - low
+        return self._size_bytes
 
 
 def adapt(value: Any) -> Any:
     """`value` with NumPy's arrays and scalars turned into what Triton takes."""
+    import numpy as np
+
     if isinstance(value, np.ndarray):
         return ArraySpec(value)
     if isinstance(value, np.generic):

@@ -108,6 +108,11 @@ def plain_config(values: Mapping[str, Any]) -> Config:
     return {name: _plain(getattr(value, "value", value)) for name, value in values.items()}
 
 
+def label(values: Mapping[str, Any]) -> Config:
+    """How results name a configuration: without the cluster size, if that is one."""
+    return plain_config({name: value for name, value in values.items() if (name, value) != ("num_ctas", 1)})
+
+
 def _plain(value: Any) -> int | float | str | bool | None:
     if value is None or type(value) in (int, bool, str) or (type(value) is float and math.isfinite(value)):
         return value

@@ -47,7 +47,7 @@ def compile_call(
     arch: str | Card | None = None,
     *,
     cache: Cache | None = None,
-    jobs: int | None = None,
+    prune: bool = True,
 ) -> Compilation:
     card = arch if isinstance(arch, Card) else card_for(arch or DEFAULT_ARCH)
     require_triton()
@@ -59,9 +59,12 @@ def compile_call(
     if not isinstance(kernel, KernelInterface):
         raise InputError(f"{kernel!r} is not a Triton or Gluon kernel")
     collector = Collector()
-    pipeline = Pipeline(cache or Cache(default_folder()), jobs or default_jobs())
+    pipeline = Pipeline(cache or Cache(default_folder()), default_jobs())
     try:
-        with _PATCHING, Interceptor(card, pipeline, collector, Selection()).installed(all_threads=False):
+        with (
+            _PATCHING,
+            Interceptor(card, pipeline, collector, Selection(prune=prune)).installed(all_threads=False),
+        ):
             adapted = {name: adapt(value) for name, value in meta.items()}
             kernel[(grid,) if isinstance(grid, int) else grid](*map(adapt, args), **adapted)
         return _gather(collector.calls, collector.reasons)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
 
 from unrace.capture.cards import Card
 
@@ -14,6 +15,18 @@ def pretend_to_time(
     """Stands for `do_bench`: one call is enough to see the launches. Every time is 1 ms."""
     call()
     return [1.0] * len(quantiles) if quantiles and len(quantiles) > 1 else 1.0
+
+
+def active_card() -> Card:
+    """The card that Triton would launch on now."""
+    target, device = driver.active.get_current_target(), driver.active.get_current_device()
+    properties = driver.active.utils.get_device_properties(device)
+    is_amd = target.backend == "hip"
+    arch = target.arch.partition(":")[0] if is_amd else f"sm_{target.arch}"
+    capability = (9, 4) if is_amd else divmod(target.arch, 10)
+    return Card(
+        arch, arch, capability, properties["multiprocessor_count"], properties["max_shared_mem"], 0, 0
+    )
 
 
 class AbsentDriver:

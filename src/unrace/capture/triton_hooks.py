@@ -27,7 +27,7 @@ from unrace.capture.listening import Config, Listener
 from unrace.capture.patching import Patches
 from unrace.capture.selection import Selection
 from unrace.capture.tensors import Buffers, unobserved
-from unrace.capture.triton_calls import Call, Handle, plain_config
+from unrace.capture.triton_calls import Call, Handle, label, plain_config
 from unrace.capture.triton_driver import AbsentDriver
 from unrace.capture.triton_pipeline import Build, Pipeline
 from unrace.launch import Dim3
@@ -114,7 +114,7 @@ class Interceptor:
     def _skip(self, kernel: str, config: Mapping[str, Any], error: Exception) -> None:
         is_assertion = isinstance(error, CompileTimeAssertionFailure)
         reason = "a static assertion fails" if is_assertion else "Triton cannot compile it"
-        self._listener.skipped(kernel, plain_config(config), reason)
+        self._listener.skipped(kernel, label(config), reason)
 
     def _try(self, tuner: Autotuner, config: Mapping[str, Any], args: Sequence[Any], kwargs: Any) -> Any:
         self._tuning.config = config
@@ -129,7 +129,8 @@ class Interceptor:
         if self._tuning.written is not None:
             yield
             return
-        self._tuning.written = written = []
+        written: list[Callable[[], None]] = []
+        self._tuning.written = written
         try:
             yield
         finally:
@@ -211,9 +212,7 @@ class Interceptor:
             with unobserved():
                 buffers = Buffers(self._listener.is_known)
                 arguments = triton_arguments.record(specialised.signature, values, buffers)
-            config = dict(specialised.config if candidate is None else plain_config(candidate))
-            if config.get("num_ctas") == 1:
-                del config["num_ctas"]
+            config = label(specialised.config if candidate is None else candidate)
             source = kernel.fn.__code__.co_filename
             build = specialised.build
             is_candidate = candidate is not None

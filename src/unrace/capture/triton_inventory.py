@@ -23,7 +23,7 @@ class Definitions:
         patches.set(JITFunction, "__init__", define_and_note)
 
     def kernels(self) -> dict[str, str]:
-        """Each name with its file. A function that another one names, or that returns a value, is a helper."""
+        """Each name with its file. One that another names, or that returns a value, is a helper."""
         return {name: file for name, file in self._files.items() if name not in self._helpers}
 
     def _note(self, kernel: JITFunction) -> None:

@@ -1,4 +1,4 @@
-"""On a GPU, the driver sees only code and bytes. This adds what Triton knows: configuration and source file."""
+"""On a GPU, the driver sees only code and bytes. This adds Triton's configuration and source file."""
 
 import dataclasses
 import threading

@@ -43,6 +43,9 @@ def command(
     no_prune: Annotated[
         bool, typer.Option("--no-prune", help="Also check the configurations that an autotuner prunes.")
     ] = False,
+    ptx_only: Annotated[
+        bool, typer.Option("--ptx-only", help="On a GPU, only list kernels with no PTX, such as torch's own.")
+    ] = False,
     halt: Annotated[
         bool, typer.Option("--halt", help="On a GPU, check each new launch first and stop at a hazard.")
     ] = False,
@@ -66,8 +69,8 @@ def command(
 ) -> None:
     """Run an unchanged Python program and check every distinct launch that it makes.
 
-    With --arch, or with no GPU, Triton and Gluon kernels are compiled and checked instead of run. Otherwise the
-    program runs on the GPU and its launches are captured, whatever makes them. Options go before the program.
+    With --arch, or with no GPU, Triton and Gluon kernels are compiled and checked instead of run.
+    Otherwise the program runs on the GPU and every launch is captured. Options go before the program.
     """
     name, *arguments = program
     for written in (output, write_baseline):
@@ -87,6 +90,7 @@ def command(
                 exclude=exclude,
                 vary=parse_variations(vary) if vary else None,
                 prune=not no_prune,
+                ptx_only=ptx_only or None,
                 halt=halt,
                 save=save,
                 baseline=False if write_baseline else baseline,

@@ -18,15 +18,18 @@ from unrace.capture.tensors import unwrap
 
 
 class Machine:
-    """`on_read` hears what was not computed when the program reads it; `on_compile`, of `torch.compile`."""
+    """`on_read` hears what the program reads that was not computed; `on_unseen`, of kernels out of sight."""
 
-    def __init__(self, card: Card, on_read: Callable[[str], None], on_compile: Callable[[str], None]) -> None:
+    def __init__(
+        self, card: Card, on_read: Callable[[str], None], on_unseen: Callable[[str, str], None]
+    ) -> None:
         placement = Placement()
         self._card = card
-        self._on_compile = on_compile
+        self._on_read = on_read
+        self._on_unseen = on_unseen
         self._addressed: weakref.WeakSet[Any] = weakref.WeakSet()
         self._devices = DeviceMode(placement, on_read, self._note_address)
-        self._values = ValueMode(placement, on_read, self._as_program)
+        self._values = ValueMode(placement, on_read, on_unseen, self._as_program)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -34,6 +37,7 @@ class Machine:
             torch.default_generator.manual_seed(0)  # Integer inputs are part of a launch's identity.
             stand_ins.install(patches, self._card)
             patches.set(torch, "compile", self._compile)
+            self._adapt_checkpoints(patches)
             backward, start = torch.autograd._engine_run_backward, threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
             # Torch leaves a function mode while it handles `backward`, and modes belong to a thread.
             patches.set(torch.autograd, "_engine_run_backward", self._as_program()(backward))
@@ -55,6 +59,26 @@ class Machine:
             for storage in self._addressed if indirect else ():
                 storages.storage_state(storage).forget(f"the output of {kernel}")
 
+    def _adapt_checkpoints(self, patches: Patches) -> None:
+        save, restore = torch.save, torch.serialization.default_restore_location
+
+        @functools.wraps(save)
+        def save_noting_reads(obj: Any, *args: Any, **kwargs: Any) -> None:
+            with torch._C.DisableTorchFunction():
+                origins = {storages.state_of(tensor).unknown for tensor in storages.tensors_in(obj)}
+            for origin in sorted(filter(None, origins)):
+                self._on_read(origin)
+            save(obj, *args, **kwargs)
+
+        def restore_here(storage: Any, location: str) -> Any:
+            if not location.startswith("cuda"):
+                return restore(storage, location)
+            storages.storage_state(storage.untyped()).on_device = True
+            return storage
+
+        patches.set(torch, "save", save_noting_reads)
+        patches.set(torch.serialization, "default_restore_location", restore_here)
+
     def _note_address(self, tensor: Any) -> None:
         if torch._C._has_storage(tensor):
             self._addressed.add(tensor.untyped_storage())
@@ -74,13 +98,14 @@ class Machine:
         if model is None:
             return self._compile
         name = getattr(model, "__qualname__", type(model).__name__)
+        reason = f"{name} ran eagerly, and the kernels of torch.compile are captured only on a GPU"
         if isinstance(model, torch.nn.Module):
-            model.register_forward_pre_hook(lambda *_: self._on_compile(name))
+            model.register_forward_pre_hook(lambda *_: self._on_unseen("torch.compile", reason))
             return model
 
         @functools.wraps(model)
         def eager(*args: Any, **kwargs: Any) -> Any:
-            self._on_compile(name)
+            self._on_unseen("torch.compile", reason)
             return model(*args, **kwargs)
 
         return eager

@@ -51,6 +51,7 @@ class Stream(_Inert):
     device = CUDA
     cuda_stream = stream_id = device_index = priority = 0
     wait_event = wait_stream = _answer(None)
+    is_capturing = _answer(False)
 
     def record_event(self, event: Event | None = None) -> Event:
         return event or Event()
@@ -107,6 +108,7 @@ def install(patches: Patches, card: Card) -> None:
     patches.set(torch.cuda, "get_device_capability", _answer(card.capability))
     patches.set(torch.cuda.nvtx, "_nvtx", _Silent())
     patches.set(torch._C, "_cuda_getCurrentRawStream", _answer(0))
+    patches.set(torch.Tensor, "record_stream", _answer(None))
     patches.set(torch, "Generator", Generator)
     patches.set(torch.version, "hip", "7.0.0" if card.is_amd else None)
     patches.set(torch.version, "cuda", None if card.is_amd else torch.version.cuda or "13.0")

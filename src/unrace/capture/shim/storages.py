@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 LARGE_BYTES = 4 << 20
+_MAX_RECIPE_STEPS = 16
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
@@ -82,6 +83,28 @@ def placeholder(like: Any) -> Any:
     else:
         memory = torch.zeros(size, dtype=torch.uint8, device="cpu")
     return view(memory.untyped_storage(), *geometry(like))
+
+
+def recipe_for(func: Any, args: Any, kwargs: Any, layout: Any) -> Recipe | None:
+    """Large index tensors often only meet unknown ones, so those made from constants wait until needed."""
+    if not isinstance(layout, torch.Tensor) or size_bytes(layout) <= LARGE_BYTES:
+        return None
+    recipes = [state_of(tensor).recipe for tensor in tensors_in((args, kwargs))]
+    steps = 1 + sum(recipe.steps if recipe else _MAX_RECIPE_STEPS for recipe in recipes)
+    if steps > _MAX_RECIPE_STEPS or torch.Tag.nondeterministic_seeded in func.tags:
+        return None
+    # Inputs are computed afresh, because the program may change the tensors that now hold them.
+    shapes = [geometry(tensor) for tensor in tensors_in((args, kwargs))]
+
+    def compute() -> Any:
+        inputs = (
+            view(recipe.compute().untyped_storage(), *shape)
+            for recipe, shape in zip(filter(None, recipes), shapes, strict=True)
+        )
+        fresh_args, fresh_kwargs = map_tensors(lambda _: next(inputs), (args, kwargs))
+        return placeholder(layout).copy_(func(*fresh_args, **fresh_kwargs))
+
+    return Recipe(compute, steps)
 
 
 def materialise(tensor: Any) -> None:

@@ -4,6 +4,7 @@ An operation is skipped, and its result marked unknown, if an input is unknown o
 tensor on the device. Its result's layout then comes from torch's meta kernels.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,13 +16,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from unrace.capture.shim import storages
-from unrace.capture.shim.storages import LARGE_BYTES, Recipe, map_tensors, size_bytes, state_of, tensors_in
+from unrace.capture.shim.storages import LARGE_BYTES, map_tensors, size_bytes, state_of, tensors_in
 
 TOO_LARGE = "a tensor too large to compute"
 MAX_INTEGER_BYTES = 1 << 30
-_MAX_RECIPE_STEPS = 16
 _MAX_LAYOUTS = 4096
 _Key = torch._C.DispatchKey
+_PYTHON_KEYS = ("CUDA", "CompositeExplicitAutograd")
 
 _BLANK = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
@@ -83,11 +84,13 @@ class ValueMode(TorchDispatchMode):
         self,
         placement: Placement,
         on_read: Callable[[str], None],
+        on_unseen: Callable[[str, str], None],
         as_program: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         super().__init__()
         self._placement = placement
         self._on_read = on_read
+        self._on_unseen = on_unseen
         self._as_program = as_program
         self._layouts: dict[str, Any] = {}
 
@@ -97,8 +100,8 @@ class ValueMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if types:  # A tensor subclass unwraps itself, and its operations come back here.
-            return NotImplemented
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # A tensor subclass unwraps itself, and its operations come back here.
         if func.namespace != "aten":
             return self._run_custom(func, args, kwargs)
         operation = _describe(func)
@@ -106,8 +109,6 @@ class ValueMode(TorchDispatchMode):
             if operation.is_composite:  # These arrive whole in inference mode.
                 with self:
                     return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
-            if operation.name == "record_stream":
-                return None
             inputs = list(tensors_in((args, kwargs)))
             is_plain = all(tensor.is_cpu and tensor.layout == torch.strided for tensor in inputs)
             if operation.is_view or not is_plain or str(kwargs.get("device") or "cpu") != "cpu":
@@ -124,38 +125,53 @@ class ValueMode(TorchDispatchMode):
             return result
 
     def _run_custom(self, func: Any, args: Any, kwargs: Any) -> Any:
-        keys = (_Key.CUDA, _Key.CompositeExplicitAutograd, _Key.CompositeImplicitAutograd)
-        key = next((key for key in keys if _has_kernel(func, key)), None)
+        """An operator written in Python may launch Triton kernels. One in CUDA C++ cannot run at all."""
         with torch._C.DisableTorchFunction():
-            states = [state_of(tensor) for tensor in tensors_in((args, kwargs))]
-        if key is not None and any(state.on_device for state in states):
+            inputs = list(tensors_in((args, kwargs)))
+            on_device, unknown = any(state_of(each).on_device for each in inputs), _first_unknown(inputs)
+        name = func.name().replace("::", "/")
+        if on_device and any(f"{name}/{key}" in torch.library._impls for key in _PYTHON_KEYS):
             with self, self._as_program():
-                return func._op_dk(key, *args, **kwargs)
+                return func.redispatch(torch._C.DispatchKeySet(_Key.CUDA), *args, **kwargs)
         with torch._C.DisableTorchFunction():
-            return _compute(func, args, kwargs, next(filter(None, (state.unknown for state in states)), None))
+            if not on_device or not _has_kernel(func, _Key.CUDA):
+                return _compute(func, args, kwargs, unknown)
+            self._on_unseen(func.name(), "it is a compiled CUDA operator, captured only on a GPU")
+            unknown = f"the output of {func.name()}"
+            for target in _describe(func).targets(args, kwargs):
+                state_of(target).forget(unknown)
+            if not func._schema.returns:
+                return None
+            layout = self._layout(func, args, kwargs)
+            return _compute(func, args, kwargs, unknown) if layout is None else _skip(layout, unknown)
 
     def _make(self, func: Any, operation: _Operation, args: Any, kwargs: Any, on_device: bool) -> Any:
-        sources = operation.sources(args, kwargs)
-        unknown = _first_unknown(sources)
-        layout = self._layout(func, args, kwargs) if unknown or on_device else None
-        if layout is None:
-            if unknown and operation.reveals_values:
-                self._on_read(unknown)
-                if operation.name in _AGREES:
-                    return True
-            return _compute(func, args, kwargs, unknown)
-        if unknown or any(map(_is_too_large, tensors_in(layout))):
-            return _skip(layout, unknown or TOO_LARGE, agrees=operation.name in _AGREES)
-        if operation.name in _BLANK:
-            return storages.placeholder(layout)
-        if recipe := _recipe(func, args, kwargs, layout):
-            result = storages.placeholder(layout)
-            state_of(result).recipe = recipe
-            return result
+        unknown = _first_unknown(operation.sources(args, kwargs))
+        # Meta kernels are slow, so they are not asked about a result that is plainly small.
+        may_be_large = on_device and _most_elements((args, kwargs)) * 8 > LARGE_BYTES
+        layout = self._layout(func, args, kwargs) if unknown or may_be_large else None
+        if layout is not None:
+            if unknown or any(map(_is_too_large, tensors_in(layout))):
+                return _skip(layout, unknown or TOO_LARGE, agrees=operation.name in _AGREES)
+            if operation.name in _BLANK:
+                return storages.placeholder(layout)
+            if recipe := storages.recipe_for(func, args, kwargs, layout):
+                result = storages.placeholder(layout)
+                state_of(result).recipe = recipe
+                return result
+        elif unknown and operation.reveals_values:
+            self._on_read(unknown)
+            if operation.name in _AGREES:
+                return True
         try:
-            return _compute(func, args, kwargs, None)
+            result = _compute(func, args, kwargs, unknown)
         except NotImplementedError:
+            if not on_device or (layout := self._layout(func, args, kwargs)) is None:
+                raise
             return _skip(layout, f"the result of {operation.name}, which torch cannot compute on a CPU")
+        if on_device and operation.name in _BLANK:  # What the program leaves unwritten must not vary by run.
+            result.untyped_storage().fill_(0)
+        return result
 
     def _change(self, func: Any, operation: _Operation, args: Any, kwargs: Any) -> Any:
         targets = operation.targets(args, kwargs)
@@ -227,26 +243,12 @@ def _skip(layout: Any, origin: str, *, agrees: bool = False) -> Any:
     return result
 
 
-def _recipe(func: Any, args: Any, kwargs: Any, layout: Any) -> Recipe | None:
-    """Large index tensors often only meet unknown ones, so those made from constants wait until needed."""
-    if not isinstance(layout, torch.Tensor) or size_bytes(layout) <= LARGE_BYTES:
-        return None
-    recipes = [state_of(tensor).recipe for tensor in tensors_in((args, kwargs))]
-    steps = 1 + sum(recipe.steps if recipe else _MAX_RECIPE_STEPS for recipe in recipes)
-    if steps > _MAX_RECIPE_STEPS or torch.Tag.nondeterministic_seeded in func.tags:
-        return None
-    # Inputs are computed afresh, because the program may change the tensors that now hold them.
-    shapes = [storages.geometry(tensor) for tensor in tensors_in((args, kwargs))]
-
-    def compute() -> Any:
-        inputs = (
-            storages.view(recipe.compute().untyped_storage(), *shape)
-            for recipe, shape in zip(filter(None, recipes), shapes, strict=True)
-        )
-        fresh_args, fresh_kwargs = map_tensors(lambda _: next(inputs), (args, kwargs))
-        return storages.placeholder(layout).copy_(func(*fresh_args, **fresh_kwargs))
-
-    return Recipe(compute, steps)
+def _most_elements(value: Any) -> float:
+    """A bound on a result's size: the product of the sizes of all tensors and of all other numbers."""
+    if isinstance(value, tuple | list | dict):
+        return math.prod(map(_most_elements, value.values() if isinstance(value, dict) else value))
+    size = value.numel() if isinstance(value, torch.Tensor) else value
+    return max(1, abs(size)) if isinstance(size, int | float) else 1
 
 
 def _first_unknown(tensors: list[Any]) -> str | None:

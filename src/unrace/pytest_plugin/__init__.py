@@ -1,0 +1,42 @@
+"""`pytest --unrace`. `_unrace_pytest` declares the options, and imports this package only if it is on."""
+
+import os
+from contextlib import ExitStack
+from typing import Any
+
+import pytest
+
+from unrace.adoption import settings as project
+from unrace.adoption.policy import Policy
+from unrace.api.planning import plans
+from unrace.api.watching import Watcher
+from unrace.capture.selection import parse_variations
+from unrace.errors import UnraceError
+from unrace.pytest_plugin.architectures import ARCH_VARIABLE, EachArchitecture
+from unrace.pytest_plugin.outcomes import Outcomes
+from unrace.pytest_plugin.summary import Summary
+
+
+def start(config: pytest.Config, options: Any) -> object:
+    """Begin to watch launches, and return the plugin for this session."""
+    try:
+        settings = project.load(config.rootpath).overridden(
+            arch=os.environ.get(ARCH_VARIABLE) or options.unrace_arch,
+            kernels=options.unrace_kernel,
+            exclude=options.unrace_exclude,
+            vary=parse_variations(options.unrace_vary) if options.unrace_vary else None,
+            strict=options.unrace_strict or None,
+            jobs=1 if "PYTEST_XDIST_WORKER" in os.environ else None,
+        )
+        policy = Policy() if options.unrace_write_baseline else Policy.load(options.unrace_baseline, settings)
+        targets, notes = plans(settings)
+        watcher, installed = Watcher(targets[0], settings), ExitStack()
+        installed.enter_context(watcher.installed())
+    except UnraceError as error:
+        raise pytest.UsageError(f"unrace: {error}") from None
+    config.add_cleanup(installed.close)
+    summary = Summary(config, watcher, policy, settings.strict, notes)
+    if len(targets) > 1:
+        return EachArchitecture(settings.arch, summary)
+    config.pluginmanager.register(summary, "unrace-summary")
+    return Outcomes(watcher, policy, settings.strict, excuses_hazards=bool(options.unrace_write_baseline))

@@ -1,0 +1,79 @@
+"""What a test's launches do to its outcome."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from unrace.adoption.policy import Policy
+from unrace.api.reporting import render
+from unrace.api.watching import Watcher
+from unrace.findings import Report
+
+_NUMERIC_FAILURES = (AssertionError, ArithmeticError, pytest.fail.Exception)
+
+
+def is_failing(report: Report, strict: bool) -> bool:
+    """What could not be checked never passes. A stretch that launched nothing has nothing to fail."""
+    return bool(report.results or report.failures) and report.exit_code(strict=strict) != 0
+
+
+class Outcomes:
+    """`excuses_hazards` is for a run that records them as known."""
+
+    def __init__(self, watcher: Watcher, policy: Policy, strict: bool, *, excuses_hazards: bool) -> None:
+        self._watcher = watcher
+        self._policy = policy
+        self._strict = strict
+        self._excuses_hazards = excuses_hazards
+        self._fixture_reads: dict[str, list[str]] = {}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
+        """A shared fixture hands its made-up values to tests that read none themselves."""
+        before = len(self._watcher.reads())
+        try:
+            return (yield)
+        finally:
+            self._fixture_reads[fixturedef.argname] = self._watcher.reads()[before:]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
+        outcome = yield
+        if call.when == "setup" and outcome.passed:
+            return outcome
+        stretch = self._watcher.finish_stretch()
+        if stretch.report.results or stretch.report.failures or stretch.binaries:
+            outcome.unrace = stretch.as_json()  # xdist carries plain attributes along.
+        report = self._policy.apply(stretch.report)
+        shared = (
+            read for name in getattr(item, "fixturenames", ()) for read in self._fixture_reads.get(name, ())
+        )
+        reads = [*stretch.reads, *shared]
+        if reads and call.when != "teardown" and not outcome.skipped:
+            _discount(outcome, item, call, reads[0])
+        is_excused = self._excuses_hazards and not report.failures and not any(each.gaps for each in report)
+        if is_failing(report, self._strict) and not is_excused:
+            _fail(outcome, render(report))
+        return outcome
+
+
+def _discount(outcome: Any, item: pytest.Item, call: pytest.CallInfo[None], read: str) -> None:
+    """Made-up values can neither pass nor fail a test."""
+    if call.excinfo and not call.excinfo.errisinstance(_NUMERIC_FAILURES):
+        outcome.sections.append(("unrace", f"this may come from a made-up value: {read}"))
+        return
+    extent = "up to its first failed assertion" if call.excinfo else "all"
+    reason = f"unrace checked its launches ({extent}), but its numbers need a GPU: {read}"
+    outcome.outcome, outcome.longrepr = "skipped", (str(item.path), (item.location[1] or 0) + 1, reason)
+    vars(outcome).pop("wasxfail", None)
+
+
+def _fail(outcome: Any, text: str) -> None:
+    if outcome.failed:
+        outcome.sections.append(("unrace", text))
+    else:
+        outcome.outcome, outcome.longrepr = "failed", text
+        vars(outcome).pop("wasxfail", None)

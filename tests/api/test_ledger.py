@@ -1,0 +1,76 @@
+from concurrent.futures import ThreadPoolExecutor
+
+from unrace import Gap, Launch
+from unrace.api.checker import Checker
+from unrace.api.ledger import Ledger
+from unrace.capture import events
+from unrace.capture.cache import Cache
+
+IDLE = Launch(".version 8.0\n.target sm_90\n.entry idle() { ret; }", "idle", "sm_90", block=(32, 1, 1))
+
+
+def report_of(*outcomes, checker=None, ptx_only=False):
+    """Each outcome makes the event that follows one announcement, from its token."""
+    checker = checker or Checker(Cache(None))
+    ledger = Ledger(checker, ptx_only=ptx_only)
+    for token, outcome in enumerate(outcomes):
+        ledger.take(events.Announced(str(token), "idle", "sm_90", {"index": token}))
+        if outcome:
+            ledger.take(outcome(str(token)))
+    while checker.step():
+        pass
+    return ledger.report()
+
+
+def captured(token):
+    return events.Captured(token, IDLE)
+
+
+def dropped(token):
+    return events.Dropped(token, "too much shared memory")
+
+
+def test_a_launch_that_was_lost_is_incomplete():
+    assert [result.verdict for result in report_of(captured, None, captured)] == ["clean", "incomplete"]
+
+
+def test_a_dropped_configuration_is_a_note_unless_all_are():
+    report = report_of(captured, dropped)
+    assert report.verdict == "clean" and "idle[index=1] on sm_90: too much shared memory" in report.notes[0]
+    assert report_of(dropped, dropped).verdict == "incomplete"
+
+
+def test_a_kernel_without_ptx_stays_unchecked():
+    def binary(token):
+        return events.Binary(token, Gap("it has no PTX"), b"no cubin")
+
+    filtered = report_of(captured, binary, ptx_only=True)
+    assert filtered.verdict == "clean" and filtered.notes == (
+        "1 kernel with no PTX, so not checked for races:\n  idle",
+    )
+    (result,) = report_of(binary, binary)
+    assert result.verdict == "incomplete" and result.gaps[0].reason == "it has no PTX"
+
+
+def test_a_failed_check_costs_only_its_own_result():
+    report = report_of(lambda token: events.Captured(token, Launch("not PTX", "idle")), captured)
+    assert [result.verdict for result in report] == ["clean"]
+    assert report.failures[0].startswith("idle[index=0] on sm_90: ") and report.exit_code() == 2
+
+
+def test_a_broken_executor_is_a_failure():
+    (executor := ThreadPoolExecutor(1)).shutdown()
+    report = report_of(captured, checker=Checker(Cache(None), executor))
+    assert "the check itself failed" in report.failures[0]
+
+
+def test_the_spool_holds_back_an_event_until_it_is_whole(tmp_path):
+    write, reader = events.SpoolWriter(tmp_path), events.SpoolReader(tmp_path)
+    write(events.Failed("first"))
+    write(events.Failed("second"))
+    (path,) = tmp_path.iterdir()
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-3])
+    assert list(reader.new_events()) == [events.Failed("first")]
+    path.write_bytes(whole)
+    assert list(reader.new_events()) == [events.Failed("second")]

@@ -1,0 +1,114 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import unrace
+from tests.programs.support import project, script, shared_cache  # noqa: F401
+from unrace.api import checker
+
+pytestmark = pytest.mark.usefixtures("project")
+BOTH = """
+for fence in (True, False, True):
+    square[1,](a, out, fence)
+"""
+
+
+def run(body, **options):
+    return unrace.run(script(body), **{"arch": "sm_90", "jobs": 1, **options})
+
+
+def verdicts(report):
+    return [(result.kernel, result.verdict) for result in report]
+
+
+def test_distinct_launches_are_checked_once_saved_and_cached(monkeypatch):
+    progress = []
+    first = run(BOTH, save="saved launches", jobs=2, progress=lambda *counts: progress.append(counts))
+    assert verdicts(first) == [("square", "clean"), ("square", "hazard")]
+    assert first.exit_code() == 1 and progress[-1] == (2, 2)
+    unlaunched, work = first.notes
+    assert unlaunched.startswith("1 kernel defined but never launched:\n  double (")
+    assert work == "2 distinct launches: compiled 2, checked 2, reused 0 from the cache"
+    saved = unrace.check(sorted(Path("saved launches").iterdir()))
+    assert {result.config["FENCE"]: result.verdict for result in saved} == {True: "clean", False: "hazard"}
+
+    second = run(BOTH)
+    assert second.results == first.results
+    assert second.notes[-1].endswith("compiled 0, checked 0, reused 2 from the cache")
+
+    monkeypatch.setattr(checker, "checker_version", lambda: "another")
+    assert run(BOTH).notes[-1].endswith("compiled 0, checked 2, reused 0 from the cache")
+
+
+@pytest.mark.usefixtures("shared_cache")
+def test_settings_filters_variations_and_several_targets():
+    Path("pyproject.toml").write_text('[tool.unrace]\narch = ["sm_80", "sm_103"]\nexclude = "copy*"\n')
+    program = """
+        import triton, triton.language as tl
+        @triton.jit
+        def copy_one(target):
+            tl.store(target, 1)
+        copy_one[1,](out)
+        prune = {"early_config_prune": lambda configs, *args, **meta: configs[:1]}
+        configs = [triton.Config({"BLOCK": block}, num_warps=2) for block in (64, 128)]
+        triton.autotune(configs, [], prune)(double)[1,](a, out, 64)
+    """
+    report = run(program, arch=None, vary={"num_warps": [2, 4]}, prune=False)
+    assert [(result.arch, result.config["BLOCK"], result.config["num_warps"]) for result in report] == [
+        (arch, block, warps) for arch in ("sm_80", "sm_103") for block in (64, 128) for warps in (2, 4)
+    ]
+    assert report.verdict == "clean"
+
+
+@pytest.mark.usefixtures("shared_cache")
+def test_a_cuda_program_and_what_hangs_on_uncomputed_outputs():
+    report = run("""
+        import torch
+        counts = torch.arange(64, device="cuda")
+        doubled = torch.empty_like(counts)
+        double[1,](counts, doubled, int(counts.max()))
+        n = doubled.max().item()
+        double[1,](counts, doubled, n + 2)
+        double[n,](counts, doubled, 5)
+        double[1,](counts, doubled, 7)
+    """, save="saved")  # fmt: skip
+    assert [result.verdict for result in report] == ["clean", "incomplete", "incomplete", "clean"]
+    assert "depends on a made-up value" in report[1].gaps[0].reason
+    assert (Path(report[1].gaps[0].file).name, report[1].gaps[0].line) == ("main.py", 9)
+    assert report.notes[0].endswith("main.py:9 reads the output of double")
+    assert report.exit_code() == 3 and len(os.listdir("saved")) == 2
+
+
+@pytest.mark.usefixtures("shared_cache")
+def test_a_crash_keeps_the_results_so_far_and_those_of_subprocesses():
+    script("square[1,](a, out, False)", "child.py")
+    report = run("""
+        import os, subprocess, sys
+        square[1,](a, out, True)
+        subprocess.run([sys.executable, "child.py"], check=True)
+        os.kill(os.getpid(), 9)
+    """)
+    assert sorted(verdicts(report)) == [("square", "clean"), ("square", "hazard")]
+    assert report.failures == ("the program was ended by signal 9 (Killed)",)
+    assert report.exit_code() == 2
+
+
+def test_a_dask_cluster_does_the_checking(monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        report = run(BOTH, executor=client.get_executor())
+        assert sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) == 2
+    assert verdicts(report) == [("square", "clean"), ("square", "hazard")]
+
+
+def test_no_launch_is_no_pass_and_the_programs_own_sitecustomize_runs(project, monkeypatch, capfd):  # noqa: F811
+    monkeypatch.setenv("PYTHONPATH", str(project), prepend=os.pathsep)
+    Path("sitecustomize.py").write_text("MARK = 'own'")
+    Path("idle.py").write_text(
+        "import sys, sitecustomize\nprint(sitecustomize.MARK, 'triton' in sys.modules)"
+    )
+    report = unrace.run(module="idle", arch="sm_90", jobs=1)
+    assert capfd.readouterr().out == "own False\n"
+    assert report.exit_code() == 3 and "launched no kernel" in report.notes[-1]

@@ -1,0 +1,52 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import triton
+
+import unrace
+from tests.programs.case_sources import agrees, call_of, cases
+from tests.programs.support import shared_cache  # noqa: F401
+from tests.programs.tiles import double, tuned_square
+from unrace import TensorSpec
+
+pytestmark = pytest.mark.usefixtures("shared_cache")
+TILES = TensorSpec((64, 64), "bfloat16"), TensorSpec((64, 64), "float32")
+
+
+# benchmarks/triton_cases.py has them all; compiling them takes a minute.
+@pytest.mark.parametrize("name", ["matmul-sm90", "shared-operand", "recurrence-sm103-bv32-w4-s2"])
+def test_source_gets_the_verdict_of_its_ptx(name):
+    case = cases()[name]
+    if case["triton"] != triton.__version__:
+        pytest.skip("the cases have no label for this Triton")
+    kernel, grid, args, meta = call_of(case)
+    (result,) = unrace.check(kernel, grid, *args, **meta)
+    assert agrees(case, result)
+    assert result.source.endswith("kernels.py")
+
+
+def test_an_autotuned_kernel_prints_as_a_matrix():
+    with ThreadPoolExecutor(1) as executor:
+        report = unrace.check(tuned_square(False, True), 1, *TILES, arch="sm_90", executor=executor)
+    assert [finding.code for finding in report[0].errors] == ["missing-proxy-fence"]
+    assert "  FENCE  verdict\n  False  hazard\n  True   clean\n" in unrace.render(report)
+
+
+def test_several_targets_amd_included():
+    source, target = TensorSpec(64, "float32"), TensorSpec(64, "float32")
+    report = unrace.check(double, (1,), source, target, 64, arch=["sm_80", "gfx942"])
+    assert [(result.arch, result.verdict) for result in report] == [("sm_80", "clean"), ("gfx942", "clean")]
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "cause"),
+    [
+        ((double,), {}, "needs its grid"),
+        ((print, 1), {}, "a Triton or Gluon kernel"),
+        ((double, 1), {"arch": []}, "architectures is empty"),
+        ((double, 1), {"global_memory": "yes"}, "auto, full or off"),
+    ],
+)
+def test_bad_input(args, options, cause):
+    with pytest.raises(unrace.InputError, match=cause):
+        unrace.check(*args, **options)

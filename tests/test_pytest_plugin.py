@@ -1,0 +1,156 @@
+import json
+import os
+
+import pytest
+
+from tests.programs.support import FOLDER, PRELUDE, shared_cache  # noqa: F401
+
+KERNEL_TESTS = (
+    PRELUDE
+    + """
+import pytest
+
+def test_fenced():
+    square[1,](a, out, True)
+
+@pytest.mark.parametrize("repeat", [1, 2])
+def test_unfenced(repeat):
+    square[1,](a, out, False)
+
+@pytest.mark.xfail
+def test_expected_to_fail():
+    square[1,](a, out, False)
+    assert False
+
+def test_no_kernel():
+    pass
+"""
+)
+NUMERIC_TESTS = """
+import pytest, torch
+from tiles import double, square
+
+def doubled():
+    source = torch.arange(64, device="cuda")
+    target = torch.empty_like(source)
+    double[1,](source, target, 64)
+    return source, target
+
+@pytest.fixture(scope="module")
+def total():
+    return doubled()[1].sum().item()
+
+def test_would_pass():
+    source, target = doubled()
+    torch.testing.assert_close(target, source * 2)
+
+def test_would_fail():
+    assert doubled()[1].tolist()[1] == 2
+
+def test_shape_only():
+    assert doubled()[1].shape == (64,)
+
+def test_wrong_shape():
+    assert doubled()[1].shape == (63,)
+
+def test_hazard_with_numbers():
+    tile, product = torch.ones(64, 64, device="cuda").bfloat16(), torch.empty(64, 64, device="cuda")
+    square[1,](tile, product, False)
+    assert product[0, 0] > 63
+
+def test_launch_from_output():
+    source, target = doubled()
+    n = target.max().item()
+    double[1,](source, target, n)
+
+@pytest.mark.parametrize("repeat", [1, 2])
+def test_shared_fixture(total, repeat):
+    assert total >= 0
+
+def test_launch_from_fixture(total):
+    double[1,](torch.arange(64, device="cuda"), torch.arange(64, device="cuda"), total)
+"""
+
+
+@pytest.fixture
+def run_tests(pytester, monkeypatch, shared_cache):  # noqa: F811
+    """Runs pytest with only the plugins that are named, and returns each test's outcome too."""
+    monkeypatch.setenv("PYTHONPATH", str(FOLDER), prepend=os.pathsep)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+
+    def run(source, *options):
+        pytester.makepyfile(test_them=source)
+        result = pytester.runpytest_subprocess("-p", "_unrace_pytest", "-v", *options)
+        words = (line.split() for line in result.outlines if "test_them.py::" in line)
+        result.by_test = {
+            next(word for word in line if "::" in word).partition("::")[2]: outcome
+            for line in words
+            for outcome in {"PASSED", "FAILED", "SKIPPED"}.intersection(line)
+        }
+        return result
+
+    return run
+
+
+def test_off_it_imports_nothing(run_tests):
+    result = run_tests("import sys\ndef test_it():\n    assert not {'unrace', 'numpy'} & set(sys.modules)")
+    result.assert_outcomes(passed=1)
+
+
+def test_each_test_that_launches_a_hazard_fails_under_xdist(run_tests, pytester):
+    result = run_tests(
+        KERNEL_TESTS, "-p", "xdist.plugin", "-n", "2", "--unrace-arch=sm_90", "--unrace-output=report.json"
+    )
+    result.assert_outcomes(passed=2, failed=3)
+    assert result.by_test["test_fenced"] == result.by_test["test_no_kernel"] == "PASSED"
+    result.stdout.fnmatch_lines(["*missing-proxy-fence*", "*= unrace =*", "*never launched:", "  double (*"])
+    report = json.loads((pytester.path / "report.json").read_text())
+    assert sorted(each["verdict"] for each in report["results"]) == ["clean", "hazard"]
+
+
+def test_uncomputed_numbers_neither_pass_nor_fail(run_tests, pytester):
+    pytester.makeconftest("import torch\nassert torch.cuda.get_device_capability() == (9, 0)")
+    result = run_tests(NUMERIC_TESTS, "--unrace", "--unrace-arch=sm_90")
+    assert result.by_test == {
+        "test_would_pass": "SKIPPED",
+        "test_would_fail": "SKIPPED",
+        "test_shape_only": "PASSED",
+        "test_wrong_shape": "FAILED",
+        "test_hazard_with_numbers": "FAILED",
+        "test_launch_from_output": "FAILED",
+        "test_shared_fixture[1]": "SKIPPED",
+        "test_shared_fixture[2]": "SKIPPED",
+        "test_launch_from_fixture": "FAILED",
+    }
+
+
+def test_several_targets_make_one_report(run_tests, pytester):
+    source = PRELUDE + "def test_it():\n    double[1,](a, out, 64)"
+    result = run_tests(source, "--unrace-arch=sm_80,sm_103", "--unrace-output=report.json")
+    report = json.loads((pytester.path / "report.json").read_text())
+    assert result.ret == 0
+    assert [(each["arch"], each["verdict"]) for each in report["results"]] == [
+        ("sm_80", "clean"),
+        ("sm_103", "clean"),
+    ]
+
+
+def test_a_launch_on_import_fails_the_session_until_it_is_in_the_baseline(run_tests):
+    source = PRELUDE + "square[1,](a, out, False)\ndef test_it():\n    pass"
+    result = run_tests(source, "--unrace-arch=sm_90")
+    assert result.ret == pytest.ExitCode.TESTS_FAILED and result.by_test == {"test_it": "PASSED"}
+    assert run_tests(source, "--unrace-arch=sm_90", "--unrace-write-baseline=known.json").ret == 0
+    assert run_tests(KERNEL_TESTS, "--unrace-arch=sm_90", "--unrace-baseline=known.json").ret == 0
+
+
+def test_a_session_that_launches_nothing_does_not_pass(run_tests):
+    result = run_tests("def test_it():\n    pass", "--unrace-arch=sm_90")
+    assert result.ret == pytest.ExitCode.NO_TESTS_COLLECTED
+    result.stdout.fnmatch_lines(["*no test launched a kernel*"])
+
+
+def test_an_unknown_target_is_a_usage_error(run_tests):
+    result = run_tests("", "--unrace-arch=sm_1")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*unknown architecture 'sm_1'*"])
