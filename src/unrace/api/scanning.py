@@ -1,6 +1,7 @@
 """Scanning binaries, listings and whole folders with the machine-code rules."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
@@ -35,8 +36,8 @@ def scan(
 ) -> Report:
     """Apply the machine-code rules to every kernel in these files and folders.
 
-    `arch` keeps the code for one target, and `kernel` the kernels whose name contains it. PTX and CUDA C++ are
-    assembled by each program in `ptxas`; "all" stands for every version that can be found.
+    `arch` keeps the code for one target, and `kernel` the kernels whose name contains it. PTX and CUDA C++
+    are assembled by each program in `ptxas`; "all" stands for every version that can be found.
 
     A file that is damaged or foreign is named in `Report.failures`, and the scan goes on.
     """
@@ -44,12 +45,8 @@ def scan(
     if not given:
         raise InputError("scan needs at least one file or folder")
     assemblers = sources.choose_assemblers([os.fspath(each) for each in _listed(ptxas)])
-    choice = _Choice(
-        fields.arch(arch).rstrip("af") if arch and arch[0] == "s" else arch and fields.arch(arch),
-        kernel or "",
-        assemblers,
-    )
-    scanner = _Scanner(choice, executor)
+    target = re.sub(r"^(sm_\d+)[af]$", r"\1", fields.arch(arch)) if arch else None
+    scanner = _Scanner(_Choice(target, kernel or "", assemblers), executor)
     for path in map(Path, given):
         scanner.scan_path(path, include, define)
     return scanner.report()

@@ -76,33 +76,46 @@ def _remark(log: str) -> str:
 
 
 def settled(latent: Sequence[Finding], built: Build) -> Result:
-    """The build's own findings, and the source's as notes if the build is shown to be without the hazard."""
+    """The build's errors if it has any. Otherwise the source's findings, as notes if the build is clean."""
     result, assembler = built.result, f"ptxas {built.version}"
     remark = f": {built.remark}" if built.remark else ""
-    own = [
-        replace(each, message=f"{each.message}, in the build by {assembler}{'' if result.errors else remark}")
-        for each in result.findings
-    ]
     if result.errors:
-        outcome = [
-            replace(each, message=f"{each.message}; present in the build by {assembler}") for each in latent
-        ]
-    elif result.gaps:
-        outcome = [
-            replace(each, message=f"{each.message}; its SASS could not be followed") for each in latent
+        findings = [
+            _added(_at_source(each, latent), f", in the build by {assembler}") for each in result.errors
         ]
     else:
-        absent = f"latent in the source, not present in the build by {assembler}{remark}"
-        outcome = [replace(each, message=f"{each.message}; {absent}", severity="note") for each in latent]
+        findings = [_added(each, f", in the build by {assembler}{remark}") for each in result.findings]
+        absent = f"; latent in the source, not present in the build by {assembler}{remark}"
+        findings += (
+            each if result.gaps else replace(_added(each, absent), severity="note") for each in latent
+        )
     assumption = f"the kernel is assembled by {assembler} with default options"
     coverage = replace(result.coverage, assumptions=(*result.coverage.assumptions, assumption))
-    return replace(result, findings=(*own, *outcome), coverage=coverage)
+    return replace(result, findings=tuple(findings), coverage=coverage)
 
 
 def unsettled(latent: Sequence[Finding], kernel: str, error: UnraceError) -> Result:
     """The source's findings stay warnings."""
     reason = str(error).splitlines()[0]
-    findings = tuple(replace(each, message=f"{each.message}; no build could be scanned") for each in latent)
+    findings = tuple(_added(each, "; no build could be scanned") for each in latent)
     return Result(
         kernel, TARGET, findings, coverage=Coverage(skipped=(f"registers in the machine code: {reason}",))
+    )
+
+
+def _added(finding: Finding, words: str) -> Finding:
+    return replace(finding, message=finding.message + words)
+
+
+def _at_source(error: Finding, latent: Sequence[Finding]) -> Finding:
+    """ptxas often gives a GMMA the line of a neighbour. The PTX knows better, if one wgmma is in question."""
+    wgmmas = {(each.accesses[0].file, each.accesses[0].line): each.accesses[0] for each in latent}
+    if len(wgmmas) != 1:
+        return error
+    (wgmma,), (gmma, other) = wgmmas.values(), error.accesses
+    if not other.line:  # the PTX has no line table
+        use = latent[0].accesses[1]
+        other = replace(other, file=use.file, line=use.line, ptx_line=use.ptx_line)
+    return replace(
+        error, accesses=(replace(gmma, file=wgmma.file, line=wgmma.line, ptx_line=wgmma.ptx_line), other)
     )

@@ -10,6 +10,7 @@ The fixed point ignores predicates; `predicates.feasible` can thin its answer af
 
 import heapq
 import sys
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -80,17 +81,21 @@ class _Solver:
         ticks = list(track.ticks)
         for index in program.guarded:
             ticks[index] = 0
+        self.operations = [*sorted(track.holds), len(code)]
         self.clock = [0, *accumulate(ticks)]
 
     def cross(self, block: Block, ages: Ages) -> Ages:
         """Record the overlaps inside a block, and return what is in flight after it."""
         holds, touches, horizon = self.track.holds, self.track.touches, self.track.horizon
         clock, waits = self.clock, self.waits
-        if not ages and holds.keys().isdisjoint(range(block.start, block.end)):
-            return ages
+        start = block.start
+        if not ages:  # nothing can happen before the block's first operation
+            start = self.operations[bisect_left(self.operations, start)]
+            if start >= block.end:
+                return ages
         issued = {index: clock[block.start] - age for index, age in ages.items()}
         held = self._held(issued)
-        for index in range(block.start, block.end):
+        for index in range(start, block.end):
             if held:
                 if index in waits:
                     issued = _since(issued, clock[index] - waits[index])

@@ -12,7 +12,8 @@ from unrace.machine_code.packing import read_at
 _ARCHIVE = b"!<arch>\n"
 MAGICS = (elf.MAGIC, fatbin.MAGIC, *bundle.MAGICS, _ARCHIVE)
 _MEMBER_HEADER_BYTES = 60
-# A whole cubin or code object, as libraries keep them in an array: 64 bits, an OS of CUDA's or HSA's, the machine.
+# A whole cubin or code object, as libraries keep them in an array: 64 bits, an OS of CUDA's or HSA's, the
+# machine.
 _EMBEDDED = re.compile(rb"\x7fELF\x02\x01\x01[\x33\x41\x40].\0{7}[\x01-\x03]\0[\xbe\xe0]\0", re.DOTALL)
 _CHUNK_BYTES = 1 << 20
 
@@ -25,7 +26,7 @@ class Image(NamedTuple):
 
 
 def images(file: IO[bytes], arch: str | None = None) -> Iterator[Image | InputError]:
-    """Those for `arch`, or all. One that is damaged gives an error in its place; so does the container, and ends."""
+    """Those for `arch`, or all. A damaged one gives an error in its place; a damaged container ends with one."""
     try:
         for found in _images(file, arch):
             if isinstance(found, InputError) or arch in (None, found.arch):

@@ -1,9 +1,10 @@
 """wgmma's register rule on the virtual registers of PTX. Only machine code can confirm what it finds.
 
-Besides the plain breaches, it finds a fragment whose safety rests on register allocation: the next fragment is
-loaded while a committed wgmma reads this one, and no later read keeps this one's registers taken. Unrolling
-turns a reused buffer into that form. ptxas drops plain copies, so a register that is copied into a fragment
-counts as that fragment, and a copy of an accumulator counts as the accumulator and not as a use of it.
+Besides the plain breaches, it finds a fragment whose safety rests on register allocation: the next fragment
+is loaded while a committed wgmma reads this one, and no later read keeps this one's registers taken.
+Unrolling turns a reused buffer into that form. ptxas drops plain copies, so a register that is copied into a
+fragment counts as that fragment, and a copy of an accumulator counts as the accumulator and not as a use of
+it.
 """
 
 from collections.abc import Iterable, Iterator

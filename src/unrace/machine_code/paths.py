@@ -13,7 +13,7 @@ class Paths:
         self._following: dict[int, list[int]] = {}
 
     def after(self, starts: Iterable[int], until: Container[int] = ()) -> dict[int, int]:
-        """What can run after `starts`, up to and including one of `until`, each with a start that leads to it."""
+        """What can run after `starts`, up to and including one of `until`, each with its start."""
         return self._walk([(node, start) for start in starts for node in self._next(start)], until)
 
     def from_entry(self, until: Container[int] = ()) -> set[int]:

@@ -44,7 +44,9 @@ def check_module(module: Module, assemblers: Sequence[Path], wanted: Wanted) -> 
         elif "wgmma.mma_async" not in module.text:
             yield checked
         else:
-            yield from (_built(checked, module, ptxas) for ptxas in assemblers or [None])
+            yield from [_built(checked, module, each) for each in assemblers] or [
+                _built(checked, module, None)
+            ]
 
 
 def _built(checked: Result, module: Module, ptxas: Path | None) -> Result:

@@ -1,8 +1,8 @@
 """The register rule of wgmma, for PTX and SASS alike.
 
 From its issue to the wait that retires its group, a wgmma may read its A fragment and read or write its
-accumulator (PTX ISA, `wgmma.wait_group`). `wait_group N` retires all but the newest N groups, and no wgmma that
-is not committed yet. Later wgmmas may share the accumulator, since the tensor core runs them in order.
+accumulator (PTX ISA, `wgmma.wait_group`). `wait_group N` retires all but the newest N groups, and no wgmma
+that is not committed yet. Later wgmmas may share the accumulator, since the tensor core runs them in order.
 """
 
 from dataclasses import dataclass

@@ -1,8 +1,8 @@
 """Registers that a load has not filled yet (CDNA3 and CDNA4 ISA guides, section 4.4).
 
-Vector-memory operations retire in order, stores included, and so do LDS operations among themselves: a wait for
-N leaves the newest N. Scalar and flat loads return in any order, so only a wait for zero covers them. A wave
-stalls when a counter is full, which retires the oldest operation with no wait at all.
+Vector-memory operations retire in order, stores included, and so do LDS operations among themselves: a wait
+for N leaves the newest N. Scalar and flat loads return in any order, so only a wait for zero covers them. A
+wave stalls when a counter is full, which retires the oldest operation with no wait at all.
 """
 
 from collections.abc import Iterator

@@ -17,6 +17,8 @@ _NAMED = {
     **{"vcc": VCC, "vcc_lo": span(618), "vcc_hi": span(619)},
     **{"exec": EXEC, "exec_lo": span(620), "exec_hi": span(621), "m0": M0},
 }
+# Kinds whose first operand, if any, is the result, and that have nothing more to them.
+_PLAIN = Kind.SALU | Kind.VALU | Kind.SMEM | Kind.DS | Kind.LDS_READ | Kind.LDS_WRITE | Kind.TRANSCENDENTAL
 _REGISTER = re.compile(
     r"(?<![\w.$])(?:(v|a|acc|s|ttmp)(?:(\d+)\b|\[([^\]]*)\])|((?:vcc|exec)(?:_lo|_hi)?|m0)\b)"
 )
@@ -33,8 +35,8 @@ _TO_LDS = re.compile(r"\blds\b")
 class AmdInstruction(Instruction):
     """`kind` holds `Kind` flags, and `slots` is how many wait states the instruction counts for.
 
-    `special` is the operand that has rules of its own: an MFMA's C, a lane select, a carry, a wide store's data.
-    A wait has `vm_keeps` or `lgkm_keeps`, the number of operations that it leaves in flight.
+    `special` is the operand that has rules of its own: an MFMA's C, a lane select, a carry, a wide store's
+    data. A wait has `vm_keeps` or `lgkm_keeps`, the number of operations that it leaves in flight.
     """
 
     kind: int = 0
@@ -79,17 +81,17 @@ def decode(text: str) -> AmdInstruction:
     """`text` is the instruction without its comment. The result is shared: do not change it."""
     opcode, _, operands = text.replace("\t", " ").partition(" ")
     kind, results = opcodes.classify(opcode)
-    instruction = AmdInstruction(opcode, text, kind=kind)
+    instruction = AmdInstruction(opcode, text, 0, 0, None, (), True, "", kind)
     try:
-        if kind & Kind.CONTROL:
+        if kind & _PLAIN == kind != 0 and results < 2 and "_" not in operands:  # four lines in five
+            result, _, sources = operands.partition(",")
+            instruction.writes = _registers(result) if results else 0
+            for each in (sources if results else operands).split(","):
+                instruction.reads |= _registers(each)
+        elif kind & Kind.CONTROL:
             _read_control(instruction, operands.strip())
         elif kind:
-            registers = [*map(_registers, operands.split(","))]
-            if kind & Kind.VMEM:
-                results = _read_memory(instruction, operands, registers, results)
-            _assign(instruction, registers, results)
-            if kind & (Kind.VALU | Kind.MFMA):
-                _read_vector(instruction, operands, registers)
+            _read_operands(instruction, operands, results)
         else:
             raise ValueError("it is not an instruction of this target")
     except ValueError as error:
@@ -97,18 +99,24 @@ def decode(text: str) -> AmdInstruction:
     return instruction
 
 
-def _assign(instruction: AmdInstruction, registers: list[int], results: int) -> None:
-    reads = 0
-    for each in registers[0 if instruction.kind & Kind.ACCUMULATES else results :]:
-        reads |= each
-    instruction.reads = reads | _implicit_reads(instruction.kind)
-    if results:
-        instruction.writes = registers[0] | (registers[1] if results == 2 and len(registers) > 1 else 0)
+def _read_operands(instruction: AmdInstruction, operands: str, results: int) -> None:
+    registers = [*map(_registers, operands.split(","))]
+    if instruction.kind & Kind.VMEM:
+        results = _read_memory(instruction, operands, registers, results)
+    kind = instruction.kind
+    instruction.reads = _implicit_reads(kind)
+    for each in registers[0 if kind & Kind.ACCUMULATES else results :]:
+        instruction.reads |= each
+    for each in registers[:results]:
+        instruction.writes |= each
+    if kind & (Kind.VALU | Kind.MFMA):
+        _read_vector(instruction, operands, registers)
 
 
 @cache
 def _implicit_reads(kind: int) -> int:
-    return (M0 if kind & Kind.READS_M0 else 0) | (VCC if kind & Kind.DIV_FMAS else 0)
+    implied = ((Kind.READS_M0, M0), (Kind.DIV_FMAS, VCC), (Kind.INDEXING, VECTOR))
+    return sum(registers for flag, registers in implied if kind & flag)
 
 
 def _read_memory(instruction: AmdInstruction, operands: str, registers: list[int], results: int) -> int:
@@ -170,7 +178,7 @@ def _read_control(instruction: AmdInstruction, operands: str) -> None:
         instruction.reads = VCC if "vcc" in opcode else 0
     elif opcode in ("s_swappc_b64", "s_call_b64"):
         instruction.reads = _registers(operands.rpartition(",")[2])
-        instruction.kind |= Kind.CALL
+        instruction.slots = opcodes.LONGEST_WAIT
         # By the calling convention, a function waits for everything on entry and before it returns.
         instruction.vm_keeps = instruction.lgkm_keeps = 0
     else:

@@ -1,7 +1,7 @@
-"""LDS traffic around `s_barrier`, which drains no counter (CDNA3 and CDNA4 ISA guides, sections 4.3 and 9.1.9).
+"""LDS traffic around `s_barrier`, which drains no counter (CDNA3 and CDNA4 guides, sections 4.3 and 9.1.9).
 
-Addresses are not analysed. Pipelined kernels rightly leave one buffer's traffic in flight across a barrier while
-they use another, so an error needs a sign that there is no other buffer to use.
+Addresses are not analysed. Pipelined kernels rightly leave one buffer's traffic in flight across a barrier
+while they use another, so an error needs a sign that there is no other buffer to use.
 """
 
 from bisect import bisect
@@ -70,7 +70,7 @@ class _Traffic:
                     )
 
     def read_before_any_load_lands(self) -> Iterator[Violation]:
-        """The kernel's first load is still in flight, and with it all later ones, and nothing else was written."""
+        """The kernel's first load is in flight, and with it all later ones, and nothing else was written."""
         fillers = self.loads | self.writes
         first = self.loads & self.paths.from_entry(until=fillers)
         repeated = self.paths.after(fillers)

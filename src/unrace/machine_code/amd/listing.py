@@ -16,6 +16,8 @@ _TARGET = re.compile(r"-(gfx[0-9a-f]+(?:-\d+)?(?:-generic)?)")
 _SIGN = re.compile(
     r"^\s*(?:\.amdgcn_target\b|s_(?:endpgm|waitcnt|load_dword|barrier)|v_(?:mfma|mov_b32))", re.MULTILINE
 )
+_OPCODE = re.compile(r"[a-z]+_\w+(?:$|[ \t](?![ \t]*[=:]))")
+_PLAIN_LINE = re.compile(r"[ \t]++((?!s_setpc)[a-z]++_\w++ [^;/=\n]*+)(?:;|$)")
 _LABEL = re.compile(r"([.\w$@]+):(?!:)\s*")
 _SYMBOL = re.compile(r"([0-9a-f]{8,16}) <(.+)>:$")
 _FUNCTION = re.compile(r"\.type\s+([^\s,]+)\s*,\s*@function|\.globa?l\s+(\S+)")
@@ -53,32 +55,37 @@ class _Reader:
 
     def read(self, lines: Iterable[str]) -> Iterator[AmdProgram]:
         for number, line in enumerate(lines, 1):
-            code, _, encoding = line.partition(";")[0].partition("//")
-            code = code.strip()
             if self.skip_until:
-                self.skip_until = "" if code == self.skip_until else self.skip_until
-            elif not code:
-                if source := _OBJDUMP_SOURCE.match(line):
-                    self.location = Location(source[1], int(source[2])) if int(source[2]) else self.location
-            elif code[0] != "." and "_" in code[:8] and ":" not in code.partition(" ")[0] and code[-1] != ":":
-                self._instruction(code, encoding, number)
+                self.skip_until = "" if line.strip() == self.skip_until else self.skip_until
+            elif line in self.known_locations:
+                self.location = self.known_locations[line] or self.location
+            elif plain := _PLAIN_LINE.match(line):
+                self.program.add(decode(plain[1].rstrip()), number, self.location)
             else:
-                self._other(code, encoding, number, line)
-                yield from self.finished
-                self.finished.clear()
+                code, _, encoding = line.partition(";")[0].partition("//")
+                self._line(code.strip(), encoding, number, line)
+                if self.finished:
+                    yield self.finished.pop()
         self._begin("")
         yield from self.finished
 
-    def _other(self, code: str, encoding: str, number: int, line: str) -> None:
-        if code.startswith(".loc"):
-            self._source_line(line)
+    def _line(self, code: str, encoding: str, number: int, line: str) -> None:
+        if _OPCODE.match(code):
+            self._instruction(code, encoding, number)
+        elif not code:
+            if (source := _OBJDUMP_SOURCE.match(line)) and int(source[2]):
+                self.location = self.known_locations[line] = Location(source[1], int(source[2]))
+        elif code.startswith(".loc"):
+            frames = self.table.read(line.strip())
+            self.known_locations[line] = frames and self.table.users_line(frames, False)
+            self.location = self.known_locations[line] or self.location
         elif symbol := _SYMBOL.match(code):
             if self._is_past_the_end(int(symbol[1], 16)):
                 self._begin(symbol[2])
         elif label := _LABEL.match(code):
             self._label(label[1])
             if rest := code[label.end() :]:
-                self._other(rest, encoding, number, line)
+                self._line(rest, encoding, number, line)
         elif code[0] == ".":
             self._directive(code, encoding, number, line)
         elif encoding or (
@@ -87,8 +94,6 @@ class _Reader:
             self._instruction(code, encoding, number)
 
     def _instruction(self, code: str, encoding: str, number: int) -> None:
-        if "=" in code:  # a symbol's definition
-            return
         program, instruction = self.program, decode(code)
         if encoding and (encoded := _ENCODING.match(encoding)):
             address = int(encoded[1], 16)
@@ -144,6 +149,7 @@ class _Reader:
             self.finished.append(last)
         self.program = Program(name, last.arch, last.file, last.is_binary, REGISTER_COUNT)
         self.location, self.farthest_jump = None, -1
+        self.known_locations.clear()
 
     def _directive(self, code: str, encoding: str, number: int, line: str) -> None:
         word = code.split()[0]
@@ -166,9 +172,3 @@ class _Reader:
                 self._instruction(code, encoding, number)
         else:
             self.skip_until = _SKIPPED.get(word, "")
-
-    def _source_line(self, line: str) -> None:
-        if line not in self.known_locations:
-            frames = self.table.read(line.strip())
-            self.known_locations[line] = frames and self.table.users_line(frames, False)
-        self.location = self.known_locations[line] or self.location

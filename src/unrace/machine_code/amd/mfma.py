@@ -10,8 +10,6 @@ from typing import Literal, NamedTuple
 from unrace.machine_code.amd.decode import VECTOR, AmdInstruction
 from unrace.machine_code.amd.opcodes import Kind
 
-LONGEST_WAIT = 20
-
 _OPCODE = re.compile(
     r"v_(mfma|smfmac)_(?:scale_)?[fi]\d+_(\d+)x\d+x(\d+)_?(?:\d+b_)?(f8f6f4|x?b?f\d+|fp8|i8)"
 )

@@ -1,9 +1,10 @@
-"""What an opcode of gfx942 or gfx950 is, as far as the rules care (CDNA3 and CDNA4 ISA guides, chapter 12)."""
+"""What an opcode of gfx942 or gfx950 is, as far as the rules care (CDNA3 and CDNA4 guides, chapter 12)."""
 
 import re
 from functools import cache
 
 MAX_VMCNT, MAX_LGKMCNT = 63, 15
+LONGEST_WAIT = 20  # in wait states, of any rule
 
 
 class Kind:
@@ -21,23 +22,22 @@ class Kind:
     LDS_READ = 1 << 9
     LDS_WRITE = 1 << 10
     BARRIER = 1 << 11
-    CALL = 1 << 12
-    ACCUMULATES = 1 << 13  # reads its destination
-    TRANSCENDENTAL = 1 << 14
-    DOT = 1 << 15
-    DPP = 1 << 16
-    PERMLANE = 1 << 17
-    LANE = 1 << 18
-    READ_LANE = 1 << 19
-    CARRY = 1 << 20  # its last operand is a mask with a bit for each lane
-    DIV_FMAS = 1 << 21
-    PARTIAL = 1 << 22  # shifts its result into a part of the register
-    WIDE_STORE = 1 << 23
-    READS_M0 = 1 << 24
-    WRITES_EXEC = 1 << 25
-    PACKED_F32 = 1 << 26
-    CROSSED = 1 << 27  # packed, with its low lane fed from a high register
-    INDEXING = 1 << 28
+    ACCUMULATES = 1 << 12  # reads its destination
+    TRANSCENDENTAL = 1 << 13
+    DOT = 1 << 14
+    DPP = 1 << 15
+    PERMLANE = 1 << 16
+    LANE = 1 << 17
+    READ_LANE = 1 << 18
+    CARRY = 1 << 19  # its last operand is a mask with a bit for each lane
+    DIV_FMAS = 1 << 20
+    PARTIAL = 1 << 21  # shifts its result into a part of the register
+    WIDE_STORE = 1 << 22
+    READS_M0 = 1 << 23
+    WRITES_EXEC = 1 << 24
+    PACKED_F32 = 1 << 25
+    CROSSED = 1 << 26  # packed, with its low lane fed from a high register
+    INDEXING = 1 << 27  # makes the next instructions name VGPRs by a run-time offset
 
 
 _VMEM = "(?:t?buffer|global|scratch|flat)"
@@ -80,9 +80,9 @@ _TRAITS = (
     (r"v_(?:fma|mad)_mixhi", Kind.PARTIAL),
     (rf"{_VMEM}_store_(?:dwordx[34]|format_xyz)", Kind.WIDE_STORE),
     (r"s_(?:sendmsg|movrel)|ds_\w+_addtid|buffer_store_lds", Kind.READS_M0),
+    (r"s_set_gpr_idx_on", Kind.INDEXING),
     (r"v_cmpx", Kind.WRITES_EXEC),
     (r"v_pk_(?:fma|mul|add)_f32", Kind.PACKED_F32),
-    (r"s_set_gpr_idx_on", Kind.INDEXING),
 )
 
 

@@ -1,7 +1,8 @@
 """Packed FP32 arithmetic beside MFMAs on gfx950: a suspected erratum, which no wait cures.
 
-In the racy and stable pair published with LLVM issue 206825, only the racy kernel feeds a low lane from a high
-register (`op_sel`) after an MFMA; both do so before the first. rocMLIR's pull request 2459 blames the same form.
+In the racy and stable pair published with LLVM issue 206825, only the racy kernel feeds a low lane from a
+high register (`op_sel`) after an MFMA; both do so before the first. rocMLIR's pull request 2459 blames the
+same form.
 """
 
 from collections.abc import Iterator
@@ -16,9 +17,9 @@ _CODE = "packed-fp32-beside-mfma"
 
 def violations(program: AmdProgram) -> Iterator[Violation]:
     """At most one, since the remedy is for the whole kernel."""
-    code = program.instructions
-    packed = [index for index, each in enumerate(code) if each.kind & Kind.PACKED_F32]
-    mfmas = [index for index, each in enumerate(code) if each.kind & Kind.MFMA] if packed else []
+    code, packed_f32, matrix = program.instructions, Kind.PACKED_F32, Kind.MFMA
+    packed = [index for index, each in enumerate(code) if each.kind & packed_f32]
+    mfmas = [index for index, each in enumerate(code) if each.kind & matrix] if packed else []
     if not mfmas:
         return
     after = Paths(program, [*packed, *mfmas]).after(mfmas, until=set(mfmas))
@@ -34,5 +35,5 @@ def violations(program: AmdProgram) -> Iterator[Violation]:
         shown,
         f"is one of {len(packed)} packed FP32 instructions; none that follows an MFMA has the suspect op_sel",
         "note",
-        "packed FP32 arithmetic runs beside MFMAs, though not in the form that a gfx950 erratum is suspected in",
+        "packed FP32 arithmetic runs beside MFMAs, though not in the form of the suspected gfx950 erratum",
     )

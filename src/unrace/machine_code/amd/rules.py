@@ -41,14 +41,18 @@ def _check(program: AmdProgram, arch: str) -> Result:
     found = [*counters.violations(memory), *wait_states.violations(program, arch), *lds.violations(memory)]
     if arch == "gfx950":
         found += packed.violations(program)
-    return summary.result(program, arch, found, _undecided(program, arch), _COVERAGE[arch])
+    reasons = _undecided(program, arch)
+    for each in found:
+        if program.instructions[each.second].kind & Kind.INDEXING:
+            reasons[each.second] = "it picks a register at run time while some are in flight"
+    found = [each for each in found if each.second not in reasons]
+    return summary.result(program, arch, found, reasons, _COVERAGE[arch])
 
 
 def _undecided(program: AmdProgram, arch: str) -> dict[int, str]:
     reasons = program.open_end(PADDING) | program.lost_jumps()
-    for index, each in enumerate(program.instructions):
-        if each.unknown:
-            reasons[index] = each.unknown
-        elif each.kind & Kind.MFMA and not mfma.describe(each, arch):
-            reasons[index] = f"the guide for {arch} gives no wait states for it"
+    code, matrix = program.instructions, Kind.MFMA
+    for index in [index for index, each in enumerate(code) if each.unknown or each.kind & matrix]:
+        if code[index].unknown or not mfma.describe(code[index], arch):
+            reasons[index] = code[index].unknown or f"the guide for {arch} gives no wait states for it"
     return reasons

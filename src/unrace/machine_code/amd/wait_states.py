@@ -1,7 +1,7 @@
 """Dependencies that the hardware does not check: enough instructions have to stand between the two ends.
 
-The table is section 4.5 of the CDNA3 and CDNA4 ISA guides; those after an MFMA are in `mfma`. `s_nop N` counts
-N + 1. The rows on `s_setreg` are not checked.
+The table is section 4.5 of the CDNA3 and CDNA4 ISA guides; those after an MFMA are in `mfma`. `s_nop N`
+counts N + 1. The rows on `s_setreg` are not checked.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,12 +12,12 @@ from unrace.codes import Severity
 from unrace.machine_code.amd import mfma
 from unrace.machine_code.amd.decode import EXEC, M0, SCALAR, VCC, VECTOR, AmdInstruction, names
 from unrace.machine_code.amd.listing import AmdProgram
-from unrace.machine_code.amd.opcodes import Kind
+from unrace.machine_code.amd.opcodes import LONGEST_WAIT, Kind
 from unrace.machine_code.dataflow import Overlap, Track, overlaps
 from unrace.machine_code.summary import Violation
 
 _SENSITIVE = Kind.MFMA | Kind.DPP | Kind.PERMLANE | Kind.LANE  # to a VALU's writes of VGPRs or of EXEC
-_SLOW = Kind.TRANSCENDENTAL | Kind.PARTIAL | Kind.DOT
+_RARE = Kind.MFMA | Kind.TRANSCENDENTAL | Kind.PARTIAL | Kind.DOT | Kind.WIDE_STORE
 _VECTOR_ALU = Kind.VALU | Kind.MFMA
 
 Shared = Callable[[AmdInstruction, AmdInstruction], int]
@@ -53,6 +53,10 @@ def _stored(first: AmdInstruction, second: AmdInstruction) -> int:
     return first.special & second.writes
 
 
+def _listed_use_of_m0(first: AmdInstruction, second: AmdInstruction) -> int:
+    return 0 if second.opcode.startswith("buffer_load") else first.writes & M0
+
+
 class _Rule(NamedTuple):
     first: int
     second: int
@@ -69,16 +73,16 @@ _RULES = (
     _Rule(Kind.VALU, Kind.LANE, _special, 4),
     _Rule(Kind.VALU, Kind.DIV_FMAS, _read(VCC), 4),
     _Rule(Kind.VALU, Kind.VALU, _constant, 2),
-    _Rule(
-        Kind.VALU, Kind.CARRY, _special, 2, "warning"
-    ),  # LLVM keeps this one; the guide does not ask for it
     _Rule(Kind.VALU, Kind.DPP, _exec, 5),
     _Rule(Kind.VALU, Kind.MFMA | Kind.LANE | Kind.PERMLANE, _exec, 4),
     _Rule(Kind.TRANSCENDENTAL, Kind.VALU, _forwarded, 1),
     _Rule(Kind.PARTIAL, Kind.VALU, _read(VECTOR), 1),
     _Rule(Kind.DOT, _VECTOR_ALU | Kind.VMEM | Kind.DS, _dot_result, 3),
     _Rule(Kind.WIDE_STORE, Kind.VALU, _stored, 2),
-    _Rule(Kind.SALU, Kind.READS_M0, _read(M0), 1),
+    _Rule(Kind.SALU, Kind.READS_M0, _listed_use_of_m0, 1),
+    # LLVM keeps these two. The guides do not ask for them, and AMD's own assembly kernels do without.
+    _Rule(Kind.VALU, Kind.CARRY, _special, 2, "note"),
+    _Rule(Kind.SALU, Kind.LOAD_TO_LDS, _read(M0), 1, "note"),
 )
 
 
@@ -109,29 +113,49 @@ def violations(program: AmdProgram, arch: str) -> Iterator[Violation]:
     code = program.instructions
     for track in _tracks(program):
         for pair in overlaps(program, track):
-            if broken := need(code[pair.first], code[pair.second], arch, pair.age - 1):
-                yield _violation(program, pair, broken)
+            broken = need(code[pair.first], code[pair.second], arch, pair.age - 1)
+            if broken and not _is_superseded(code, pair, broken.registers):
+                yield _violation(program, pair, broken._replace(severity=_severity(code, pair, broken)))
+
+
+def _is_superseded(code: list[AmdInstruction], pair: Overlap, registers: int) -> bool:
+    """The scalar unit has rewritten the register since, and it does wait for the VALU."""
+    for each in code[pair.first + 1 : pair.second]:
+        if each.targets or not each.falls:
+            return False
+        if each.kind & Kind.SALU:
+            registers &= ~each.writes
+    return not registers
+
+
+def _severity(code: list[AmdInstruction], pair: Overlap, broken: Need) -> Severity | None:
+    """A warning for two shortfalls of one state that LLVM itself emits, and so all its users run with.
+
+    It looks back 19 instructions where gfx950 needs 20, and beside a barrier it counts a marker that is no
+    code.
+    """
+    if broken.severity or pair.age < broken.states or not code[pair.first].kind & Kind.MFMA:
+        return broken.severity
+    before = code[pair.second - 1]
+    is_unseen = broken.states == LONGEST_WAIT and before.opcode != "s_nop"
+    has_barrier = any(each.kind & Kind.BARRIER for each in code[max(pair.second - pair.age, 0) : pair.second])
+    return "warning" if is_unseen or has_barrier else None
 
 
 def _tracks(program: AmdProgram) -> Iterator[Track]:
     """Between them these meet every pair that breaks a rule, and few of the many that do not."""
     code = program.instructions
-    slots = [mfma.LONGEST_WAIT if each.kind & Kind.CALL else each.slots for each in code]
-    no_access, no_write = program.no_access, program.no_write
-    matrix, vector, rare = {}, {}, {}
-    for index, each in enumerate(code):
-        kind = each.kind
-        if kind & Kind.VALU:
-            vector[index] = each.writes
-            if kind & _SLOW:
-                rare[index] = no_access(each.writes)
-        elif kind & Kind.MFMA:
+    slots = [each.slots for each in code]
+    no_access, no_write, valu = program.no_access, program.no_write, Kind.VALU
+    vector = {index: each.writes for index, each in enumerate(code) if each.kind & valu}
+    matrix, rare = {}, {}
+    for index in [index for index, each in enumerate(code) if each.kind & _RARE or each.writes & M0]:
+        each = code[index]
+        if each.kind & Kind.MFMA:
             matrix[index] = no_access(each.writes) | no_write(each.special)
-        elif kind & Kind.WIDE_STORE:
-            rare[index] = no_write(each.special)
-        elif each.writes & M0:
-            rare[index] = M0
-    yield Track(matrix, program.touches, slots, horizon=mfma.LONGEST_WAIT)
+        else:
+            rare[index] = no_write(each.special) if each.kind & Kind.WIDE_STORE else no_access(each.writes)
+    yield Track(matrix, program.touches, slots, horizon=LONGEST_WAIT)
     yield Track(rare, program.touches, slots, horizon=3)
     exposed = [each.reads | EXEC if each.kind & _SENSITIVE else each.reads & SCALAR for each in code]
     yield Track(vector, exposed, slots, horizon=5)
@@ -141,11 +165,12 @@ def _violation(program: AmdProgram, pair: Overlap, broken: Need) -> Violation:
     first, second = program.instructions[pair.first], program.instructions[pair.second]
     registers, between = names(broken.registers), pair.age - 1
     action = "overwrites" if broken.registers & second.writes & ~second.reads else "uses"
+    who = "that LLVM would leave; the guide asks for none" if broken.severity == "note" else "that it needs"
     return Violation(
         "missing-wait-states",
         pair.first,
         f"{'writes' if first.writes & broken.registers else 'reads'} {registers}",
         pair.second,
-        f"{action} {registers} after {between} of the {broken.states} wait states that it needs",
+        f"{action} {registers} after {between} of the {broken.states} wait states {who}",
         broken.severity,
     )

@@ -33,20 +33,23 @@ _WAIT = re.compile(r"gsb\d\s*,\s*(0x[0-9a-fA-F]+|0|[1-9]\d*)$")
 
 # Opcodes by where their results stand. In all of them, predicates that follow a result are results too.
 _ONE_RESULT = """
-    ATOMS B2R BMSK BREV CS2R DADD DFMA DMMA DMUL F2F F2FP F2I F2IP FADD FADD32I FFMA FFMA32I FLO FMNMX FMUL FMUL32I
-    FRND FSEL FSET FSWZADD GETLMEMBASE HADD2 HADD2_32I HFMA2 HFMA2_32I HMMA HMNMX2 HMUL2 HMUL2_32I HSET2 BMMA
-    BMOV I2F I2FP I2I I2IP IABS IADD IADD3 IADD32I IDP IDP4A IMAD IMMA IMNMX IMUL IMUL32I ISCADD ISCADD32I LDC
-    LDL LDS LDSM LEA LEPC MOV MOV32I MOVM MUFU P2R POPC PRMT R2P REDUX RPCMOV S2R S2UR SEL SGXT SHF SHL SHR
+    ATOMS B2R BMSK BREV CS2R DADD DFMA DMMA DMUL F2F F2FP F2I F2IP FADD FADD32I FFMA FFMA32I FLO FMNMX FMUL
+    FMUL32I FRND FSEL FSET FSWZADD GETLMEMBASE HADD2 HADD2_32I HFMA2 HFMA2_32I HMMA HMNMX2 HMUL2 HMUL2_32I
+    HSET2 BMMA BMOV I2F I2FP I2I I2IP IABS IADD IADD3 IADD32I IDP IDP4A IMAD IMMA IMNMX IMUL IMUL32I ISCADD
+    ISCADD32I LDC LDL LDS LDSM LEA LEPC MOV MOV32I MOVM MUFU P2R POPC PRMT R2P REDUX RPCMOV S2R S2UR SEL SGXT
+    SHF SHL SHR
     VABSDIFF VABSDIFF4 VHMNMX VIADD VIADDMNMX VIMNMX VIMNMX3 VOTE VOTEU"""
 _RESULT_AFTER_PREDICATE = "ATOM ATOMG ELECT LD LDG LOP LOP3 LOP32I MATCH QSPC R2UR SHFL SUATOM SULD SYNCS"
 _PREDICATE_RESULTS = "DSETP FCHK FSETP HSETP2 ISETP PLOP3 PSETP"
+_GMMA = "BGMMA HGMMA IGMMA QGMMA"
 _NO_RESULT = """
     ACQBULK ARRIVES BAR BPT BRA BREAK BRX BRXU BSSY BSYNC CALL CCTL CCTLL CCTLT CGAERRBAR DEPBAR ENDCOLLECTIVE
-    ERRBAR EXIT FENCE JMP JMX JMXU KILL LDGDEPBAR LDGSTS MEMBAR NANOSLEEP NOP PMTRIG PREEXIT R2B RED REDAS REDG RET
+    ERRBAR EXIT FENCE JMP JMX JMXU KILL LDGDEPBAR LDGSTS MEMBAR NANOSLEEP NOP PMTRIG PREEXIT R2B RED REDAS
+    REDG RET
     SETCTAID SETLMEMBASE ST STAS STG STL STS STSM SURED SUST WARPGROUP WARPGROUPSET WARPSYNC YIELD"""
 _FAMILY = {
     opcode: family
-    for family in (_ONE_RESULT, _RESULT_AFTER_PREDICATE, _PREDICATE_RESULTS, _NO_RESULT)
+    for family in (_ONE_RESULT, _RESULT_AFTER_PREDICATE, _PREDICATE_RESULTS, _GMMA, _NO_RESULT)
     for opcode in family.split()
 }
 _MEMORY = ("LD", "ST", "ATOM", "RED")
@@ -90,33 +93,42 @@ def _width(base: str, modifiers: list[str]) -> int:
 @lru_cache(maxsize=1 << 15)
 def decode(text: str) -> NvidiaInstruction:
     """`text` is the instruction without its address and semicolon. The result is shared: do not change it."""
-    words = text.split(None, 2 if text[0] == "@" else 1)
-    guard = _guard(words.pop(0)) if text[0] == "@" and len(words) > 1 else None
-    opcode, operands = words[0], words[1] if len(words) > 1 else ""
+    opcode, _, operands = text.partition(" ")
+    guard = None
+    if opcode[0] == "@":
+        if opcode == "@!PT":  # padding that never runs
+            return NvidiaInstruction("NOP", text)
+        guard = _guard(opcode)
+        opcode, _, operands = operands.lstrip().partition(" ")
     form = _form(opcode)
-    instruction = NvidiaInstruction(opcode, text, guard=guard)
-    if form.base.endswith("GMMA"):
-        _read_gmma(instruction, operands)
-        return instruction
-    _read_registers(instruction, form, operands)
+    instruction = NvidiaInstruction(opcode, text, 0, 0, guard)
     if form.family is _NO_RESULT:
-        _read_control(instruction, form.base, operands)
-        if text.startswith("@!PT"):
-            instruction.falls, instruction.targets, instruction.keeps = True, (), None
-    if text.startswith("@!PT"):  # padding that never runs
-        instruction.reads = instruction.writes = 0
+        _read_registers(instruction, form, operands.split(","), 0)
+        _read_control(instruction, form.base, operands.strip())
+    elif form.family is _GMMA:
+        _read_gmma(instruction, operands)
+    elif form.family:
+        items = operands.split(",")
+        _read_registers(instruction, form, items, _count_results(form.family, items))
+    else:
+        instruction.reads = instruction.writes = _widened(_named(operands), 4)
+        instruction.unknown = f"unrace does not know which operands {form.base} writes"
     return instruction
 
 
+@cache
 def _guard(word: str) -> Guard | None:
     predicate = _PREDICATES.get(word.lstrip("@!"))
     return Guard(predicate, "!" not in word) if predicate else None
 
 
-def _named(operands: str) -> int:
+@lru_cache(maxsize=1 << 14)
+def _named(operand: str) -> int:
     registers = 0
-    for name in _NAME.findall(operands):
+    for name in _NAME.findall(operand):
         registers |= _BITS.get(name, 0)
+    for name in _WIDE_ADDRESS.findall(operand):
+        registers |= _widened(_BITS.get(name, 0), 2)
     return registers
 
 
@@ -127,32 +139,25 @@ def _widened(registers: int, width: int) -> int:
     return registers
 
 
-def _read_registers(instruction: NvidiaInstruction, form: _Form, operands: str) -> None:
-    if form.family is None:
-        instruction.reads = instruction.writes = _widened(_named(operands), 4)
-        instruction.unknown = f"unrace does not know which operands {form.base} writes"
-        return
-    results, sources = _split(form.family, operands)
-    instruction.writes = _widened(_named(results), form.result_width)
-    instruction.reads = _named(sources)
-    if "]" in sources:
-        instruction.reads |= _widened(_named(sources.rpartition("]")[2]), form.data_width)
-        for name in _WIDE_ADDRESS.findall(sources):
-            instruction.reads |= _widened(_BITS.get(name, 0), 2)
+def _count_results(family: str, items: list[str]) -> int:
+    count = 2 if family is _RESULT_AFTER_PREDICATE and items[0].strip() in _FLAGS and len(items) > 1 else 1
+    if "[" in items[count - 1]:
+        return count - 1
+    while count < 3 and count < len(items) - 1 and items[count].strip() in _FLAGS:
+        count += 1
+    return count
 
 
-def _split(family: str, operands: str) -> tuple[str, str]:
-    """The operands that are written, and those that are read."""
-    if family is _NO_RESULT:
-        return "", operands
-    items = [item.strip() for item in operands.split(",")]
-    count = 1 + (family is _RESULT_AFTER_PREDICATE and items[0] in _FLAGS)
-    if count <= len(items) and "[" in items[count - 1]:
-        count -= 1
-    else:
-        while count < min(3, len(items) - 1) and items[count] in _FLAGS:
-            count += 1
-    return ",".join(items[:count]), ",".join(items[count:])
+def _read_registers(instruction: NvidiaInstruction, form: _Form, items: list[str], results: int) -> None:
+    reads = writes = 0
+    for item in items[:results]:
+        writes |= _named(item)
+    for item in items[results:]:
+        reads |= (
+            _named(item) if form.data_width == 1 or "[" in item else _widened(_named(item), form.data_width)
+        )
+    instruction.reads = reads
+    instruction.writes = writes if form.result_width == 1 else _widened(writes, form.result_width)
 
 
 def _read_gmma(instruction: NvidiaInstruction, operands: str) -> None:
@@ -175,7 +180,8 @@ def _range(operand: str, size: int) -> int:
 
 
 def _read_control(instruction: NvidiaInstruction, base: str, operands: str) -> None:
-    # A second condition, as in `@P0 BRA P1, target` or `BRA.DIV UR4, target`, may keep a jump from being taken.
+    # A second condition, as in `@P0 BRA P1, target` or `BRA.DIV UR4, target`, may keep a jump from being
+    # taken.
     if base in _JUMPS:
         if table := _BRANCH_TABLE.search(operands):
             instruction.targets, instruction.falls = tuple(table[1].replace(",", " ").split()), False

@@ -33,7 +33,7 @@ def is_listing(text: str) -> bool:
 
 def _is_foreign(text: str) -> bool:
     try:
-        instruction = decode(text)
+        instruction = decode(text.replace("\t", " "))
     except ValueError:
         return False
     return bool(instruction.unknown) or not (instruction.reads or instruction.writes or instruction.commits)
@@ -44,25 +44,29 @@ def read_listing(
 ) -> Iterator[SassProgram]:
     """`arch` and `name` serve where the listing states none."""
     program = Program[NvidiaInstruction](name, arch, file, is_binary, REGISTER_COUNT)
-    chain: list[Location] = []
+    chain = ""
     location = None
     for number, line in enumerate(lines, 1):
         match = _INSTRUCTION.match(line)
-        if not match and (label := _LABEL.match(line)) and not _FUNCTION.match(line):
+        if not match and "//##" not in line and (label := _LABEL.match(line)) and not _FUNCTION.match(line):
             program.labels[label[1]] = len(program.instructions)
             match = _INSTRUCTION.match(line, label.end())
         if match:
             if chain:
-                location, chain = _users_line(tuple(chain)), []
+                location, chain = _users_line(chain), ""
             address = int(match[1], 16) if match[1] else None
             if address is not None:
                 program.labels[address] = len(program.instructions)
             try:
-                program.add(decode(match[2].rstrip()), address or 0 if is_binary else number, location)
+                program.add(
+                    decode(match[2].replace("\t", " ").rstrip()),
+                    address or 0 if is_binary else number,
+                    location,
+                )
             except ValueError as error:
                 raise InputError(f"line {number}: {error}") from None
         elif "//##" in line:
-            chain += (Location(path, int(row)) for path, row in _SOURCE.findall(line))
+            chain += line
         elif function := _FUNCTION.match(line):
             if program.instructions:
                 yield program
@@ -80,5 +84,7 @@ def read_listing(
 
 
 @lru_cache(maxsize=4096)
-def _users_line(chain: tuple[Location, ...]) -> Location:
-    return LineTable("").users_line(Frames(tuple(dict.fromkeys(chain)), None), False)
+def _users_line(comments: str) -> Location | None:
+    """nvdisasm gives an inlined instruction a comment for each frame, the innermost first."""
+    chain = tuple(dict.fromkeys(Location(path, int(row)) for path, row in _SOURCE.findall(comments)))
+    return LineTable("").users_line(Frames(chain, None), False) if chain else None
