@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.samples import ROOT, hostile_report, mixed_report, race
@@ -60,6 +62,11 @@ def test_source_built_on_another_machine_is_found_beside_the_ptx(tmp_path):
     (tmp_path / "moved.py").write_bytes(b"\xef\xbb\xbf" + b"\r\n" * 76 + b"the_line()\r\n")
     result = Result("k", findings=(race("C:\\build\\moved.py"),), source=str(tmp_path / "k.ptx"))
     assert f"{tmp_path}/moved.py:77  the_line()\n" in render(result)
+
+
+def test_a_clean_verdict_counts_its_warnings():
+    result = Result("k", "sm_90", (replace(race(), severity="warning"),))
+    assert render(result).endswith("clean: k (sm_90): 1 warning\n")
 
 
 def test_an_empty_report_is_not_clean():

@@ -150,6 +150,7 @@ def _kernel(name: str, results: list[Result], verbose: bool) -> Iterator[Text]:
     else:
         about = wording.launch_name(results[0])
     extent = wording.tally(results) if len(results) > 1 else wording.grid_coverage(results[0].coverage)
+    extent = "; ".join(filter(None, [extent, wording.warnings(results)]))
     yield _line(
         (verdict, STYLES[verdict]),
         ": ",

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 
 from unrace.findings import Access, Coverage, Report, Result
+from unrace.report.grouping import fault_key
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SHOWN_RANGES = 6
@@ -68,6 +69,17 @@ def tally(results: Iterable[Result]) -> str:
     return ", ".join(
         f"{verdicts[name]} {name}" for name in ("hazard", "incomplete", "clean") if verdicts[name]
     )
+
+
+def warnings(results: Iterable[Result]) -> str:
+    """So that `clean` is not read as "nothing to look at"."""
+    found = {
+        fault_key(result, each)
+        for result in results
+        for each in result.findings
+        if each.severity == "warning"
+    }
+    return count(len(found), "warning") if found else ""
 
 
 def outcome(report: Report) -> str:
