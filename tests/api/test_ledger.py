@@ -61,7 +61,7 @@ def test_a_failed_check_costs_only_its_own_result():
 def test_a_broken_executor_is_a_failure():
     (executor := ThreadPoolExecutor(1)).shutdown()
     report = report_of(captured, checker=Checker(Cache(None), executor))
-    assert "the check itself failed" in report.failures[0]
+    assert "cannot schedule new futures" in report.failures[0]
 
 
 def test_the_spool_holds_back_an_event_until_it_is_whole(tmp_path):

@@ -14,7 +14,7 @@ from tests.programs.tiles import double
 from unrace import Buffer, InputError, TensorMap, TensorSpec
 from unrace.capture.cache import Cache
 from unrace.capture.cards import card_for
-from unrace.capture.listening import Listener
+from unrace.capture.listening import Collector, Listener
 from unrace.capture.selection import Selection
 from unrace.capture.triton_compile import compile_call, launches
 from unrace.capture.triton_hooks import Interceptor
@@ -163,6 +163,22 @@ def test_an_autotuner_offers_all_that_it_would_time_and_keeps_no_timing(tmp_path
 def test_a_wrong_call_names_its_cause(grid, args, meta, arch, cause):
     with pytest.raises(InputError, match=re.escape(cause)):
         launches(double, grid, args, meta, arch)
+
+
+def test_kernels_compiled_ahead_are_seen_when_launched():
+    collector, signature = (
+        Collector(),
+        {"source": "*fp32", "target": "*fp32", "n": "i32", "BLOCK": "constexpr"},
+    )
+    interceptor = Interceptor(card_for("sm_90"), Pipeline(Cache(None)), collector, Selection())
+    with interceptor.installed(all_threads=False):
+        warmed = double.warmup(FLOATS, FLOATS, 5, grid=(1,))
+        compiled = triton.compile(triton.compiler.ASTSource(double, signature, {"BLOCK": 64}))
+        assert not collector.calls
+        warmed[2, 1, 1](FLOATS, FLOATS, 70, 64)
+        compiled[3, 1, 1](FLOATS, FLOATS, 130, 64)
+    made = [call.launch() for call in collector.calls]
+    assert [(launch.grid[0], named(launch)["n"]) for launch in made] == [(2, 70), (3, 130)]
 
 
 @triton.jit

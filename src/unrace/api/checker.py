@@ -10,9 +10,9 @@ from pathlib import Path
 
 import unrace
 from unrace.api.checking import GlobalMemory
+from unrace.api.crashes import own_failures
 from unrace.capture.cache import Cache, digest
 from unrace.capture.saved import launch_to_dict
-from unrace.errors import ToolError, UnraceError
 from unrace.findings import Result
 from unrace.launch import Launch
 from unrace.machine_code import judge, tools
@@ -128,9 +128,5 @@ class Checker:
 
 def outcome(future: Future[Result]) -> Result:
     """One launch that crashes the checker or its worker must not cost the others their results."""
-    try:
+    with own_failures():
         return future.result()
-    except UnraceError:
-        raise
-    except Exception as error:
-        raise ToolError(f"the check itself failed ({type(error).__name__}: {error})") from error

@@ -62,6 +62,7 @@ class Handle:
     n_regs = _REGISTERS_UNKNOWN
     n_spills = 0
     n_max_threads = 1024
+    function = packed_metadata = None
 
     def __init__(self, build: Build, card: Card, relaunch: Callable[[Any, Sequence[Any]], None]) -> None:
         self._build = build
@@ -83,6 +84,13 @@ class Handle:
 
     def _init_handles(self) -> None:
         require_resources(self._build.compiled.result(), self._card)
+
+    def launch_metadata(self, *_: Any) -> None:
+        """Only profilers read it."""
+
+    def run(self, *given: Any) -> None:
+        """Triton's launcher takes the grid, six handles and hooks, and then the arguments."""
+        self._relaunch(given[:3], given[9:])
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         return lambda *values, stream=None: self._relaunch(grid, values)

@@ -14,7 +14,7 @@ from typing import Any
 
 from triton import knobs
 from triton.compiler import make_backend
-from triton.compiler.compiler import ASTSource
+from triton.compiler.compiler import ASTSource, CompiledKernel
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.autotuner import Autotuner
@@ -29,7 +29,8 @@ from unrace.capture.selection import Selection
 from unrace.capture.tensors import Buffers, unobserved
 from unrace.capture.triton_calls import Call, Handle, label, plain_config
 from unrace.capture.triton_driver import AbsentDriver
-from unrace.capture.triton_pipeline import Build, Pipeline
+from unrace.capture.triton_pipeline import Build, Pipeline, build_of
+from unrace.capture.triton_writes import Writes
 from unrace.launch import Dim3
 
 _SCHEDULE = ("num_warps", "num_stages")
@@ -72,6 +73,7 @@ class Interceptor:
 
         with Patches() as patches:
             patches.set(JITFunction, "run", route(self._run, JITFunction.run))
+            patches.set(CompiledKernel, "_init_handles", route(self._load, CompiledKernel._init_handles))
             patches.set(Autotuner, "run", route(self._tune, Autotuner.run))
             patches.set(
                 DriverConfig, "active", property(route(lambda _: self._driver, DriverConfig.active.fget))
@@ -147,10 +149,23 @@ class Interceptor:
                 self._launch(kernel, specialised, bound, grid, self._tuning.config)
                 if self._tuning.config is None and self._selection.wants(kernel.__name__):
                     self._launch_variations(kernel, specialised.config, bound, grid, kwargs)
+        return self._handle(kernel, specialised)
 
+    def _load(self, compiled: CompiledKernel) -> None:
+        """What `triton.compile` returned is about to be launched."""
+        if compiled._run is None:
+            config = {name: getattr(compiled.metadata, name) for name in _SCHEDULE}
+            handle = self._handle(
+                compiled.src.fn, _Specialised(build_of(compiled), compiled.src.signature, config)
+            )
+            compiled._run, compiled.n_regs, compiled.n_spills = handle.run, handle.n_regs, handle.n_spills
+
+    def _handle(self, kernel: JITFunction, specialised: _Specialised) -> Handle:
         def relaunch(grid: Any, values: Sequence[Any]) -> None:
             with self._writing_at_the_end():
-                self._launch(kernel, specialised, dict(zip(bound, values, strict=True)), grid, None)
+                self._launch(
+                    kernel, specialised, dict(zip(specialised.signature, values, strict=True)), grid, None
+                )
 
         return Handle(specialised.build, self.card, relaunch)
 
@@ -219,7 +234,8 @@ class Interceptor:
             self._listener.called(
                 Call(kernel.__name__, source, self.card, build, programs, arguments, config, is_candidate)
             )
-        tensors, writes = triton_arguments.tensors(specialised.signature, values), specialised.build.writes
+        tensors = triton_arguments.tensors(specialised.signature, values)
+        writes = specialised.build.writes or Writes(tuple(range(len(tensors))), indirect=True)
         assert self._tuning.written is not None
         self._tuning.written.append(
             lambda: self._listener.wrote(

@@ -40,7 +40,7 @@ class Build:
     """One specialisation of a kernel. Its passes start when `compiled` is first asked for."""
 
     key: str
-    writes: Writes
+    writes: Writes | None
     start: Callable[[], Future[Compiled]] | None
     _compiled: Future[Compiled] | None = None
 
@@ -110,6 +110,13 @@ class Pipeline:
         future = self._threads.submit(work)
         future.add_done_callback(lambda _: self._room.release())
         return future
+
+
+def build_of(kernel: Any) -> Build:
+    """For a `CompiledKernel` that the program made itself. There is no IR in which to trace its writes."""
+    metadata = json.loads(json.dumps(kernel.metadata._asdict(), default=vars))
+    compiled = Compiled(next(kernel.asm[stage] for stage in _LAST_STAGES if stage in kernel.asm), metadata)
+    return Build(kernel.hash, None, lambda: _now(lambda: compiled))
 
 
 def _front_end(source: Any, backend: Any, options: Any) -> tuple[Any, Any]:

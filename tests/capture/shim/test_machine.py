@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from unrace.capture.cards import card_for
 from unrace.capture.shim.machine import Machine
@@ -193,6 +194,13 @@ def test_backward_runs_on_the_device(machine):
     leaf = torch.ones(4, device="cuda", requires_grad=True)
     Opaque.apply(leaf)[1:].sum().backward()
     assert seen == ["cuda"] and leaf.grad.is_cuda and leaf.grad.tolist() == [5] * 4
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_activations_are_recomputed(machine, use_reentrant):
+    leaf = torch.ones(2, device="cuda", requires_grad=True)
+    checkpoint(lambda tensor: tensor * tensor, leaf, use_reentrant=use_reentrant).sum().backward()
+    assert leaf.grad.tolist() == [2, 2]
 
 
 def test_training_step(machine):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils import checkpoint
 
 from unrace.capture.cards import Card
 from unrace.capture.patching import Patches
@@ -15,6 +16,8 @@ from unrace.capture.shim import stand_ins, storages
 from unrace.capture.shim.devices import DeviceMode
 from unrace.capture.shim.values import Placement, ValueMode
 from unrace.capture.tensors import unwrap
+
+_DETERMINISM_CHECKS = {"default": lambda tensor: (tensor.shape, tensor.dtype), "none": lambda _: None}
 
 
 class Machine:
@@ -38,6 +41,8 @@ class Machine:
             stand_ins.install(patches, self._card)
             patches.set(torch, "compile", self._compile)
             self._adapt_checkpoints(patches)
+            # Recomputation compares devices, once from inside a torch call, where all is on the CPU.
+            patches.set(checkpoint, "_allowed_determinism_checks_to_fns", _DETERMINISM_CHECKS)
             backward, start = torch.autograd._engine_run_backward, threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
             # Torch leaves a function mode while it handles `backward`, and modes belong to a thread.
             patches.set(torch.autograd, "_engine_run_backward", self._as_program()(backward))
