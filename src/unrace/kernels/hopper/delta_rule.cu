@@ -36,6 +36,7 @@ struct Problem {
 
 // What this CTA works on.
 struct Work {
+    u32 base = shared_base();
     int state_index, head, first_column, first_token, first_chunk, length, chunks;
 
     DEVICE explicit Work(const Problem& p) {
@@ -66,11 +67,11 @@ struct Stage {
     static constexpr int BARRIERS = DECAYS + STAGES * DECAY_BYTES;
     u32 w, k, u, decays, full, empty, parity;
 
-    DEVICE explicit Stage(u32 chunk) {
+    DEVICE Stage(u32 base, u32 chunk) {
         const u32 index = chunk % STAGES;
-        w = shared_base() + index * STAGE_BYTES, k = w + KEY_SLABS * SLAB_BYTES, u = k + KEY_SLABS * SLAB_BYTES;
-        decays = shared_base() + DECAYS + index * DECAY_BYTES;
-        full = shared_base() + BARRIERS + index * 16, empty = full + 8;
+        w = base + index * STAGE_BYTES, k = w + KEY_SLABS * SLAB_BYTES, u = k + KEY_SLABS * SLAB_BYTES;
+        decays = base + DECAYS + index * DECAY_BYTES;
+        full = base + BARRIERS + index * 16, empty = full + 8;
         parity = chunk / STAGES % 2;
     }
 };
@@ -78,8 +79,8 @@ struct Stage {
 struct Outbox {
     u32 h, v_new;
 
-    DEVICE Outbox(int warpgroup, int chunk)
-        : h(shared_base() + Stage::OUTBOXES + (2 * warpgroup + (chunk & 1)) * OUTBOX_BYTES), v_new(h + KEY_SLABS * SLAB_BYTES) {}
+    DEVICE Outbox(u32 base, int warpgroup, int chunk)
+        : h(base + Stage::OUTBOXES + (2 * warpgroup + (chunk & 1)) * OUTBOX_BYTES), v_new(h + KEY_SLABS * SLAB_BYTES) {}
 };
 
 using State = float[KEY_DIM / 2];
@@ -87,7 +88,7 @@ using State = float[KEY_DIM / 2];
 DEVICE void load_chunks(const Maps& maps, const Problem& p, const Work& work, int first) {
     const int lane = lane_index(), key_head = work.head / p.heads_per_key;
     for (int chunk = first; chunk < work.chunks; chunk += STAGES) {
-        const Stage stage(chunk);
+        const Stage stage(work.base, chunk);
         const int token = work.token_of(chunk), last = work.tokens_in(chunk) - 1;
         const auto gate = [&](int i) { return p.g ? p.g[i64(token + min(i, last)) * p.heads + work.head] : 0.0f; };
         const float early = gate(lane), late = gate(lane + 32), final = gate(last);
@@ -181,7 +182,7 @@ DEVICE void compute_update(Fragment (&update)[CHUNK / 16], State& state, const S
 // The previous chunk's stores are awaited before the barrier, which frees the other outbox for the next chunk.
 DEVICE void send_outbox(const Maps& maps, const Problem& p, const Work& work, int chunk, int warp) {
     const int warpgroup = warp / 4, column = work.first_column + 64 * warpgroup, token = work.token_of(chunk);
-    const Outbox outbox(warpgroup, chunk);
+    const Outbox outbox(work.base, warpgroup, chunk);
     const bool is_sender = threadIdx.x % 128 == 0;
     fence_async_proxy();
     if (is_sender) tma_wait_for_sources<0>();
@@ -200,7 +201,7 @@ DEVICE void store_ragged_values(const Problem& p, const Work& work, int warpgrou
     for (int i = threadIdx.x % 128; i < work.tokens_in(chunk) * 8; i += 128) {
         const i64 row = i64(work.token_of(chunk) + i / 8) * p.heads + work.head;
         *reinterpret_cast<uint4*>(p.v_new + row * p.value_dim + column + i % 8 * 8) =
-            load_shared_chunk(Outbox(warpgroup, chunk).v_new + swizzled(i / 8, i % 8));
+            load_shared_chunk(Outbox(work.base, warpgroup, chunk).v_new + swizzled(i / 8, i % 8));
     }
 }
 
@@ -209,11 +210,11 @@ DEVICE void run_recurrence(const Maps& maps, const Problem& p, const Work& work,
     if (p.initial_state) visit_state(state, p.initial_state, p, work, warp, [](float& held, float stored) { held = stored; });
 #pragma unroll 1
     for (int chunk = 0; chunk < work.chunks; ++chunk) {
-        const Stage stage(chunk);
+        const Stage stage(work.base, chunk);
         mbarrier_wait<true>(stage.full, stage.parity);
         if (work.tokens_in(chunk) < CHUNK) clear_spare_tokens(stage, work.tokens_in(chunk));
         Fragment update[CHUNK / 16];
-        compute_update(update, state, stage, Outbox(warp / 4, chunk), warp);
+        compute_update(update, state, stage, Outbox(work.base, warp / 4, chunk), warp);
         const Descriptor k(stage.k, SLAB_BYTES, 1024, true);
         pin(update);
         wgmma_fence();
@@ -232,14 +233,14 @@ DEVICE void run_recurrence(const Maps& maps, const Problem& p, const Work& work,
 
 extern "C" __global__ void __launch_bounds__(32 * (MATH_WARPS + STAGES), 1)
     delta_rule(const __grid_constant__ Maps maps, const __grid_constant__ Problem p) {
+    const Work work(p);
     if (threadIdx.x < STAGES) {
-        const Stage stage(threadIdx.x);
+        const Stage stage(work.base, threadIdx.x);
         mbarrier_init(stage.full, 1 + 32);
         mbarrier_init(stage.empty, MATH_WARPS);
         fence_mbarrier_init();
     }
     __syncthreads();
-    const Work work(p);
     const int warp = warp_index();
     if (warp >= MATH_WARPS)
         load_chunks(maps, p, work, warp - MATH_WARPS);

@@ -11,7 +11,7 @@ from unrace.gpu.driver import Shape
 from unrace.kernels.arguments import ceil_div
 from unrace.kernels.hopper.build import Variant
 from unrace.kernels.hopper.launching import BARRIER_BYTES, MAX_SHARED_BYTES, launch
-from unrace.kernels.hopper.parameters import Field, Int64, Parameter, Tiles, aligned, empty_aligned
+from unrace.kernels.hopper.parameters import Field, Int64, Parameter, Tiles, aligned, divisor, empty_aligned
 
 BLOCK_M = 128
 ROW_BYTES = 128  # of K, in a stage
@@ -148,16 +148,26 @@ def _launch(a, b, scales, d, output, sm_count) -> None:
         "IS_FP16": d.dtype == torch.float16,
         "BAND_ROWS": 16 // tiling.cluster_m,
         "PREFETCH_C": 1,
+        "SEND0": 1,
+        "SEND1": 3,
         "BOUNDED_WAITS": 1,
     }
     maps = [(a.tiles(group, 64), b.tiles(group, b_slab_rows)) for group in range(groups)]
     unused = Tiles(d, (4, 1, 1), (4, 4), (4, 1, 1), 0)
     starts = _k_block_starts(a)
+    rows, columns = ceil_div(m, BLOCK_M * tiling.cluster_m), ceil_div(n, tiling.block_n * tiling.cluster_n)
+    band = TUNE.get("BAND_ROWS", 16 // tiling.cluster_m)
     parameters: dict[str, Parameter] = {
         "operands": [each or unused for pair in maps for each in pair] + [unused] * 2 * (capacity - groups),
         "output": output(tiling),
-        "k_blocks": starts + starts[-1:] * (capacity - groups),
-        "groups": groups,
+        "schedule": [
+            *map(divisor, (rows * columns, band * columns, rows % band or band)),
+            rows,
+            columns,
+            groups * rows * columns,
+            *starts,
+            *starts[-1:] * (capacity - groups),
+        ],
         "m": m,
         "n": n,
     }
@@ -167,9 +177,8 @@ def _launch(a, b, scales, d, output, sm_count) -> None:
             "CHUNK_N": 128,
             "SCRATCH": 1,
             "A_IN_REGISTERS": 0,
-            "TURN": 0,
-            "EARLY": 8,
-            "PASS": 0,
+            "AHEAD": 1,
+            "EARLY": 2,
             "MATH_REGISTERS": 232,
             "PRODUCER_FENCE": 1,
         }

@@ -7,20 +7,23 @@ using Accumulator = float[BLOCK_N / 2];
 
 #if OUTPUT_IS_FP32
 
-// d = c + tile, by plain loads and stores: no atomics, and c may be d, another tensor, or null.
 struct Output {
-    static constexpr int STAGING_BYTES = 0;
-    static constexpr int PREFETCH_ROWS = 8;
-
     TensorMap c_rows;
     const float* c;
     float* d;
 
     // Brings c into L2 during a tile's last K blocks.
-    DEVICE void prefetch(const Tile& tile, int k_block) const {
-        const int row = (tile.k_blocks - 1 - k_block) * PREFETCH_ROWS;
-        if (PREFETCH_C && c != nullptr && row < BLOCK_M) tma_prefetch(c_rows, tile.column, tile.row + row, tile.group);
+    DEVICE void prefetch(const Tile& tile, Corner corner, int k_block) const {
+        const int left = tile.k_blocks - 1 - k_block, row = left / max(PREFETCH_C, 1) * 8;
+        if (PREFETCH_C && c != nullptr && row < BLOCK_M && left % max(PREFETCH_C, 1) == 0) tma_prefetch(c_rows, corner.column, corner.row + row, tile.group);
     }
+};
+
+// d = c + tile, by plain loads and stores: no atomics, and c may be d, another tensor, or null.
+class Writer {
+    const Output& output;
+    const TileWalk& walk;
+    int m, n, warp;
 
     // Neighbouring lanes trade pairs, so that each holds four adjacent columns of the 16 that begin at `values`.
     static DEVICE float4 gather_four(const float* values) {
@@ -30,13 +33,23 @@ struct Output {
         return is_odd ? float4{x, y, values[4], values[5]} : float4{values[0], values[1], x, y};
     }
 
-    DEVICE void write(const Accumulator& sums, const Tile& tile, int m, int n, int warp, u32) const {
+public:
+    static constexpr int STAGING_BYTES = 0, PARTS = 0;
+
+    DEVICE Writer(const Output& output, const TileWalk& walk, int m, int n, int warp, u32) : output(output), walk(walk), m(m), n(n), warp(warp) {}
+
+    DEVICE void take(const Accumulator& sums, const Tile& tile) {
         constexpr int PIECES = BLOCK_N / 16;
-        if (tile.k_blocks == 0 && c == d) return;
-        const int lane = lane_index(), column = tile.column + lane % 2 * 8 + lane % 4 / 2 * 4;
+        const float* c = output.c;
+        if (tile.k_blocks == 0 && c == output.d) return;
+#if DIAG & 1
+        if (m > 0) return;
+#endif
+        const Corner corner = walk.corner_of(tile);
+        const int lane = lane_index(), column = corner.column + lane % 2 * 8 + lane % 4 / 2 * 4;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const int row = tile.row + 16 * warp + 8 * half + lane / 4;
+            const int row = corner.row + 16 * warp + 8 * half + lane / 4;
             const int room = row < m ? n - column : 0;
             const i64 offset = (i64(tile.group) * m + row) * n + column;
             float4 addends[PIECES];
@@ -49,51 +62,75 @@ struct Output {
             for (int i = 0; i < PIECES; ++i) {
                 const float4 sum = gather_four(sums + 8 * i + 2 * half), addend = addends[i];
                 const float4 total = {sum.x + addend.x, sum.y + addend.y, sum.z + addend.z, sum.w + addend.w};
-                if (16 * i < room) __stcs(reinterpret_cast<float4*>(d + offset + 16 * i), total);
+                if (16 * i < room) __stcs(reinterpret_cast<float4*>(output.d + offset + 16 * i), total);
             }
         }
     }
 
-    DEVICE void finish() const {}
+    DEVICE void send(int) {}
+    DEVICE void finish() {}
 };
 
 #else
 
-// d = tile, rounded to 16 bits. Each warp sends slabs of 64 columns through two buffers of its own, so no warp
-// waits for another.
 struct Output {
-    static constexpr int SLAB_BYTES = 16 * ROW_BYTES;
-    static constexpr int BUFFERS = BLOCK_N > 64 ? 2 : 1;
-    static constexpr int STAGING_BYTES = MATH_WARPS * BUFFERS * SLAB_BYTES;
-
     TensorMap d;
 
-    DEVICE void prefetch(const Tile&, int) const {}
+    DEVICE void prefetch(const Tile&, Corner, int) const {}
+};
 
-    DEVICE void write(const Accumulator& sums, const Tile& tile, int, int, int warp, u32 staging) const {
+// d = tile, rounded to 16 bits. The rounded tile waits in registers, and is sent 128 columns at a time while the
+// tensor core works on the next one. Each warp has a buffer of its own, so no warp waits for another.
+class Writer {
+    static constexpr int SLAB_BYTES = 16 * ROW_BYTES;  // 64 columns
+
+    const Output& output;
+    const TileWalk& walk;
+    int warp;
+    u32 buffer;
+    Fragment rounded[BLOCK_N / 16] = {};
+    Tile tile = {.index = -1};
+
+public:
+    static constexpr int STAGING_BYTES = MATH_WARPS * 2 * SLAB_BYTES, PARTS = BLOCK_N / 128;
+
+    DEVICE Writer(const Output& output, const TileWalk& walk, int, int, int warp, u32 staging)
+        : output(output), walk(walk), warp(warp), buffer(staging + warp * 2 * SLAB_BYTES) {}
+
+    // Every part of the previous tile must have been sent.
+    DEVICE void take(const Accumulator& sums, const Tile& finished) {
+        tile = finished;
+#pragma unroll
+        for (int i = 0; i < BLOCK_N / 16; ++i) pack_fragment(rounded[i], sums + 8 * i);
+        pin(rounded);
+    }
+
+    DEVICE void send(int part) {
+        if (tile.index < 0) return;
+#if DIAG & 1
+        if (tile.index < 1000000) return;
+#endif
         const int lane = lane_index();
+        const Corner corner = walk.corner_of(tile);
+        if (lane == 0) tma_wait_for_sources<0>();
+        __syncwarp();
 #pragma unroll
-        for (int slab = 0; slab < BLOCK_N / 64; ++slab) {
-            const u32 buffer = staging + (warp * BUFFERS + slab % BUFFERS) * SLAB_BYTES;
-            if (lane == 0) tma_wait_for_sources<BUFFERS - 1>();
-            __syncwarp();
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                Fragment fragment;
-                pack_fragment(fragment, sums + 32 * slab + 8 * i);
-                store_fragment(buffer + swizzled(lane % 16, 2 * i + lane / 16), fragment);
-            }
-            fence_async_proxy();
-            __syncwarp();
-            if (lane == 0) {
-                tma_store(d, tile.column + 64 * slab, tile.row + 16 * warp, 0, buffer);
-                tma_commit_stores();
-            }
+        for (int i = 0; i < 8; ++i)
+            store_fragment(buffer + i / 4 * SLAB_BYTES + swizzled(lane % 16, i % 4 * 2 + lane / 16), rounded[8 * part + i]);
+        fence_async_proxy();
+        __syncwarp();
+        if (lane == 0) {
+            for (int slab = 0; slab < 2; ++slab)
+                tma_store(output.d, corner.column + 128 * part + 64 * slab, corner.row + 16 * warp, 0, buffer + slab * SLAB_BYTES);
+            tma_commit_stores();
         }
+        __syncwarp();
     }
 
     // Shared memory must outlive the stores that read it.
-    DEVICE void finish() const {
+    DEVICE void finish() {
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) send(part);
         if (lane_index() == 0) tma_wait_for_sources<0>();
     }
 };

@@ -27,57 +27,62 @@ struct Operands {
     } of_group[MAX_GROUPS];
 };
 
-// Group g covers the K blocks from first[g] up to first[g + 1].
-struct KBlocks {
-    int first[MAX_GROUPS + 1];
+// Counted in clusters' worth of tiles. Group g covers the K blocks from first_k_block[g] up to the next group's.
+struct Schedule {
+    Divisor by_group, by_band, by_last_height;
+    int rows, columns, total;
+    int first_k_block[MAX_GROUPS + 1];
 };
 
+struct Corner {
+    int row, column;
+};
+
+// `index` counts clusters' worth of tiles within the group.
 struct Tile {
-    int group, row, column, first_k_block, k_blocks;
+    int group, index, first_k_block, k_blocks;
 };
 
 // Deals out whole clusters' worth of tiles, so the CTAs of a cluster are always in the same group and run the same
 // number of steps. Where a group's tile count is odd, the spare CTA gets a tile that lies outside the matrix.
 class TileWalk {
-    const KBlocks& k_blocks;
-    int rows, columns, total, next;
+    const Schedule& schedule;
+    int next = blockIdx.x / CLUSTER_SIZE;
 
 public:
-    DEVICE TileWalk(const KBlocks& k_blocks, int groups, int m, int n)
-        : k_blocks(k_blocks),
-          rows(ceil_div(m, BLOCK_M * CLUSTER_M)),
-          columns(ceil_div(n, BLOCK_N * CLUSTER_N)),
-          total(groups * rows * columns),
-          next(blockIdx.x / CLUSTER_SIZE) {}
+    DEVICE explicit TileWalk(const Schedule& schedule) : schedule(schedule) {}
 
-    // Goes back and forth along bands of rows, so that the tiles in flight share their operands in L2.
     DEVICE bool advance(Tile& tile) {
-        if (next >= total) return false;
-        const u32 group = MAX_GROUPS == 1 ? 0 : u32(next) / (rows * columns);
-        const u32 in_group = next - group * rows * columns;
-        const u32 band = in_group / (BAND_ROWS * columns), in_band = in_group % (BAND_ROWS * columns);
-        const u32 height = min(BAND_ROWS, rows - int(band) * BAND_ROWS);
-        const u32 row = band * BAND_ROWS + in_band % height;
-        const u32 column = band % 2 ? columns - 1 - in_band / height : in_band / height;
-        const u32 rank = blockIdx.x % CLUSTER_SIZE;
-        tile.group = group;
-        tile.row = (row * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M;
-        tile.column = (column * CLUSTER_N + rank / CLUSTER_M) * BLOCK_N;
-        tile.first_k_block = k_blocks.first[group];
-        tile.k_blocks = k_blocks.first[group + 1] - tile.first_k_block;
+        if (next >= schedule.total) return false;
+        tile.group = MAX_GROUPS == 1 ? 0 : schedule.by_group.divide(next);
+        tile.index = next - tile.group * schedule.rows * schedule.columns;
+        tile.first_k_block = schedule.first_k_block[tile.group];
+        tile.k_blocks = schedule.first_k_block[tile.group + 1] - tile.first_k_block;
         next += gridDim.x / CLUSTER_SIZE;
         return true;
+    }
+
+    // Goes back and forth along bands of rows, so that the tiles in flight share their operands in L2.
+    DEVICE Corner corner_of(const Tile& tile) const {
+        const u32 band = schedule.by_band.divide(tile.index), in_band = tile.index - band * BAND_ROWS * schedule.columns;
+        const int height = min(BAND_ROWS, schedule.rows - int(band) * BAND_ROWS);
+        const int across = height == BAND_ROWS ? in_band / BAND_ROWS : schedule.by_last_height.divide(in_band);
+        const int row = band * BAND_ROWS + in_band - across * height;
+        const int column = band % 2 ? schedule.columns - 1 - across : across;
+        const int rank = blockIdx.x % CLUSTER_SIZE;
+        return {(row * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M, (column * CLUSTER_N + rank / CLUSTER_M) * BLOCK_N};
     }
 };
 
 // One thread's position in the ring. EXTRA_BYTES of shared memory lie between the stages and the barriers.
 template <int EXTRA_BYTES>
 struct StageRing {
+    u32 base;
     int stage = 0;
     u32 parity = 0;
 
-    static DEVICE u32 extra() { return shared_base() + STAGES * STAGE_BYTES; }
-    DEVICE u32 a() const { return shared_base() + stage * STAGE_BYTES; }
+    DEVICE u32 extra() const { return base + STAGES * STAGE_BYTES; }
+    DEVICE u32 a() const { return base + stage * STAGE_BYTES; }
     DEVICE u32 b() const { return a() + A_BYTES; }
     DEVICE u32 full() const { return extra() + EXTRA_BYTES + stage * 8; }
     DEVICE u32 empty() const { return full() + STAGES * 8; }
@@ -101,15 +106,17 @@ struct StageRing {
     }
 
     // Called by the whole CTA, before anything else.
-    static DEVICE void set_up(int arrivals_to_fill) {
+    static DEVICE StageRing set_up(int arrivals_to_fill) {
+        const u32 base = shared_base();
         if (threadIdx.x < STAGES) {
-            const StageRing ring{int(threadIdx.x)};
+            const StageRing ring{base, int(threadIdx.x)};
             mbarrier_init(ring.full(), arrivals_to_fill);
             mbarrier_init(ring.empty(), MATH_WARPS * (CLUSTER_M + CLUSTER_N - 1));
             fence_mbarrier_init();
         }
         __syncthreads();
         if constexpr (CLUSTER_SIZE > 1) cluster_arrive_relaxed(), cluster_wait();
+        return {base};
     }
 
     // The CTA must outlive the arrivals that its peers still owe it.
@@ -139,13 +146,13 @@ DEVICE void load_tile(u32 target, const TensorMap& map, int row, int k_block, u3
 }
 
 template <int ELEMENT_BYTES, class Ring>
-DEVICE void fill_stage(const Ring& ring, const Operands& operands, const Tile& tile, int k_block) {
+DEVICE void fill_stage(const Ring& ring, const Operands& operands, int group, Corner corner, int k_block) {
     const int rank = blockIdx.x % CLUSTER_SIZE, rank_m = rank % CLUSTER_M, rank_n = rank / CLUSTER_M;
     const int same_rows = (1 | 1 << CLUSTER_M) << rank_m, same_columns = 3 << rank_n * CLUSTER_M;
-    const auto& maps = operands.of_group[tile.group];
+    const auto& maps = operands.of_group[group];
     mbarrier_arrive_expecting(ring.full(), STAGE_BYTES);
-    load_tile<A_LAYOUT, BLOCK_M, A_SLAB_ROWS, CLUSTER_N, ELEMENT_BYTES>(ring.a(), maps.a, tile.row, k_block, ring.full(), rank_n, same_rows);
-    load_tile<B_LAYOUT, BLOCK_N, B_SLAB_ROWS, CLUSTER_M, ELEMENT_BYTES>(ring.b(), maps.b, tile.column, k_block, ring.full(), rank_m, same_columns);
+    load_tile<A_LAYOUT, BLOCK_M, A_SLAB_ROWS, CLUSTER_N, ELEMENT_BYTES>(ring.a(), maps.a, corner.row, k_block, ring.full(), rank_n, same_rows);
+    load_tile<B_LAYOUT, BLOCK_N, B_SLAB_ROWS, CLUSTER_M, ELEMENT_BYTES>(ring.b(), maps.b, corner.column, k_block, ring.full(), rank_m, same_columns);
 }
 
 // A stage's operand as wgmma reads it: four steps of 32 bytes of K.

@@ -17,6 +17,11 @@ class Int64(NamedTuple):
     value: int
 
 
+def divisor(value: int) -> Int64:
+    """The `Divisor` of ptx.cuh."""
+    return Int64(-(-(2**62) // value))
+
+
 class Tiles(NamedTuple):
     """A tensor map over memory that begins where `tensor` does. All counts are elements, innermost first."""
 

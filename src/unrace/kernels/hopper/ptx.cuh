@@ -14,6 +14,13 @@ struct alignas(64) TensorMap {
 
 DEVICE constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
+// Divides numbers under 2^31 in a few cycles, not a hundred. The host passes 2^62 / divisor, rounded up.
+struct Divisor {
+    u64 reciprocal;
+
+    DEVICE int divide(u32 value) const { return __umul64hi(u64(value) * 4, reciprocal); }
+};
+
 // ---- Threads and clusters
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
@@ -25,12 +32,6 @@ DEVICE bool elect_one() {
     u32 elected;
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
     return elected;
-}
-
-DEVICE int cluster_rank() {
-    int rank;
-    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-    return rank;
 }
 
 DEVICE u32 address_in_cta(u32 address, int rank) {
@@ -83,18 +84,18 @@ DEVICE void mbarrier_arrive_expecting(u32 barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-#define BOUNDED_WAIT(GIVE_UP)                                                                                     \
-    asm volatile("{ .reg .pred p; .reg .u32 start, spent;\n"                                                      \
-                 "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE; mov.u32 start, %%clock;\n"   \
-                 "AGAIN: mov.u32 spent, %%clock; sub.u32 spent, spent, start; setp.gt.u32 p, spent, 0x40000000;\n" \
-                 "@p " GIVE_UP "; mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; DONE: }"   \
+#define BOUNDED_WAIT(LIMIT, GIVE_UP)                                                                     \
+    asm volatile("{ .reg .pred p, late; .reg .u32 start, spent;\n"                                        \
+                 "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE; mov.u32 start, %%clock;\n" \
+                 "AGAIN: mov.u32 spent, %%clock; sub.u32 spent, spent, start; setp.gt.u32 late, spent, " LIMIT ";\n" \
+                 "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;" GIVE_UP "; @!p bra AGAIN; DONE: }"   \
                  ::"r"(barrier), "r"(parity) : "memory")
 
 template <bool IS_LOADER = false>
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
 #if BOUNDED_WAITS
-    // Math warps exit, since a trap costs them registers. The loader waits for them, and traps.
-    if (IS_LOADER) BOUNDED_WAIT("trap"); else BOUNDED_WAIT("exit");
+    // Math warps only give up, since a trap costs them registers. The loader waits for them, and traps first.
+    if (IS_LOADER) BOUNDED_WAIT("0x40000000", "@late trap"); else BOUNDED_WAIT("0x80000000", "or.pred p, p, late");
 #else
     asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
                      barrier),
@@ -120,6 +121,17 @@ DEVICE void tma_load(u32 target, const TensorMap& map, int x, int y, int z, u32 
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
         ::"r"(target), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
         : "memory");
+#endif
+}
+
+DEVICE void tma_load_a(u32 target, const TensorMap& map, int x, int y, int z, u32 barrier) {
+#if A_HINT
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+        ::"r"(target), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(0x12F0000000000000ull)
+        : "memory");
+#else
+    tma_load(target, map, x, y, z, barrier);
 #endif
 }
 
@@ -167,9 +179,10 @@ DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
 
 // ---- Shared memory
 
+// Call it once, from a whole warp: without the shuffle ptxas would read a slow special register at each use.
 DEVICE u32 shared_base() {
     extern __shared__ __align__(1024) unsigned char dynamic_shared[];
-    return static_cast<u32>(__cvta_generic_to_shared(dynamic_shared));
+    return __shfl_sync(~0u, static_cast<u32>(__cvta_generic_to_shared(dynamic_shared)), 0);
 }
 
 // Where a 16-byte chunk lies in a tile of 128-byte rows under the 128-byte swizzle.
