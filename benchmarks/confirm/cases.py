@@ -81,7 +81,8 @@ def show(launch: Launch) -> None:
         wrong = sum(each not in hashes for each in replay.run(Trial(rewrite(racy, plan)), 200))
         verbs = " + ".join(each.verb for each in plan) or "no plan"
         print(
-            f"{verbs}: racy wrong in {wrong} of 200; repaired gives {len(hashes)} hash in {HASHED_RUNS}, error {error:.1e}"
+            f"{verbs}: racy wrong in {wrong} of 200; "
+            f"repaired gives {len(hashes)} hash in {HASHED_RUNS}, error {error:.1e}"
         )
     steered = replay.run(Trial(launch.ptx, ptxas_options=("--sanitize=threadsteer",)), 200)
     print(f"threadsteer: wrong in {sum(each not in hashes for each in steered)} of 200", flush=True)
@@ -113,7 +114,8 @@ def time_repair(racy: Launch, compilers: Launch, large: Launch) -> None:
         before, after, theirs = microseconds(Replay(launch), [racy.ptx, repaired, compilers.ptx])
         scalars = [each for each in launch.args.values() if isinstance(each, int)]
         print(
-            f"{racy.ptx_name} {scalars}: racy {before:.1f} us, repaired {after:.1f} ({after / before - 1:+.1%}), "
+            f"{racy.ptx_name} {scalars}: racy {before:.1f} us, "
+            f"repaired {after:.1f} ({after / before - 1:+.1%}), "
             f"compiler's {theirs:.1f} ({after / theirs - 1:+.1%})",
             flush=True,
         )

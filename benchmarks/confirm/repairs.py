@@ -46,8 +46,9 @@ def main(group: str = "cases", *names: str) -> None:
             listing = Listing(fix.ptx, launch.kernel)
             assemble(fix.ptx, listing.kernel.name, listing.module.target)
         if fix.ptx != launch.ptx:
+            changes = "; ".join(each.description for each in fix.changes)
             print(
-                f"{name}, {seconds:.1f} s: {fix.reason or '; '.join(each.description for each in fix.changes)}",
+                f"{name}, {seconds:.1f} s: {fix.reason or changes}",
                 flush=True,
             )
     print(

@@ -109,7 +109,7 @@ class _GroupQueue(_Queue):
     def __init__(
         self, listing: Listing, index: int, name: str, nanoseconds: int, kind: roles.GroupKind
     ) -> None:
-        counts = [_pending(listing[each]) for each in listing.where(kind.is_wait)]
+        counts = [roles.pending_groups(listing[each]) for each in listing.where(kind.is_wait)]
         burst = _burst(listing, index) if kind is roles.WGMMA else [index]
         super().__init__(listing, burst, name, nanoseconds, min(max(counts, default=0) + 1, _MAX_DEPTH))
         self.kind = kind
@@ -127,7 +127,9 @@ class _GroupQueue(_Queue):
                 ages = (f"{self.name}_{slot}_age" for slot in range(self.depth))
                 made.append(edits.before(instruction, *(f"{guard}add.u32 {age}, {age}, 1;" for age in ages)))
             elif self.kind.is_wait(instruction):
-                made.append(edits.before(instruction, *self.covered(guard, _pending(instruction))))
+                made.append(
+                    edits.before(instruction, *self.covered(guard, roles.pending_groups(instruction)))
+                )
         for index in self.burst:
             entering = self.entering() if index == self.burst[0] else []
             made.append(edits.replacing(self.listing[index], *entering, *self.saving(index)))
@@ -136,7 +138,9 @@ class _GroupQueue(_Queue):
     def ends_window(self, instruction: Instruction) -> bool:
         if instruction in self.members:
             return False
-        waits_for_all = self.kind.is_wait(instruction) and not instruction.guard and not _pending(instruction)
+        waits_for_all = (
+            self.kind.is_wait(instruction) and not instruction.guard and not roles.pending_groups(instruction)
+        )
         tracks_copies = instruction.opcode.startswith(("cp.async.wait_all", "cp.async.mbarrier"))
         uses_registers = bool(self.in_flight.intersection(names(*instruction.operands)))
         return (
@@ -256,10 +260,6 @@ def _matrix_registers(instruction: Instruction) -> list[str]:
     """A wgmma's accumulator and A fragment, which stay in flight until its wait."""
     vectors = (each for each in instruction.operands if isinstance(each, Vector))
     return names(*vectors) if roles.group_kind(instruction) is roles.WGMMA else []
-
-
-def _pending(wait: Instruction) -> int:
-    return wait.operands[0] if wait.operands and isinstance(wait.operands[0], int) else 0
 
 
 def _leaves(instruction: Instruction) -> bool:

@@ -67,6 +67,11 @@ def is_group_wait(instruction: Instruction) -> bool:
     return "wait_group" in instruction.parts or "wait_all" in instruction.parts
 
 
+def pending_groups(wait: Instruction) -> int:
+    """How many groups a wait lets stay in flight."""
+    return wait.operands[0] if wait.operands and isinstance(wait.operands[0], int) else 0
+
+
 def is_proxy_fence(instruction: Instruction) -> bool:
     return instruction.opcode.startswith("fence.proxy.async")
 

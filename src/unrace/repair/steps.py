@@ -61,6 +61,9 @@ class Step:
     cheaper: tuple["Step", ...] = ()
 
 
+Proposal = tuple[Step, ...]
+
+
 def step(remedy: Remedy, at: Instruction, description: str, advice: str, *made: Edit) -> Step:
     return Step(remedy, made, Change(description, advice, *at.location, at.ptx_line))
 
