@@ -64,6 +64,10 @@ PROGRAMS = {
         class Router:
             def plan(self):
                 self.tokens = read()
+                if self.tokens:
+                    self.complain()
+            def complain(self):
+                print("too many")
             def go(self):
                 unsure[self.tokens](1)
         router = Router()
@@ -132,6 +136,19 @@ BRANCHES = {
     "loop": "for index in range(read()):\n    unsure[1](1)",
     "comprehension": "sizes = [read() for _ in range(2)]\n[unsure[1](size) for size in sizes]",
     "conditional_expression": "n = read()\nn and unsure[1](1)",
+    "in_a_later_call": """
+        class Router:
+            def plan(self):
+                self.tokens = read()
+            def go(self):
+                if self.tokens:
+                    self.launch()
+            def launch(self):
+                unsure[1](1)
+        router = Router()
+        router.plan()
+        router.go()
+    """,
     "early_return": """
         def go():
             unsure[1](1)

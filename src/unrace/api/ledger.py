@@ -84,6 +84,9 @@ class Ledger:
         """How many launches are settled, and how many there are so far."""
         return sum(entry.is_settled for entry in self._entries.values()), len(self._entries)
 
+    def launches(self) -> int:
+        return sum(entry.future is not None for entry in self._entries.values())
+
     def is_checking(self) -> bool:
         return any(entry.future and not entry.future.done() for entry in self._entries.values())
 

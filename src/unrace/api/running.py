@@ -214,10 +214,10 @@ def _closing_notes(ledger: Ledger, checker: Checker, verbose: bool) -> Iterator[
     for kernel in ledger.halted:
         yield f"the program was stopped before {kernel} started"
     yield from unlaunched(ledger.defined, ledger.used, in_full=verbose)
-    if launches := ledger.progress()[1]:
+    if launches := ledger.launches():
         work = (
             f"compiled {ledger.compiled}, checked {checker.checked}, reused {checker.reused} from the cache"
         )
         yield f"{count(launches, 'distinct launch')}: {work}"
-    else:
+    elif not ledger.progress()[1]:
         yield "the program launched no kernel, or none that the filters select, so nothing was checked"

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from unrace.capture.flow import Flow, Scope, scope_of
+from unrace.capture.flow import Flow, Scope, free_names, functions_in, scope_of
 from unrace.findings import Gap
 
 _PASS_THROUGH = {"torch", "triton", "numpy", "unrace", "_pytest", "pluggy", "xdist", *sys.stdlib_module_names}
@@ -41,6 +41,7 @@ class _Taints:
     globals: dict[str, set[str]] = field(default_factory=dict)
     attributes: set[str] = field(default_factory=set)
     fixtures: set[str] = field(default_factory=set)
+    searched: set[tuple[str, int, int]] = field(default_factory=set)
     is_lost: bool = False
 
     def flow_in(self, frame: FrameType) -> Flow:
@@ -78,7 +79,7 @@ class Dependence:
             for argument in getattr(node, "args", ()) if changes_arguments else ():
                 flow.store(argument, in_place=True)
             _spread(frame, scope, flow, taints)
-            gaps += _branches(frame, flow, read)
+            gaps += [*_branches(frame, flow, read), *_branches_elsewhere(frame, taints, read)]
             is_returned = flow.is_returned
             changes_arguments = not flow.changed.isdisjoint(inspect.getargs(frame.f_code).args)
             if is_returned and _package(frame.f_back) == "_pytest":  # A fixture is passed on by its name.
@@ -158,26 +159,41 @@ def _branches(frame: FrameType, flow: Flow, read: Read) -> Iterator[Gap]:
     visible = {**frame.f_globals, **frame.f_locals}
     for branch, nodes in flow.decided.items():
         if _may_launch(nodes, visible, set()):
-            reason = f"this branch may leave out launches, and it was taken on a made-up value: {read}"
+            reason = f"this branch may leave out launches, because it tests a made-up value: {read}"
             yield Gap(reason, frame.f_code.co_filename, branch.lineno)
 
 
+def _branches_elsewhere(frame: FrameType, taints: _Taints, read: Read) -> Iterator[Gap]:
+    """The file's other functions may test an attribute or a global later, with no launch to tell us."""
+    file = frame.f_code.co_filename
+    names = taints.globals.get(file, set())
+    if (file, len(names), len(taints.attributes)) in taints.searched or not (names or taints.attributes):
+        return
+    taints.searched.add((file, len(names), len(taints.attributes)))
+    for function in functions_in(file):
+        flow = Flow(names=names & free_names(function), attributes=set(taints.attributes))
+        if flow.reaches(function):
+            Scope(function).spread(flow, set())
+            yield from _branches(frame, flow, read)
+
+
 def _may_launch(nodes: Iterable[ast.AST], visible: dict[str, Any], seen: set[Any]) -> bool:
-    """Whether a call among `nodes` is `kernel[grid](...)`, or leads to one or to an object's own code."""
+    """Whether a call among `nodes` is `kernel[grid](...)`, or leads to one, to a model or to autograd."""
     for call in nodes:
         if not isinstance(call, ast.Call):
             continue
-        if _is_launch(call) or ast.unparse(call.func).rpartition(".")[0] == "self":
-            return True
         callee = _resolve(call.func, visible)
-        if getattr(call.func, "attr", "") in ("apply", "backward") or hasattr(callee, "forward"):
+        owner, _, name = ast.unparse(call.func).rpartition(".")
+        is_model = hasattr(callee, "forward") or (owner == "self" and callee is None)
+        if _is_launch(call) or is_model or name in ("apply", "backward"):
             return True
         if not isinstance(callee, FunctionType) or not _is_program(str(callee.__module__)) or callee in seen:
             continue
         seen.add(callee)
         callee = inspect.unwrap(callee)
         scope = scope_of(callee.__code__, callee.__code__.co_filename)
-        if scope is None or _may_launch(scope.nodes, callee.__globals__, seen):
+        inner = {**callee.__globals__, "self": visible.get(owner)}
+        if scope is None or _may_launch(scope.nodes, inner, seen):
             return True
     return False
 

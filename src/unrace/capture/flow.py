@@ -114,11 +114,11 @@ class Scope:
                     if item.optional_vars and takes(item.context_expr):
                         flow.store(item.optional_vars)
             case ast.Expr(value=ast.Call(func=ast.Attribute(value=receiver), args=args, keywords=keywords)):
-                if _root(receiver) not in modules and takes(*args, *keywords):
+                if _root(receiver) not in modules and (args or keywords) and takes(*args, *keywords):
                     flow.store(receiver, in_place=True)
             case ast.Return(value=value) | ast.Yield(value=value) | ast.YieldFrom(value=value) if value:
                 flow.is_returned |= takes(value)
-            case ast.FunctionDef() | ast.AsyncFunctionDef() if _free_names(node) & flow.names:
+            case ast.FunctionDef() | ast.AsyncFunctionDef() if free_names(node) & flow.names:
                 flow.names.add(node.name)
             case ast.IfExp(test=test) | ast.BoolOp(values=[test, *_]) if flow.reaches(test):
                 flow.decided[node] = _inside(node, but=[test])
@@ -159,6 +159,11 @@ def scope_of(code: CodeType, file: str) -> Scope | None:
     return None
 
 
+def functions_in(file: str) -> list[ast.AST]:
+    nodes = ast.walk(tree) if (tree := _parse(file)) else ()
+    return [node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+
+
 @cache
 def _parse(file: str) -> ast.Module | None:
     try:
@@ -187,7 +192,7 @@ def _root(node: ast.AST) -> str | None:
 
 
 @cache
-def _free_names(function: ast.AST) -> set[str]:
+def free_names(function: ast.AST) -> set[str]:
     nodes = list(ast.walk(function))
     names = [node for node in nodes if isinstance(node, ast.Name)]
     own = {node.id for node in names if isinstance(node.ctx, ast.Store)}
