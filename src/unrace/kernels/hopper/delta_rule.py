@@ -59,7 +59,8 @@ def run(problem: Recurrence, sm_count: int) -> None:
     bound_words = 0 if bounds is None else bounds.element_size() // 4
     sizes = bound_words, problem.length, problem.heads, problem.heads_per_key, key_dim, value_dim
     shape = Shape(grid, (128 * warpgroups + 32 * stages, 1, 1), shared_bytes)
-    launch(variant, shape, h.device, maps=maps, problem=[*pointers, *sizes])
+    outputs = [each for each in (h, problem.v_new, problem.final_state) if each is not None]
+    launch(variant, shape, outputs, maps=maps, problem=[*pointers, *sizes])
 
 
 def _shared_memory(warpgroups: int) -> tuple[int, int]:

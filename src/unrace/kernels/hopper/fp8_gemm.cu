@@ -20,6 +20,9 @@ DEVICE u32 a_scales_of(const Ring& ring) { return ring.extra() + Writer::STAGING
 DEVICE u32 b_scales_of(const Ring& ring) { return a_scales_of(ring) + 4 * BLOCK_M; }
 
 DEVICE void load_operands(TileWalk walk, Ring ring, const Operands& operands, const Output& output) {
+#if STAGGER
+    __nanosleep(blockIdx.x / CLUSTER_SIZE % 8 * STAGGER);
+#endif
     for (Tile tile; walk.advance(tile);) {
         const Corner corner = walk.corner_of(tile);
 #pragma unroll 1
@@ -96,13 +99,12 @@ struct ColumnScales {
 
 DEVICE void add_scaled(float* sums, const Partial& partial, float2 row_scales, const ColumnScales& column_scales) {
 #pragma unroll
-    for (int i = 0; i < CHUNK_N / 2; ++i) {
+    for (int j = 0; j < CHUNK_N / 2; ++j) {
+        constexpr int HALF = CHUNK_N / 4;
+        const int i = ORDER == 0 ? j : ORDER == 1 ? j % HALF / 2 * 4 + j % 2 + j / HALF * 2 : ORDER == 2 ? j / 4 * 4 + j % 2 * 2 + j % 4 / 2 : j / 8 * 8 + j % 2 + j % 4 / 2 * 4 + j % 8 / 4 * 2;
         const float row_scale = i % 4 < 2 ? row_scales.x : row_scales.y;
-#if DIAG & 4
-        if (true) sums[i] = fmaf(partial[i], column_scales.of(i), sums[i]); else
-#endif
         if constexpr (B_SCALE_ROWS == 1)
-            sums[i] = fmaf(partial[i] * row_scale, column_scales.of(i), sums[i]);
+            sums[i] = FORM == 0 ? fmaf(partial[i] * row_scale, column_scales.of(i), sums[i]) : FORM == 1 ? fmaf(partial[i] * column_scales.of(i), row_scale, sums[i]) : fmaf(partial[i], row_scale * column_scales.of(i), sums[i]);
         else
             sums[i] = fmaf(partial[i], row_scale, sums[i]);
     }

@@ -60,7 +60,12 @@ class Operand(NamedTuple):
             64
             if self.layout == "MN_MAJOR"
             else min(
-                most, TUNE.get("CHUNK_N", 128) if self.layout == "SHUFFLED" else 96 if most == 192 else 128
+                most,
+                TUNE.get("CHUNK_N", 128)
+                if self.layout == "SHUFFLED"
+                else most // 2
+                if 128 < most < 256
+                else 128,
             )
         )
 
@@ -178,6 +183,8 @@ def _launch(a, b, scales, d, output, sm_count) -> None:
             "SCRATCH": 1,
             "A_IN_REGISTERS": 0,
             "AHEAD": 1,
+            "ORDER": 0,
+            "FORM": 0,
             "EARLY": 2,
             "MATH_REGISTERS": 232,
             "PRODUCER_FENCE": 1,
@@ -187,12 +194,14 @@ def _launch(a, b, scales, d, output, sm_count) -> None:
     size = tiling.cluster_m * tiling.cluster_n
     clusters = min(groups * tiling.clusters_in(m, n), sm_count // size)
     shape = Shape((clusters * size, 1, 1), (THREADS, 1, 1), shared_bytes, (size, 1, 1))
-    launch(Variant.of("half_gemm" if scales is None else "fp8_gemm", **macros), shape, d.device, **parameters)
+    launch(Variant.of("half_gemm" if scales is None else "fp8_gemm", **macros), shape, [d], **parameters)
 
 
 def _shared_memory(tiling: Tiling, scales: Scales | None, is_grouped: bool) -> tuple[int, int]:
     """How many stages fit, and the bytes then needed. Mirrors the layout in gemm_pipeline.cuh."""
-    staging = 0 if is_grouped else BLOCK_M * ROW_BYTES * min(2, tiling.block_n // 64)
+    staging = (
+        0 if is_grouped else BLOCK_M * ROW_BYTES * min(4 if TUNE.get("FULL") else 2, tiling.block_n // 64)
+    )
     stage = (BLOCK_M + tiling.block_n) * ROW_BYTES + 2 * BARRIER_BYTES
     if scales is not None:
         stage += 16 * ceil_div(BLOCK_M + ceil_div(tiling.block_n, scales.b_rows), 4)

@@ -83,6 +83,11 @@ struct Output {
 // tensor core works on the next one. Each warp has a buffer of its own, so no warp waits for another.
 class Writer {
     static constexpr int SLAB_BYTES = 16 * ROW_BYTES;  // 64 columns
+#if FULL
+    static constexpr int SLABS = BLOCK_N / 64;
+#else
+    static constexpr int SLABS = 2;
+#endif
 
     const Output& output;
     const TileWalk& walk;
@@ -92,10 +97,10 @@ class Writer {
     Tile tile = {.index = -1};
 
 public:
-    static constexpr int STAGING_BYTES = MATH_WARPS * 2 * SLAB_BYTES, PARTS = BLOCK_N / 128;
+    static constexpr int STAGING_BYTES = MATH_WARPS * SLABS * SLAB_BYTES, PARTS = BLOCK_N / 128;
 
     DEVICE Writer(const Output& output, const TileWalk& walk, int, int, int warp, u32 staging)
-        : output(output), walk(walk), warp(warp), buffer(staging + warp * 2 * SLAB_BYTES) {}
+        : output(output), walk(walk), warp(warp), buffer(staging + warp * SLABS * SLAB_BYTES) {}
 
     // Every part of the previous tile must have been sent.
     DEVICE void take(const Accumulator& sums, const Tile& finished) {
@@ -112,6 +117,23 @@ public:
 #endif
         const int lane = lane_index();
         const Corner corner = walk.corner_of(tile);
+#if FULL
+        if (FULL == 2 && part > 0) return;
+        if (part == 0) { if (lane == 0) tma_wait_for_sources<0>(); __syncwarp(); }
+#pragma unroll
+        for (int j = 0; j < (FULL == 2 ? 16 : 8); ++j) { const int i = 8 * part + j;
+            store_fragment(buffer + i / 4 * SLAB_BYTES + swizzled(lane % 16, i % 4 * 2 + lane / 16), rounded[i]); }
+        if (FULL == 1 && part == 0) return;
+        fence_async_proxy();
+        __syncwarp();
+        if (lane == 0) {
+            for (int slab = 0; slab < 4; ++slab)
+                tma_store(output.d, corner.column + 64 * slab, corner.row + 16 * warp, 0, buffer + slab * SLAB_BYTES);
+            tma_commit_stores();
+        }
+        __syncwarp();
+        return;
+#endif
         if (lane == 0) tma_wait_for_sources<0>();
         __syncwarp();
 #pragma unroll

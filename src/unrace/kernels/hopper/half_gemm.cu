@@ -4,6 +4,9 @@
 using Ring = StageRing<Writer::STAGING_BYTES>;
 
 DEVICE void load_operands(TileWalk walk, Ring ring, const Operands& operands, const Output& output) {
+#if STAGGER
+    __nanosleep(blockIdx.x / CLUSTER_SIZE % 8 * STAGGER);
+#endif
     for (Tile tile; walk.advance(tile);) {
         const Corner corner = walk.corner_of(tile);
         for (int k_block = 0; k_block < tile.k_blocks; ++k_block, ring.advance()) {

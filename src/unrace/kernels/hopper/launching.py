@@ -1,7 +1,7 @@
 """Start a CUDA kernel on torch's current stream, or describe the launch to a checker."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 
 import torch
@@ -20,12 +20,13 @@ _SWIZZLES = {0: 0, 128: 3}  # CUtensorMapSwizzle, by bytes
 PROMOTION = 3
 
 
-def launch(variant: Variant, shape: Shape, device: torch.device, **parameters: Parameter) -> None:
+def launch(variant: Variant, shape: Shape, outputs: Sequence[torch.Tensor], **parameters: Parameter) -> None:
     """`parameters` are in the order of the kernel's own."""
     if diversion := current_diversion():
         diversion.on_launch(_described(variant, shape, parameters, diversion))
+        diversion.on_write(variant.name, outputs)
         return
-    driver = _driver()
+    driver, device = _driver(), outputs[0].device
     stream = torch._C._cuda_getCurrentRawStream(device.index)
     driver.call("cuCtxPushCurrent_v2", _context(device.index))
     try:
@@ -38,7 +39,7 @@ def launch(variant: Variant, shape: Shape, device: torch.device, **parameters: P
 def _described(
     variant: Variant, shape: Shape, parameters: Mapping[str, Parameter], diversion: Diversion
 ) -> Launch:
-    buffers = Buffers(is_known=lambda _: True)
+    buffers = Buffers(diversion.is_known)
     return Launch(
         ptx=ptx_of(variant),
         kernel=variant.name,

@@ -26,7 +26,7 @@ class Plan:
 
 
 def choose_plan(m, n, k, splits, sm_count):
-    return Plan(2, 3, 2, 1, 0, 0, 8, 1) if m < 1000 else Plan(2, 3, 4, 2, 1, 0, 2, 2)
+    return Plan(2, 3, 2, 1, 0, 0, 8, 1) if m < 1000 else Plan(2, 3, 4, 2, 1, 100, 2, 2)
 
 
 def variant_of(plan):
@@ -41,8 +41,6 @@ def variant_of(plan):
             "prenorm_staged",
             STAGES=plan.depth,
             STAGE_BLOCKS=plan.stage_blocks,
-            A_HINT=plan.hint & 1,
-            PRODUCER_FENCE=1 - plan.hint // 2 % 2,
             BOUNDED_WAITS=1,
             **common,
         )
@@ -61,6 +59,7 @@ def run(a, b, d, sqr_sum, sm_count, dependent):
         operands = [
             Tiles(a, (k, m, 1), (a.stride(0),) * 2, (64, rows, 1)),
             Tiles(b, (32, n, k // 32), (b.stride(0), 32), (32, columns, 2)),
+            plan.hint,
         ]
     else:
         threads, shared = 32 * WARPS, plan.k_warps * results
@@ -78,4 +77,4 @@ def run(a, b, d, sqr_sum, sm_count, dependent):
         *divmod(k // 64, splits),
         plan.k_ctas.bit_length() - 1,
     ]
-    launch(variant_of(plan), shape, a.device, operands=operands, problem=problem)
+    launch(variant_of(plan), shape, [d, sqr_sum], operands=operands, problem=problem)

@@ -124,15 +124,19 @@ DEVICE void tma_load(u32 target, const TensorMap& map, int x, int y, int z, u32 
 #endif
 }
 
-DEVICE void tma_load_a(u32 target, const TensorMap& map, int x, int y, int z, u32 barrier) {
-#if A_HINT
+// Marks that share of the lines as the first to leave L2.
+DEVICE u64 evict_first(float share) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, %1;" : "=l"(policy) : "f"(share));
+    return policy;
+}
+
+DEVICE void tma_load(u32 target, const TensorMap& map, int x, int y, int z, u32 barrier, u64 policy) {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
-        ::"r"(target), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(0x12F0000000000000ull)
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+        ::"r"(target), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy)
         : "memory");
-#else
-    tma_load(target, map, x, y, z, barrier);
-#endif
 }
 
 DEVICE void tma_multicast(u32 target, const TensorMap& map, int x, int y, int z, u32 barrier, unsigned short ranks) {
