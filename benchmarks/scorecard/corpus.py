@@ -12,33 +12,35 @@ from unrace import Launch, ToolError, save_launch
 from unrace.machine_code import tools
 
 MANIFEST = "manifest.jsonl"
+Timed = tuple[Launch, float]  # with the CPU seconds of its cold compile
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to compile some launches. `fault` is the finding code that they are known to deserve.
-
-    Unless `assembles`, `build` stops at PTX, and ptxas is timed here.
-    """
+    """How to compile some launches."""
 
     name: str
-    build: Callable[[], Iterable[Launch]]
-    fault: str = ""
-    assembles: bool = False
+    build: Callable[[], Iterable[Timed]]
 
 
 @dataclass(frozen=True)
 class Case:
-    """One saved launch. `compile_seconds` is the CPU time of its cold compile."""
+    """One saved launch. `kernel` is the same for all instances of a template."""
 
     source: str
     recipe: str
     name: str
+    kernel: str
+    arch: str
+    is_specialised: bool
     compile_seconds: float
-    fault: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.source}/{self.name}"
 
     def path(self, folder: Path) -> Path:
-        return folder / self.source / f"{self.name}.json"
+        return folder / f"{self.key}.json"
 
 
 def cpu_seconds() -> float:
@@ -62,6 +64,18 @@ def assemble(ptx: str) -> bytes:
         raise failure
 
 
+def direct(name: str, compile_one: Callable[[], list[Launch]]) -> Recipe:
+    """A recipe for a function that compiles one launch as far as PTX."""
+
+    def build() -> list[Timed]:
+        start = cpu_seconds()
+        (launch,) = compile_one()
+        assemble(launch.ptx)
+        return [(launch, cpu_seconds() - start)]
+
+    return Recipe(name, build)
+
+
 def cases(folder: Path, source: str = "*") -> Iterator[Case]:
     for manifest in sorted(folder.glob(f"{source}/{MANIFEST}")):
         for line in manifest.read_text().splitlines():
@@ -69,18 +83,31 @@ def cases(folder: Path, source: str = "*") -> Iterator[Case]:
 
 
 def build(folder: Path, source: str, recipe: Recipe) -> list[Case]:
-    """Compile and save a recipe's launches. Each is charged the time since the one before it."""
+    """Compile and save a recipe's launches."""
     (folder / source).mkdir(parents=True, exist_ok=True)
-    built: list[Case] = []
-    start = cpu_seconds()
-    for launch in recipe.build():
-        if not recipe.assembles:
-            assemble(launch.ptx)
-        seconds = round(cpu_seconds() - start, 2)
-        suffix = f".{len(built)}-{re.sub(r'[^A-Za-z0-9_]', '', launch.kernel or '')[:40]}" if built else ""
-        built.append(Case(source, recipe.name, recipe.name + suffix, seconds, recipe.fault))
+    launches, built = list(recipe.build()), []
+    for index, (launch, seconds) in enumerate(launches):
+        kernel = _family(launch)
+        name = recipe.name if len(launches) == 1 else f"{recipe.name}.{index}-{kernel[:48]}"
+        arch = launch.arch.removesuffix("a")
+        built.append(
+            Case(source, recipe.name, name, kernel, arch, _is_specialised(launch), round(seconds, 2))
+        )
         save_launch(launch, built[-1].path(folder))
-        start = cpu_seconds()
     with (folder / source / MANIFEST).open("a") as manifest:
         manifest.writelines(json.dumps(asdict(case)) + "\n" for case in built)
     return built
+
+
+def _family(launch: Launch) -> str:
+    name = launch.kernel or ""
+    if cute_class := re.search(r"([A-Z]\w+?)_object", name):
+        return cute_class[1]
+    if not name or name.startswith("kernel_cutlass"):
+        name = Path(launch.ptx_name).stem
+    return re.sub(r"_\d+$|\W", "", name)
+
+
+def _is_specialised(launch: Launch) -> bool:
+    """Warp groups with roles of their own: they trade registers, or pass stages back through barriers."""
+    return "setmaxnreg" in launch.ptx or bool(re.search(r"mbarrier\.arrive\.shared::cluster", launch.ptx))

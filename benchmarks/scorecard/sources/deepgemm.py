@@ -11,7 +11,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.scorecard.corpus import Recipe
+from benchmarks.scorecard.corpus import Recipe, direct
 from unrace import Buffer, Launch, Struct, TensorMap
 from unrace.capture.cuda import compile_cuda
 
@@ -360,5 +360,4 @@ def recipes() -> Iterator[Recipe]:
         "sm90-fp8-k-grouped-hang": partial(sm90_fp8_1d1d, k_grouped(192, 3072, (128, 256), 64, 72)),
         "sm90-bf16-k-grouped-hang": partial(sm90_bf16, k_grouped(1408, 1408, (384, 256), 128, 128)),
     }
-    yield from (Recipe(name, build, fault="hang") for name, build in straddling.items())
-    yield from (Recipe(name, build) for name, build in builders.items())
+    return (direct(name, build) for name, build in (straddling | builders).items())

@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 import triton
+from triton.runtime.cache import triton_key
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from benchmarks.scorecard.corpus import Recipe
+from benchmarks.scorecard.corpus import Recipe, direct
 from benchmarks.scorecard.sources import triton_programs as programs
 from unrace import Launch, TensorSpec
 from unrace.capture.cards import card_for
@@ -78,6 +79,7 @@ def attention_backward(arch: str) -> list[Launch]:
 
 
 def recipes() -> Iterator[Recipe]:
+    triton_key()  # Hashing Triton's own files is no part of a kernel's compile time.
     specialised_attention = {"SPECIALISE": True, "num_stages": 2}
     both = {
         "matmul": partial(matmul, block_n=256, SPECIALISE=False, num_warps=8),
@@ -103,4 +105,4 @@ def recipes() -> Iterator[Recipe]:
     }
     for arch, builders in (("sm_90", both | hopper), ("sm_100", both | blackwell)):
         for name, build in builders.items():
-            yield Recipe(f"{arch.replace('_', '')}-{name}-{triton.__version__}", partial(build, arch))
+            yield direct(f"{arch.replace('_', '')}-{name}-{triton.__version__}", partial(build, arch))

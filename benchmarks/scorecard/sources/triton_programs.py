@@ -1,4 +1,4 @@
-"""Tile-level Triton programs. They hold no synchronisation: every barrier, wait and fence is the compiler's."""
+"""Tile-level Triton programs. Every barrier, wait and fence in their PTX is the compiler's."""
 
 import triton
 import triton.language as tl

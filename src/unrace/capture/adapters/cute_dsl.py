@@ -31,8 +31,7 @@ def install(patches: Patches, device: Device) -> None:
     settings = {"_arch": device.target, "lineinfo": True, "keep_ptx": True, "dump_dir": folder}
     languages = CuTeDSL._get_dsl(), CuteExperimentalDSL._get_dsl()
     for language in languages:
-        patches.set(language, "jit_cache", type(language.jit_cache)())
-        for name, value in {**settings, "disable_file_caching": True}.items():
+        for name, value in {**settings, "no_cache": True, "disable_file_caching": True}.items():
             patches.set(language.envar, name, value)
     link = Compiler.jit
 

@@ -54,7 +54,7 @@ def install(
             file = kernel.fn.__code__.co_filename
             listener.called(Call(kernel.__name__, file, card, build, grid, arguments, labels, is_candidate))
             tensors = triton_arguments.tensors(signature, values)
-            written += [tensors[index] for index in build.writes.tensors]
+            written += [tensors[index] for index in build.writes.tensors] if build.writes else tensors
         listener.wrote(kernel.__name__, written, indirect=False)
 
     def allocate(shape: Any, strides: Any, dtype: Any) -> Any:

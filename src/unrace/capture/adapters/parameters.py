@@ -42,7 +42,7 @@ def _loads(kernel: Function) -> dict[str, list[_Load]]:
     for instruction in kernel.body:
         parts, operands = instruction.parts, instruction.operands
         for operand in operands[1:]:
-            if (owner := owners.get(getattr(operand, "base", operand))) not in loads:  # type: ignore[arg-type]
+            if (owner := owners.get(str(getattr(operand, "base", operand)), "")) not in loads:
                 continue
             if parts[0] == "mov" and isinstance(operands[0], str):
                 owners[operands[0]] = owner

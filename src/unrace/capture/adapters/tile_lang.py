@@ -29,6 +29,8 @@ _DO_NOTHING = (
 
 
 def install(patches: Patches, device: Device) -> None:
+    from tilelang import tvm
+    from tilelang.contrib import nvcc
     from tilelang.env import CacheState
     from tilelang.jit.adapter.tvm_ffi import TVMFFIKernelAdapter
 
@@ -53,6 +55,12 @@ def install(patches: Patches, device: Device) -> None:
         call = _Call(device, lowered[adapter.device_mod], adapter.device_mod)
         return partial(call.run, executable(adapter))
 
+    def compute_version(target: Any = None) -> str:
+        target = target or tvm.target.Target.current()
+        return version_of(target or tvm.target.Target({"kind": "cuda", "arch": device.target}))
+
+    version_of = nvcc.get_target_compute_version
+    patches.set(nvcc, "get_target_compute_version", compute_version)
     patches.set(CacheState, "_enabled", False)
     patches.enter_context(mock.patch.dict(os.environ, TILELANG_EMIT_LINE_DIRECTIVES="1"))
     patches.set(lowering, "_lower_with_context_impl", lower)
