@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from unrace.capture import adapters, events
@@ -154,7 +155,10 @@ class Recorder(Listener):
         )
 
     def _replace_gpu(self, patches: Patches, card: Card) -> None:
-        patches.enter_context(diverting(self._diverted, card.arch, card.sm_count))
+        wrote = partial(self.wrote, indirect=False)
+        patches.enter_context(
+            diverting(self._adapted, card.arch, card.sm_count, on_write=wrote, is_known=self.is_known)
+        )
         patches.callback(when_imported("torch", lambda: self._replace_cuda(patches)))
         if not card.is_amd:  # After the shim, so that its torch.compile gives way to the adapter's.
             device = adapters.Device(card, self._plan.cache, self, self._adapted, self._unseen)
@@ -163,10 +167,6 @@ class Recorder(Listener):
     def _adapted(self, launch: Launch) -> None:
         if self._plan.selection.wants(launch.kernel or ""):
             self._captured(launch, launch.ptx_name)
-
-    def _diverted(self, launch: Launch) -> None:
-        self._adapted(launch)
-        self.wrote(launch.kernel or "", (), indirect=True)
 
     def _captured(self, launch: Launch, source: str) -> None:
         token = self._announce(launch.kernel or "", launch.config, source, launch.arch)
