@@ -102,9 +102,7 @@ def _why_nop(program: Program, index: int) -> str:
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("paths", nargs="+")
     parser.add_argument("--every", type=int, default=1, help="take one binary in this many")
     parser.add_argument("--per-kernel", type=int, default=3, help="mutants of each kind from one kernel")

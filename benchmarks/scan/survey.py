@@ -16,9 +16,7 @@ from unrace.machine_code.sass.decode import decode as sass_decode
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("paths", nargs="+")
     parser.add_argument("--every", type=int, default=1, help="take one binary in this many")
     options = parser.parse_args()

@@ -49,12 +49,12 @@ def _check_cubin(image: Image, name: str, wanted: Wanted) -> Iterator[Result]:
 
 
 def _check_code_object(image: Image, name: str, wanted: Wanted) -> Iterator[Result]:
+    functions = elf.amd_functions(image.data)
     if image.arch not in amd_rules.TARGETS:
-        functions = filter(wanted, elf.amd_functions(image.data))
-        yield from (summary.no_rules(function, image.arch, name) for function in functions)
+        yield from (summary.no_rules(function, image.arch, name) for function in filter(wanted, functions))
         return
     with amdgcn_of(image) as lines:
-        for program in amd_listing.read_listing(lines, name, arch=image.arch, is_binary=True):
+        for program in amd_listing.read_listing(lines, name, arch=image.arch, symbols=functions):
             if wanted(program.name):
                 yield amd_rules.check_program(program)
 

@@ -26,7 +26,7 @@ class Image(NamedTuple):
 
 
 def images(file: IO[bytes], arch: str | None = None) -> Iterator[Image | InputError]:
-    """Those for `arch`, or all. A damaged one gives an error in its place; a damaged container ends with one."""
+    """Those for `arch`, or all. Damage gives an error in an image's place, or in that of all the rest."""
     try:
         for found in _images(file, arch):
             if isinstance(found, InputError) or arch in (None, found.arch):

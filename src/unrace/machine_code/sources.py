@@ -53,7 +53,7 @@ def _built(checked: Result, module: Module, ptxas: Path | None) -> Result:
     kernel, latent = checked.kernel, source_hazards(module, checked.kernel)
     try:
         if ptxas:
-            built = assembly.build(module.text, module.name, kernel, ptxas)
+            built = assembly.any_build(module, kernel, ptxas)
         else:
             built = assembly.first_build(module, kernel)
     except UnraceError as error:

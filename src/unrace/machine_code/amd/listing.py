@@ -34,10 +34,17 @@ def is_listing(text: str) -> bool:
 
 
 def read_listing(
-    lines: Iterable[str], file: str, *, arch: str = "", is_binary: bool = False, name: str = "<listing>"
+    lines: Iterable[str],
+    file: str,
+    *,
+    arch: str = "",
+    name: str = "<listing>",
+    symbols: Iterable[str] | None = None,
 ) -> Iterator[AmdProgram]:
-    """`arch` and `name` serve where the listing states none."""
-    return _Reader(file, arch, is_binary, name).read(lines)
+    """`arch` and `name` serve where the listing states none. Of a binary, give the `symbols` of its functions."""
+    reader = _Reader(file, arch, symbols is not None, name)
+    reader.functions.update(symbols or ())
+    return reader.read(lines)
 
 
 class _Reader:
@@ -80,8 +87,10 @@ class _Reader:
             self.known_locations[line] = frames and self.table.users_line(frames, False)
             self.location = self.known_locations[line] or self.location
         elif symbol := _SYMBOL.match(code):
-            if self._is_past_the_end(int(symbol[1], 16)):
+            if symbol[2] in self.functions or self._is_past_the_end(int(symbol[1], 16)):
                 self._begin(symbol[2])
+        elif code.startswith("Disassembly of section"):  # in an object file each starts at address 0
+            self._begin(self.program.name)
         elif label := _LABEL.match(code):
             self._label(label[1])
             if rest := code[label.end() :]:

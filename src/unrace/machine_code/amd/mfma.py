@@ -14,7 +14,7 @@ _OPCODE = re.compile(
     r"v_(mfma|smfmac)_(?:scale_)?[fi]\d+_(\d+)x\d+x(\d+)_?(?:\d+b_)?(f8f6f4|x?b?f\d+|fp8|i8)"
 )
 _FORMAT = re.compile(r"\b(?:cbsz|blgp):(\d)")
-_INPUT_BITS = {"f64": 64, "f32": 32, "xf32": 32, "f16": 16, "bf16": 16, "i8": 8, "fp8": 8, "bf8": 8}
+_INPUT_BITS = {"xf32": 32, "f16": 16, "bf16": 16, "i8": 8, "fp8": 8, "bf8": 8}
 
 
 class Mfma(NamedTuple):
@@ -76,8 +76,10 @@ def describe(instruction: AmdInstruction, arch: str) -> Mfma | None:
     elif inputs == "f8f6f4":  # twice as fast if neither A nor B has 8 bits, which are formats 0 and 1
         narrow = sum(int(code) > 1 for code in _FORMAT.findall(instruction.text)) == 2
         mfma = Mfma("xdl", side // (4 if narrow else 2))
+    elif inputs not in _INPUT_BITS:
+        return None
     else:
-        several_blocks = family == "mfma" and side * depth * _INPUT_BITS.get(inputs, 0) < 4096
+        several_blocks = family == "mfma" and side * depth * _INPUT_BITS[inputs] < 4096
         mfma = Mfma("xdl", side // (2 if several_blocks else 4))
     return mfma if mfma in _WAITS[arch] else None
 

@@ -114,18 +114,24 @@ def violations(program: AmdProgram, arch: str) -> Iterator[Violation]:
     for track in _tracks(program):
         for pair in overlaps(program, track):
             broken = need(code[pair.first], code[pair.second], arch, pair.age - 1)
-            if broken and not _is_superseded(code, pair, broken.registers):
+            if broken and not _is_superseded(program, pair, broken):
                 yield _violation(program, pair, broken._replace(severity=_severity(code, pair, broken)))
 
 
-def _is_superseded(code: list[AmdInstruction], pair: Overlap, registers: int) -> bool:
-    """The scalar unit has rewritten the register since, and it does wait for the VALU."""
-    for each in code[pair.first + 1 : pair.second]:
-        if each.targets or not each.falls:
-            return False
-        if each.kind & Kind.SALU:
-            registers &= ~each.writes
-    return not registers
+def _is_superseded(program: AmdProgram, pair: Overlap, broken: Need) -> bool:
+    """On every path that is too short, others rewrite the registers first, and their own rules apply."""
+    stack = [(index, broken.registers, 0) for index in program.successors(pair.first)]
+    seen = set()
+    while stack:
+        state = index, registers, between = stack.pop()
+        if registers and between < broken.states and state not in seen:
+            if index == pair.second:
+                return False
+            seen.add(state)
+            each = program.instructions[index]
+            left = registers & ~each.writes
+            stack += ((following, left, between + each.slots) for following in program.successors(index))
+    return True
 
 
 def _severity(code: list[AmdInstruction], pair: Overlap, broken: Need) -> Severity | None:

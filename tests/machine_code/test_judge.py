@@ -1,0 +1,115 @@
+import pytest
+
+from tests.machine_code import samples
+from tests.machine_code.samples import HAZARDOUS, LATENT, PLAIN, SAFE, needs_nvidia_tools
+from unrace import Buffer, InputError, Launch
+from unrace.codes import lookup
+from unrace.machine_code import assembly
+from unrace.machine_code.judge import SOURCE_CHECK, judge, judge_amd, judge_binary, judge_registers
+from unrace.ptx.parser import parse
+
+
+def registers(text):
+    return judge_registers(parse(text, "kernel.ptx"), "kernel")
+
+
+def kinds(result):
+    return {(each.code, each.severity) for each in result.findings}
+
+
+def test_a_safe_source_needs_no_assembler(monkeypatch):
+    monkeypatch.setattr(assembly, "first_build", lambda *_: pytest.fail("ptxas ran"))
+    result = registers(SAFE)
+    assert (result.findings, result.coverage.checks) == ((), (SOURCE_CHECK,))
+
+
+@needs_nvidia_tools
+def test_a_hazard_that_the_build_hides_is_a_note():
+    result = registers(LATENT)
+    assert kinds(result) - {("wgmma-serialized", "note")} == {("latent-register-hazard", "note")}
+    assert "not present in the build by ptxas 1" in result.findings[-1].message
+
+
+@needs_nvidia_tools
+def test_a_hazard_that_the_build_has_is_an_error_at_the_sources_lines():
+    result = registers(HAZARDOUS)
+    assert kinds(result) == {("fragment-overwritten", "error")}
+    lines = [HAZARDOUS.splitlines()[each.line - 1] for each in result.errors[0].accesses]
+    assert lines == [samples.mma(), samples.load("a")]
+
+
+@pytest.mark.parametrize("ptxas", ["no-such-ptxas", "false"])
+def test_with_no_suitable_ptxas_it_stays_a_warning(monkeypatch, ptxas):
+    monkeypatch.setenv("UNRACE_PTXAS", ptxas)
+    result = registers(HAZARDOUS)
+    assert kinds(result) == {("latent-register-hazard", "warning")}
+    assert ptxas in result.coverage.skipped[0]
+
+
+def test_functions_that_the_kernel_calls_are_checked(monkeypatch):
+    monkeypatch.setenv("UNRACE_PTXAS", "false")
+    helper = LATENT.replace(".visible .entry kernel", ".func helper").replace(".reqntid 128", "")
+    assert kinds(registers(helper + ".entry kernel() { call helper; ret; }"))
+    assert not kinds(registers(helper + ".entry kernel() { ret; }"))
+
+
+@needs_nvidia_tools
+def test_judge_adds_the_register_rule_to_the_engines_result():
+    def judged(text):
+        return judge(Launch(text, smem=4096, args={0: Buffer(), 1: 2}), global_memory="off")
+
+    hazardous, plain = judged(HAZARDOUS), judged(PLAIN)
+    assert ("fragment-overwritten", "error") in kinds(hazardous)
+    assert {*hazardous.coverage.checks} > {*plain.coverage.checks, SOURCE_CHECK}
+    assert hazardous.coverage.ctas_total == 1
+
+
+@needs_nvidia_tools
+def test_a_binary_without_ptx_is_scanned_but_never_clean():
+    image = samples.fatbin((2, 80, samples.cubin(PLAIN, "sm_80")), (2, 90, samples.cubin(HAZARDOUS)))
+    assert judge_binary(image, "kernel").verdict == "hazard"
+    assert judge_binary(samples.cubin(SAFE), "kernel").verdict == "incomplete"
+    assert "could not be scanned" in judge_binary(image[:100], "kernel").gaps[1].reason
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_a_triton_kernel_for_amd_is_clean_until_its_waits_go(arch):
+    listing = samples.triton_matmul(arch)["amdgcn"]
+    assert judge_amd(listing, "matmul", arch).verdict == "clean"
+    broken = judge_amd(listing.replace("s_waitcnt", "; s_waitcnt"), "matmul", arch)
+    assert kinds(broken) >= {("missing-waitcnt", "error"), ("lds-pending-at-barrier", "error")}
+    assert broken.errors[0].accesses[0].file.endswith("triton_corpus.py")
+    with pytest.raises(InputError, match="no kernel 'other'"):
+        judge_amd(listing, "other", arch)
+
+
+def _sass(text):
+    return samples.sass(*(line.rstrip(" ;") for line in text.splitlines()))
+
+
+def _amd(text):
+    return samples.amd(*text.splitlines(), arch="gfx950")
+
+
+def _ptx(text):
+    return registers(samples.ptx(*text.splitlines()))
+
+
+@pytest.mark.parametrize(
+    ("code", "check"),
+    [
+        ("fragment-overwritten", _sass),
+        ("accumulator-in-flight", _sass),
+        ("wgmma-serialized", _sass),
+        ("latent-register-hazard", _ptx),
+        ("missing-waitcnt", _amd),
+        ("missing-wait-states", _amd),
+        ("lds-load-not-awaited", _amd),
+        ("lds-pending-at-barrier", _amd),
+        ("packed-fp32-beside-mfma", _amd),
+    ],
+)
+def test_the_examples_that_explain_prints_are_twins(code, check):
+    entry = lookup(code)
+    assert kinds(check(entry.broken)) == {(code, entry.severity)}
+    assert check(entry.fixed).findings == ()
