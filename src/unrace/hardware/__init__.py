@@ -1,0 +1,1 @@
+"""What the hardware does, one unit a file. Nothing here reads instructions."""

@@ -1,0 +1,1 @@
+"""Happens-before over a trace of events. Knows no PTX."""

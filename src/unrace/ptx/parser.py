@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from unrace.errors import InputError
 from unrace.ptx.declarations import SPACES, parse_header, parse_variables
@@ -30,7 +31,9 @@ _STATEMENT = re.compile(
 )
 
 
+@lru_cache(maxsize=2)
 def parse(text: str, name: str = "<ptx>") -> Module:
+    """Callers share the result, so they must not change it."""
     if len(text) > MAX_TEXT_BYTES:
         raise InputError(f"{name} is over the limit of {MAX_TEXT_BYTES >> 20} MiB of PTX")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\0")

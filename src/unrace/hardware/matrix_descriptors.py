@@ -1,0 +1,67 @@
+"""The shared-memory bytes that wgmma and tcgen05 read through a matrix descriptor."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+CHUNK_BYTES = 16
+# Every swizzle repeats within this many bytes, so moving an operand by a multiple just moves its chunks.
+REPEAT_BYTES = 1024
+
+_WGMMA_SPANS = (0, 128, 64, 32)
+_TCGEN05_SPANS = {0: 0, 1: 128, 2: 128, 4: 64, 6: 32}
+
+
+class Unsupported(Exception):
+    """A layout for which the manual gives no address formula."""
+
+
+class Descriptor(NamedTuple):
+    """`span` is the swizzle's width in bytes, or 0. `atom` is the size of the pieces that it permutes."""
+
+    start: int
+    leading: int
+    stride: int
+    span: int
+    atom: int = 16
+
+
+def decode(bits: int, *, tcgen05: bool) -> Descriptor:
+    start, leading, stride = ((bits >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    if not tcgen05:
+        span, atom = _WGMMA_SPANS[bits >> 62 & 3], 16
+    elif bits >> 61 in _TCGEN05_SPANS and not bits >> 52 & 1:
+        span, atom = _TCGEN05_SPANS[bits >> 61], 32 if bits >> 61 == 1 else 16
+    else:
+        raise Unsupported("the matrix descriptor has an absolute leading address or an undefined swizzle")
+    if span and (bits >> 49 & 7) * 128 % (span * 8):
+        raise Unsupported("the matrix descriptor has a base offset")
+    return Descriptor(start, leading, stride, span, atom)
+
+
+@lru_cache(maxsize=1024)
+def operand_chunks(
+    descriptor: Descriptor, rows: range, k_bytes: int, element_bytes: int, mn_major: bool
+) -> NDArray[np.int64]:
+    """The address of each 16-byte chunk in `rows` (along M or N), each `k_bytes` long."""
+    start, leading, stride, span, atom = descriptor
+    if mn_major:
+        across = np.arange(rows.start * element_bytes // 16 * 16, rows.stop * element_bytes, 16)[:, None]
+        k, k_rows = np.arange(k_bytes // element_bytes), 4 if atom == 32 else 8
+        if span:
+            offsets = across % span + across // span * leading + k % k_rows * span + k // k_rows * stride
+        else:
+            offsets = across // 16 * stride + k % 8 * 16 + k // 8 * leading
+    else:
+        row, along = np.arange(rows.start, rows.stop)[:, None], np.arange(0, k_bytes, 16)
+        if span:
+            offsets = row % 8 * span + row // 8 * stride + along % span + along // span * leading
+        else:
+            offsets = row % 8 * 16 + row // 8 * stride + along // 16 * leading
+    return swizzle((start + offsets).ravel(), span, atom)
+
+
+def swizzle(addresses: NDArray[np.int64], span: int, atom: int = 16) -> NDArray[np.int64]:
+    return addresses ^ (addresses >> 7 & span // atom - 1) * atom if span else addresses

@@ -1,0 +1,112 @@
+"""Tensor maps, and the bytes that a tensor copy moves.
+
+The real encoding is opaque, so a map is held in memory in an encoding of our own. A kernel can still copy it
+as plain bytes and edit it a field at a time.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unrace.hardware.matrix_descriptors import swizzle
+from unrace.launch import TensorMap
+
+MAP_BYTES = 128
+MAX_RANK = 5
+# Offset and size of each field of tensormap.replace. What sizes a copy shares no 16 bytes with what places it,
+# so an unknown address or shape leaves the size known.
+FIELDS = {
+    "rank": (0, 1),
+    "elemtype": (1, 1),
+    "interleave_layout": (2, 1),
+    "swizzle_mode": (3, 1),
+    "swizzle_atomicity": (4, 1),
+    "fill_mode": (5, 1),
+    "box_dim": (16, 2),
+    "element_stride": (32, 2),
+    "global_address": (48, 8),
+    "global_dim": (64, 4),
+    "global_stride": (96, 8),
+}
+_ELEMENT_BITS = (8, 16, 32, 32, 64, 64, 16, 32, 32, 64, 16, 32, 32, 4, 4, 6)
+_FLOATS = range(6, 13)
+_PADDED = (14, 15)
+_SWIZZLE_BYTES = (0, 32, 64, 128, 96)
+
+
+class Box(NamedTuple):
+    """What one copy moves. `extents` counts elements, innermost first."""
+
+    element_type: int
+    extents: tuple[int, ...]
+    swizzle_mode: int
+
+    @property
+    def element_bits(self) -> int:
+        return _ELEMENT_BITS[self.element_type]
+
+    @property
+    def is_float(self) -> bool:
+        return self.element_type in _FLOATS
+
+    @property
+    def transaction_bytes(self) -> int:
+        return prod(self.extents) * self.element_bits // 8
+
+    def shared_pieces(self, address: int) -> tuple[NDArray[np.int64], int]:
+        """Their addresses, and their size."""
+        row_bytes = self.extents[0] * (8 if self.element_type in _PADDED else self.element_bits) // 8
+        span, rows = _SWIZZLE_BYTES[self.swizzle_mode], prod(self.extents[1:])
+        if span in (0, 96) or (row_bytes >= span and rows * row_bytes % 128 == 0):
+            return np.array([address]), rows * row_bytes
+        # A swizzled row takes a whole span, however short it is.
+        offsets = np.arange(rows)[:, None] * max(span, row_bytes) + np.arange(0, row_bytes, 16)
+        return swizzle(address + offsets.ravel(), span), 16
+
+    def global_pieces(
+        self, address: int, shape: Sequence[int], strides: Sequence[int], corner: Sequence[int]
+    ) -> tuple[NDArray[np.int64], int]:
+        """The rows that lie inside the tensor: their addresses, and their size."""
+        first, last = max(corner[0], 0), min(corner[0] + self.extents[0], shape[0])
+        starts = np.array([address + first * self.element_bits // 8] if first < last else [], np.int64)
+        for extent, size, stride, at in zip(self.extents[1:], shape[1:], strides, corner[1:], strict=False):
+            starts = (np.arange(max(at, 0), min(at + extent, size))[:, None] * stride + starts).ravel()
+        return starts, max(1, (last - first) * self.element_bits // 8)
+
+
+def is_valid(box: Box) -> bool:
+    known = box.element_type < len(_ELEMENT_BITS) and box.swizzle_mode < len(_SWIZZLE_BYTES)
+    return known and all(1 <= extent <= 256 for extent in box.extents)
+
+
+def field_place(name: str, dimension: int = 0) -> tuple[int, int]:
+    offset, size = FIELDS[name]
+    return offset + dimension * size, size
+
+
+def encode(tensor_map: TensorMap, address: int) -> Iterator[tuple[int, int, int]]:
+    """Offset, size and value of each field."""
+    rank = len(tensor_map.box)
+    fields: dict[str, Sequence[int]] = {
+        "rank": [rank - 1],
+        "elemtype": [_element_type(tensor_map)],
+        "swizzle_mode": [_SWIZZLE_BYTES.index(tensor_map.swizzle_bytes)],
+        "box_dim": tensor_map.box,
+        "element_stride": tensor_map.element_strides or [1] * rank,
+        "global_address": [address],
+        "global_dim": tensor_map.shape,
+        "global_stride": tensor_map.strides_bytes,
+    }
+    for name, values in fields.items():
+        for dimension, value in enumerate(values):
+            yield *field_place(name, dimension), value
+
+
+def _element_type(tensor_map: TensorMap) -> int:
+    if tensor_map.element_bits < 8:
+        return 15 if tensor_map.element_bits == 6 else 14 if tensor_map.padded else 13
+    candidates = [index for index, bits in enumerate(_ELEMENT_BITS) if bits == tensor_map.element_bits]
+    return next((index for index in candidates if (index in _FLOATS) == tensor_map.is_float), candidates[0])

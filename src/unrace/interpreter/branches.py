@@ -1,0 +1,178 @@
+"""Branches: on which the threads agree, disagree, or depend on unknown data."""
+
+from functools import cached_property
+from operator import itemgetter
+
+from unrace.interpreter.lanes import Lanes
+from unrace.interpreter.lowering import Effect, Item, Lowering
+from unrace.interpreter.outcomes import Undecided
+from unrace.interpreter.segments import LANES, Group, Registers, Segment
+from unrace.interpreter.values import Sameness, Unknown, Value, unknown_from
+
+_MAX_NESTED_GUESSES = 40
+_REPEATS_THAT_SETTLE = 2
+Sides = list[tuple[int, Segment]]
+
+
+class Branch:
+    """Ends block `block`. `entries` must hold every block's first segment before it runs."""
+
+    def __init__(self, lowering: Lowering, block: int, entries: dict[int, Segment]) -> None:
+        self.lowering, self.block, self.entries = lowering, block, entries
+        self.machine, self.scheduler, self.flow = lowering.machine, lowering.scheduler, lowering.flow
+        self.instruction = instruction = lowering.at(self.flow.starts[block + 1] - 1)
+        index = lowering.read(instruction.operands[0] if instruction.parts[0] == "brx" else 0)
+        self.reads = (LANES, lowering.guard(), index)
+        self.key = itemgetter(*self.reads)
+        self.plans = self.machine.memo(self._plan)
+        self._exploring = 0
+        self._visits = self.machine.memo(lambda *_: [0])
+
+    def finish(self, group: Group, _: Segment) -> Segment | None:
+        plan = self.plans[self.key(group.registers)]
+        if type(plan) is Segment:
+            return plan
+        if type(plan) is Unknown:
+            return self._follow_unknown(group, plan)
+        if group.lanes.maybe:
+            return self._run_each_side(group, plan, None)
+        return self.scheduler.diverge(group, plan, self.join)
+
+    @cached_property
+    def join(self) -> Segment:
+        return self.entries[self.flow.joins[self.block]]
+
+    @cached_property
+    def effect(self) -> Effect:
+        """The most that anything between here and the join does."""
+        region, block_of = self.flow.region(self.block), self.flow.block_of
+        return max(
+            (e for at, e in self.lowering.effects.items() if block_of[at] in region), default=Effect.NONE
+        )
+
+    def _plan(self, lanes: Lanes, guard: Value, index: Value) -> Segment | Sides | Unknown:
+        targets = self.flow.targets[self.block]
+        if isinstance(guard, Unknown) and self.instruction.parts[0] != "brx":
+            taken, passed = (
+                self.machine.possibly(lanes, guard, side != self.instruction.negated)
+                for side in (True, False)
+            )
+            if taken & passed:
+                return guard
+        else:
+            running = self.machine.active(lanes, guard, self.instruction, synchronises=True)
+            taken = running.mask if running else 0
+        sides = {targets[0]: lanes.mask ^ taken}
+        if taken:
+            table = targets[1:] if self.instruction.guard else targets
+            for some, (entry,) in self.machine.spread(
+                lanes.only(taken), self.instruction, "a jump's target", index
+            ):
+                if entry >= len(table):
+                    raise Undecided(self.instruction, "a jump goes past the end of its table")
+                sides[table[entry]] = sides.get(table[entry], 0) | some.mask
+        if any(mask and target in self.flow.doomed for target, mask in sides.items()):
+            raise Undecided(self.instruction, "the kernel traps here")
+        plan = [(mask, self.entries[target]) for target, mask in sides.items() if mask]
+        return plan if len(plan) > 1 else plan[0][1]
+
+    def _follow_unknown(self, group: Group, guard: Unknown) -> Segment | None:
+        machine, lanes, registers = self.machine, group.lanes, group.registers
+        if self.effect == Effect.NONE:
+            self._forget_written(registers, guard)
+            return self.join
+        machine.ask_for(guard)
+        passed, taken = self.flow.targets[self.block]
+        sides = [
+            (machine.possibly(lanes, guard, side != self.instruction.negated), self.entries[target])
+            for side, target in ((False, passed), (True, taken))
+        ]
+        certain = [(mask & ~sides[1 - at][0], segment) for at, (mask, segment) in enumerate(sides)]
+        if not lanes.maybe and any(mask for mask, _ in certain):
+            undecided = sides[0][0] & sides[1][0], self.again
+            return self.scheduler.diverge(
+                group, [side for side in (undecided, *certain) if side[0]], self.join
+            )
+        if self.effect == Effect.LOCAL and (self.is_in_loop or not machine.can_guess(guard, lanes)):
+            return self._run_each_side(group, sides, guard)
+        leaves = not self.flow.reach([taken], lambda block: block != self.flow.joins[self.block]) & {
+            self.block
+        }
+        if self.repeats and self._has_settled(group):
+            return sides[leaves][1]
+        outcome = machine.guess(guard, lanes, self.instruction, leaves != self.instruction.negated)
+        return sides[outcome != self.instruction.negated][1]
+
+    @cached_property
+    def again(self) -> Segment:
+        return Segment(self.instruction, finish=self.finish)
+
+    @cached_property
+    def is_in_loop(self) -> bool:
+        return self.flow.on_cycle(self.block)
+
+    @cached_property
+    def repeats(self) -> bool:
+        """Whether it decides how often a loop runs."""
+        return self.block in self.flow.region(self.block)
+
+    def _has_settled(self, group: Group) -> bool:
+        """A loop whose known values have repeated would only repeat its events."""
+        live = {
+            slot
+            for block in self.flow.successors[self.block]
+            for slot in self.scheduler.live[self.entries[block]]
+        }
+        known = (
+            None if type(group.registers[slot]) is Unknown else group.registers[slot] for slot in sorted(live)
+        )
+        visits = self._visits[group.lanes, *known]
+        visits[0] += 1
+        return bool(visits[0] > _REPEATS_THAT_SETTLE)
+
+    def _run_each_side(self, group: Group, sides: Sides, guard: Unknown | None) -> Segment | None:
+        """Runs them one after the other, as things that may happen. Neither can block."""
+        registers, pool = group.registers, self.machine.pool
+        if guard and self.repeats:
+            if self._exploring:
+                return None
+            self._forget_written(registers, guard)
+        if self._exploring > _MAX_NESTED_GUESSES:
+            raise Undecided(
+                self.instruction, "a loop under a branch on unknown data divides its threads too often"
+            )
+        ends = []
+        self._exploring += 1
+        try:
+            for mask, segment in sides:
+                side = Group(group.cta, registers.copy(), segment)
+                side.registers[LANES] = group.lanes.only(mask).doubted()
+                self.scheduler.advance(side, segment, self.join)
+                ends.append((side.lanes.predicate, side.registers))
+        finally:
+            self._exploring -= 1
+        for slot in self.scheduler.live[self.join]:
+            value = ends[0][1][slot]
+            for predicate, theirs in ends[1:]:
+                value = pool.choose(guard or predicate, theirs[slot], value)
+            registers[slot] = value
+        if guard and self.repeats:
+            self._forget_written(registers, guard)
+        return self.join
+
+    def _forget_written(self, registers: Registers, guard: Unknown) -> None:
+        """Threads that agree on the guard, and on all that the region reads, agree on what it writes."""
+        steps = [item for item in self._items if item.table is not None and not item.emits]
+        sameness = Sameness.NONE
+        if guard.sameness and all(item.reads != (LANES,) for item in steps):
+            slots = {slot for item in steps for slot in (item.destination, *item.reads)} - {LANES}
+            values = [registers[slot] for slot in slots if type(registers[slot]) is not tuple]
+            sameness = unknown_from([guard, *values]).sameness
+        for item in steps:
+            registers[item.destination] = Unknown(guard.sources, sameness)
+
+    @cached_property
+    def _items(self) -> list[Item]:
+        region, block_of = self.flow.region(self.block), self.flow.block_of
+        inside = (parts for at, parts in self.lowering.items.items() if block_of[at] in region)
+        return [item for parts in inside for part in parts for item in part]

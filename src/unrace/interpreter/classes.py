@@ -1,0 +1,38 @@
+"""Sorts the clusters of a grid into classes while one of them runs.
+
+Values hold a row for each cluster. Whenever a value decides something, the clusters that disagree with the
+first are set aside for another run. Those left at the end did exactly what the first did.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unrace.interpreter.lanes import Lanes
+from unrace.interpreter.values import Known, Pool, Varying
+
+
+class Class:
+    """`clusters` gives each row's number in the grid. `alive` marks the rows still in the class."""
+
+    def __init__(self, pool: Pool, clusters: NDArray[np.int64], alive: NDArray[np.bool_]) -> None:
+        self.pool, self.clusters, self.alive = pool, clusters, alive.copy()
+        self.row = int(alive.argmax())
+        self.cluster = pool.of(clusters[:, None])
+
+    def example(self, value: Known) -> Known:
+        """The first cluster's value, for something on which the others need not agree."""
+        if isinstance(value, Varying) and value.by_cluster:
+            return self.pool.of(value.array[self.row : self.row + 1])
+        return value
+
+    def agree(self, value: Known, lanes: Lanes) -> Known:
+        """The value in these threads: an integer if they all have the same."""
+        if isinstance(value, int):
+            return value
+        array = value.array if lanes.is_everyone or not value.by_thread else value.array[:, lanes.threads]
+        row = array[self.row if value.by_cluster else 0]
+        if value.by_cluster:
+            self.alive &= (array == row).all(axis=1)
+        elif lanes.is_everyone:
+            return value
+        return int(row[0]) if len(row) == 1 or (row == row[0]).all() else self.example(value)

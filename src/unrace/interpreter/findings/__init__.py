@@ -1,0 +1,1 @@
+"""Turns faults into findings: a code, two source lines and words."""

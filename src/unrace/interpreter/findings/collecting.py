@@ -1,0 +1,93 @@
+"""Gathers what the runs and the ordering pass found into findings and gaps."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from unrace.codes import lookup
+from unrace.findings import Finding, Gap
+from unrace.interpreter.findings.describing import describe_faults, describe_misuse, named
+from unrace.interpreter.findings.judging import Judge, Ruling
+from unrace.interpreter.instructions.tiles import Duplicate
+from unrace.interpreter.kernel import Kernel
+from unrace.interpreter.outcomes import Misuse, Run
+from unrace.ordering.events import Access
+from unrace.ordering.faults import Fault
+from unrace.ptx.syntax import Instruction
+
+MAX_FINDINGS = 200
+_SEVERITIES = ("error", "warning", "note")
+_DOUBT = "this branch rests on the same unknown data as an earlier one, and if both can go this way: "
+
+
+class Collector:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.judge = kernel, Judge(kernel)
+        self._findings: list[Finding] = []
+        self._gaps: dict[tuple[object, str], Gap] = {}
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """The gravest first. A read that races with its write is not also reported as unwritten."""
+        racing = {(a.file, a.line) for f in self._findings if f.severity == "error" for a in f.accesses}
+        kept = [
+            finding
+            for finding in self._findings
+            if finding.code != "uninitialized-read"
+            or not (self._gaps or (finding.accesses[0].file, finding.accesses[0].line) in racing)
+        ]
+        return tuple(sorted(kept, key=lambda finding: _SEVERITIES.index(finding.severity)))[:MAX_FINDINGS]
+
+    @property
+    def gaps(self) -> tuple[Gap, ...]:
+        return tuple(self._gaps.values())[:MAX_FINDINGS]
+
+    def add(self, finding: Finding) -> None:
+        self._findings.append(finding)
+
+    def gap(self, instruction: Instruction | None, reason: str) -> None:
+        place = (*instruction.location, instruction.ptx_line) if instruction else ()
+        self._gaps.setdefault((place[:2], reason), Gap(reason, *place))
+
+    def add_runs(self, runs: list[Run]) -> None:
+        alike: dict[object, tuple[Misuse, list[Run]]] = {}
+        for run in runs:
+            for instruction, reason in run.gaps.items():
+                self.gap(instruction, reason)
+            for misuse in run.misuses:
+                key = misuse.code, frozenset(party.instruction.location for party in misuse.parties)
+                if run.doubtful and key not in alike:
+                    self.gap(run.doubtful, _DOUBT + misuse.message)
+                elif run not in alike.setdefault(key, (misuse, []))[1]:
+                    alike[key][1].append(run)
+        self._findings += [describe_misuse(self.kernel, misuse, shown) for misuse, shown in alike.values()]
+
+    def add_faults(self, faults: Iterable[tuple[Fault, Run]]) -> None:
+        alike: dict[tuple[Ruling, object], list[tuple[Fault, Run]]] = defaultdict(list)
+        for fault, run in faults:
+            ruling = self.judge.rule(fault, run)
+            if ruling is None:
+                continue
+            events = [event for event in (fault.first, fault.second) if event]
+            key, entry = (ruling, frozenset(event.origin.location for event in events)), lookup(ruling.code)
+            message, is_error = ruling.message or entry.title, (ruling.severity or entry.severity) == "error"
+            if is_error and all(isinstance(event, Access) and event.maybe for event in events):
+                self.gap(
+                    fault.second.origin,
+                    f"unknown data decides which threads get here, and if these do: {message}",
+                )
+            elif is_error and run.doubtful and key not in alike:
+                self.gap(run.doubtful, _DOUBT + message)
+            elif key in alike or len(alike) < MAX_FINDINGS or is_error:
+                alike[key].append((fault, run))
+        for (ruling, _), found in alike.items():
+            self.add(describe_faults(self.kernel, ruling, [fault for fault, _ in found], found[0][1]))
+
+    def add_duplicate(self, duplicate: Duplicate) -> None:
+        both = "CTAs {} and {}".format(*duplicate.ctas)
+        accesses = (
+            named(duplicate.multicast, "this multicast fills an operand", ctas=duplicate.ctas),
+            named(duplicate.product, f"{both} multiply the same two tiles", ctas=duplicate.ctas),
+        )
+        finding = Finding.of("duplicate-tile", *accesses)
+        self.add(replace(finding, message=f"{finding.message} ({both})"))

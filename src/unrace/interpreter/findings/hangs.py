@@ -1,0 +1,53 @@
+"""Describes a state in which no thread can move."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+from unrace.findings import Wait
+from unrace.interpreter.findings import words
+from unrace.interpreter.instructions.phases import UNINITIALISED
+from unrace.interpreter.machine import Machine
+from unrace.interpreter.outcomes import Misuse, Party
+from unrace.interpreter.scheduler import Obstacle
+from unrace.interpreter.segments import Group
+from unrace.ptx.syntax import Instruction
+
+
+def describe_hang(
+    machine: Machine, blocked: Mapping[Group, tuple[Instruction, Callable[[], Obstacle]]]
+) -> None:
+    """Records it in the run, with the likeliest cause first."""
+    run = machine.run
+    stuck: dict[tuple[Obstacle, Instruction, int], int] = defaultdict(int)
+    for group, (instruction, obstacle) in blocked.items():
+        stuck[obstacle(), instruction, group.cta.index] |= group.lanes.mask
+    ordered = sorted(stuck.items(), key=lambda item: (item[0][0].rank, item[0][2], item[0][1].ptx_line))
+    (cause, instruction, _), _ = ordered[0]
+    if cause.rank == UNINITIALISED:
+        party = Party(instruction, ordered[0][0][2], ordered[0][1])
+        run.misuses.append(Misuse("mbarrier-misuse", f"{cause.name} is used, but {cause.missing}", (party,)))
+        return
+    if cause.rank < 0:
+        machine.gap(instruction, "a CTA waits on a global flag that no CTA sets")
+        return
+
+    def name(cta: int, mask: int) -> str:
+        return f"{words.threads(mask)} of CTA {run.cta_numbers[cta]}"
+
+    parties, waits = [], []
+    for (obstacle, instruction, cta), mask in ordered:
+        awaited = [
+            name(other, theirs)
+            for (_, _, other), theirs in ordered
+            if any(other == owner and theirs & threads for owner, threads in obstacle.awaited)
+        ]
+        waits.append(Wait(name(cta, mask), obstacle.name, obstacle.missing, tuple(dict.fromkeys(awaited))))
+        parties.append(
+            Party(
+                instruction, cta, mask, f"{name(cta, mask)}: blocked on {obstacle.name}; {obstacle.missing}"
+            )
+        )
+    ctas = words.counted("CTA", (run.cta_numbers[party.cta] for party in parties))
+    run.misuses.append(
+        Misuse("hang", f"no thread of {ctas} can move: {cause.missing}", tuple(parties), tuple(waits))
+    )

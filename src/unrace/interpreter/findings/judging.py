@@ -1,0 +1,189 @@
+"""Decides which finding, if any, a fault of the ordering pass is."""
+
+from collections.abc import Mapping
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+
+from unrace.codes import Severity
+from unrace.interpreter.kernel import Kernel
+from unrace.interpreter.numbering import Numbering, Verdict, compare
+from unrace.interpreter.outcomes import Run
+from unrace.interpreter.program import results_of, sources_of
+from unrace.ordering.events import Access, Commit, Done, Drain, Role, Signal, Space, Strength
+from unrace.ordering.faults import Fault
+from unrace.ordering.races import racing_threads
+from unrace.ptx.syntax import Instruction
+
+_COUNTED = (Done.COPY_GROUP, Done.BULK_READ, Done.BULK_WRITE, Done.MMA_GROUP)
+_MAX_LOOKBACK = 20_000
+
+
+class Ruling(NamedTuple):
+    """An empty `message` or `severity` stands for the code's own."""
+
+    code: str
+    message: str = ""
+    severity: Severity | None = None
+
+
+_BY_RULE: Mapping[str, Ruling] = {
+    "unwritten": Ruling("uninitialized-read"),
+    "peer-not-started": Ruling("peer-not-started"),
+    "before-grid-wait": Ruling("access-before-grid-wait"),
+    "released-early": Ruling("release-before-store-completes"),
+    "wait-may-be-lapped": Ruling("phase-overrun"),
+    "may-see-earlier-round": Ruling(
+        "phase-overrun", "this wait can pass on an earlier phase of the same parity"
+    ),
+    "round-may-end-early": Ruling("early-phase", "the phase can complete before these bytes are expected"),
+    "barrier-overwritten": Ruling(
+        "mbarrier-misuse", "this mbarrier's bytes were overwritten after it was initialised"
+    ),
+}
+
+
+class Judge:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self._numbering = cache(lambda cluster, rank: Numbering(kernel, cluster, rank))
+        self._stored = cache(lambda cluster, rank, store: self._numbering(cluster, rank).stored(store))
+        self._position = cache(lambda instruction: _position_of(kernel, instruction))
+        self._is_used_at_once = cache(self._used_before_release)
+
+    def rule(self, fault: Fault, run: Run) -> Ruling | None:
+        first, second = fault.first, fault.second
+        if fault.rule == "released-early" and second.origin.parts[0] == "atom":
+            return None  # a counter that is read back need not announce the store; a reader would show a race
+        if fault.rule in _BY_RULE:
+            return _BY_RULE[fault.rule]
+        if isinstance(second, Signal):
+            return Ruling("early-phase" if second.channel.family == "mbarrier" else "mixed-barrier-rounds")
+        assert isinstance(second, Access)
+        if fault.rule == "outlives-owner":
+            return _at_exit(second)
+        assert isinstance(first, Access)
+        return self._missing_fence(first) if fault.rule == "fence" else self._race(fault, first, second, run)
+
+    def _missing_fence(self, first: Access) -> Ruling:
+        if first.kind.space == Space.MAPS:
+            return Ruling("missing-tensor-map-fence")
+        if first.kind.writes:
+            return Ruling("missing-proxy-fence" + "-after-copy" * (first.kind.done == Done.COPY_GROUP))
+        return Ruling(
+            "missing-proxy-fence-after-read", severity="note" if self._is_used_at_once(first.origin) else None
+        )
+
+    def _race(self, fault: Fault, first: Access, second: Access, run: Run) -> Ruling | None:
+        kinds = first.kind, second.kind
+        if any(kind.role in (Role.BARRIER_SETUP, Role.BARRIER_USE) for kind in kinds):
+            return Ruling("mbarrier-misuse", _barrier_problem(first, second))
+        if first.kind.space == Space.TENSOR and any(kind.role == Role.ALLOCATION for kind in kinds):
+            return Ruling("tensor-memory-misuse", "tensor memory can be freed while it is still in use")
+        if first.kind.space == Space.MAPS:
+            return Ruling("tensor-map-race")
+        if all(kind.strength == Strength.FLOAT_SUM for kind in kinds):
+            return Ruling("unordered-float-reduction")
+        values = (
+            self._values(fault, first, second, run)
+            if first.kind.writes and second.kind.writes
+            else "different"
+        )
+        if values != "different":
+            return None if values == "same" else Ruling("possible-write-write-race")
+        if first.kind.space == Space.GLOBAL:
+            announced = (
+                first.kind.done == Done.BULK_WRITE
+                and first.cta != second.cta
+                and self.kernel.program.has("release.", "global")
+            )
+            return Ruling(
+                "release-before-store-completes"
+                if announced and not fault.issuer_knows and fault.position != (0, 0)
+                else "global-race"
+            )
+        if first.kind.done in (Done.AT_ONCE, Done.TENSOR_LOAD):
+            return Ruling(
+                "write-write-race" if first.kind.writes and second.kind.writes else "read-write-race"
+            )
+        if _was_left_pending(fault, first):
+            return Ruling("wrong-wait-count")
+        return Ruling("unfinished-write" if first.kind.writes else "operand-overwritten")
+
+    def _values(self, fault: Fault, first: Access, second: Access, run: Run) -> Verdict:
+        size, block_of = self.kernel.cluster_size, self.kernel.flow.block_of
+        numbers = [
+            self._stored(run.cluster_of[each.cta], each.cta % size, each.origin) for each in (first, second)
+        ]
+        by_same_threads = first.cta == second.cta and first.mask & second.mask
+        repeats = first.origin is second.origin and first is not second and by_same_threads
+        blocks = {block_of[self._position(each.origin)] for each in (first, second)}
+        if numbers[0] is None and first.origin is second.origin and first.cta != second.cta:
+            return "unknown"  # two CTAs' bulk stores may carry the same tile
+        ours, theirs, distances = racing_threads(first, second, fault.first_mask, fault.second_mask)
+        comparable = first.pattern.size == second.pattern.size and not distances.any()
+        return compare(
+            *numbers, (ours, theirs), comparable=comparable, together=len(blocks) == 1 and not repeats
+        )
+
+    def _used_before_release(self, load: Instruction) -> bool:
+        """A load whose value has been used is over, whatever the proxies do."""
+        loaded = set(results_of(load))
+        for instruction in islice(self.kernel.program.body, self._position(load) + 1, None):
+            if not loaded.isdisjoint(sources_of(instruction)):
+                if instruction.parts[0] != "mov":
+                    return True
+                loaded.update(results_of(instruction))
+            elif instruction.parts[0] in ("bar", "barrier") or instruction.opcode.startswith(
+                "mbarrier.arrive"
+            ):
+                return False
+        return False
+
+
+def _position_of(kernel: Kernel, instruction: Instruction) -> int:
+    return next(
+        at for at in kernel.program.by_name[instruction.parts[0]] if kernel.program.body[at] is instruction
+    )
+
+
+def _at_exit(access: Access) -> Ruling | None:
+    if access.owner != access.cta:
+        return Ruling("exit-while-in-use")
+    if access.kind.done == Done.BULK_READ:
+        return Ruling("exit-with-pending-store")
+    if access.kind.done == Done.SIGNAL and access.kind.role == Role.DATA:
+        return Ruling(
+            "exit-while-in-use", "the CTA can exit while this copy still uses its shared memory", "warning"
+        )
+    return None
+
+
+def _barrier_problem(first: Access, second: Access) -> str:
+    names = {access.origin.parts[1] for access in (first, second) if access.kind.role == Role.BARRIER_SETUP}
+    if Role.BARRIER_USE not in (first.kind.role, second.kind.role) and first.kind.role != second.kind.role:
+        return "an mbarrier is set up in bytes that can still hold data, or the other way round"
+    if "inval" in names:
+        return "the mbarrier can be invalidated while it is still in use"
+    if names:
+        return "the mbarrier can be used before this initialisation has taken effect"
+    return "an mbarrier's bytes can be overwritten while it is in use"
+
+
+def _was_left_pending(fault: Fault, first: Access) -> bool:
+    """Whether its threads committed it and then waited, but with a count that let it stay in flight."""
+    if first.kind.done not in _COUNTED or fault.issuer_knows:
+        return False
+    waited = committed = False
+    for event in islice(fault.trace.before(fault.position), _MAX_LOOKBACK):
+        if event is first:
+            return committed
+        if (
+            isinstance(event, Drain | Commit)
+            and event.cta == first.cta
+            and event.mask & first.mask
+            and first.kind.done in event.queues
+        ):
+            waited |= isinstance(event, Drain)
+            committed |= waited and isinstance(event, Commit)
+    return False

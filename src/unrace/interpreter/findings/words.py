@@ -1,0 +1,31 @@
+"""How findings name threads."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from unrace.ordering.threads import WARP, members, rounded_out, warps_of
+
+_MAX_RANGES = 6
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """`0-3, 8 and 9`."""
+    pieces: list[str] = []
+    for _, run in groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0]):
+        found = [number for _, number in run]
+        pieces += [f"{found[0]}-{found[-1]}"] if len(found) > 2 else map(str, found)
+    if len(pieces) > _MAX_RANGES:
+        pieces[_MAX_RANGES - 1 :] = ["others"]
+    return " and ".join(filter(None, [", ".join(pieces[:-1]), *pieces[-1:]]))
+
+
+def counted(noun: str, numbers: Iterable[int]) -> str:
+    """`warp 4`, or `warps 0-3`."""
+    distinct = set(numbers)
+    return f"{noun}{'s' * (len(distinct) != 1)} {ranges(distinct)}"
+
+
+def threads(mask: int) -> str:
+    if rounded_out(mask, WARP) != mask and mask.bit_count() <= 4:
+        return counted("thread", members(mask).tolist())
+    return counted("warp", warps_of(mask))

@@ -1,0 +1,51 @@
+"""Each thread's own stack. Nothing races here; it only carries values."""
+
+from collections import defaultdict
+
+from unrace.interpreter.arithmetic import mask_of
+from unrace.interpreter.cells import Cells
+from unrace.interpreter.lanes import Lanes
+from unrace.interpreter.machine import Machine
+from unrace.interpreter.scheduler import Scheduler
+from unrace.interpreter.values import UNDEFINED, Sameness, Unknown, Value
+from unrace.ptx.syntax import Instruction
+
+_OFFSET_BITS = 0xFFFFFFFF
+
+
+class LocalMemory:
+    """A cell holds the value of every thread of a CTA."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.scheduler = machine.unit(Scheduler)
+
+    def reset(self) -> None:
+        self.cells: dict[int, Cells] = defaultdict(lambda: Cells(self.machine.pool))
+
+    def load(self, instruction: Instruction, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
+        if isinstance(address, Unknown):
+            return Unknown(address.sources, Sameness.NONE)
+        value: Value = UNDEFINED
+        for some, (place,) in self.machine.spread(lanes, instruction, "", address):
+            stored = self.cells[lanes.cta].read(place + offset & _OFFSET_BITS, size)
+            value = self.machine.pool.choose(some.predicate, UNDEFINED if stored is None else stored, value)
+        return value
+
+    def store(
+        self, instruction: Instruction, lanes: Lanes, address: Value, offset: int, size: int, value: Value
+    ) -> None:
+        cells, pool = self.cells[lanes.cta], self.machine.pool
+        self.scheduler.changes += 1
+        if isinstance(address, Unknown):
+            for place, (length, _) in list(cells.stored.items()):
+                cells.write(place, length, Unknown(address.sources, Sameness.NONE))
+            return
+        if lanes.maybe:
+            value = Unknown(UNDEFINED.sources, Sameness.NONE)
+        elif not isinstance(value, Unknown):
+            value = pool.apply(lambda bits: bits & mask_of(8 * size), value)
+        for some, (place,) in self.machine.spread(lanes, instruction, "", address):
+            place = place + offset & _OFFSET_BITS
+            others = None if some.is_everyone else cells.read(place, size)
+            cells.write(place, size, value if others is None else pool.choose(some.predicate, value, others))

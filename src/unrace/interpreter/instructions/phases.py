@@ -1,0 +1,161 @@
+"""The mbarriers of a run, and everything that counts towards their phases."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from unrace.hardware.mbarrier import Mbarrier
+from unrace.hardware.targets import SHARED_START
+from unrace.interpreter.instructions.shared_memory import SharedMemory
+from unrace.interpreter.lanes import Lanes
+from unrace.interpreter.lowering import Lowering
+from unrace.interpreter.machine import Machine
+from unrace.interpreter.outcomes import Broken
+from unrace.interpreter.scheduler import Obstacle, Scheduler
+from unrace.interpreter.segments import Group, Segment
+from unrace.ordering.events import Access, Channel, Done, Event, Flip, Kind, Publishes, Role, Signal, Space
+from unrace.ordering.threads import from_members
+from unrace.ptx.syntax import Instruction
+
+UNINITIALISED = -2  # the rank of an Obstacle that is a barrier which nothing initialises
+_USE_TIMES = {Publishes.CARRIED: Done.SIGNAL, Publishes.COPIES: Done.SIGNAL, Publishes.PIPE: Done.PIPE}
+
+
+@dataclass(eq=False)
+class Contribution:
+    """The counts are for each thread. `carried` holds the accesses whose completion it reports."""
+
+    instruction: Instruction
+    lanes: Lanes
+    channel: Channel
+    publishes: Publishes
+    arrivals: int = 0
+    expects: int = 0
+    lands: int = 0
+    drops: bool = False
+    carried: tuple[Access, ...] = ()
+    signals: dict[bool, tuple[Event, ...]] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Delivery:
+    """What one instruction does: its accesses, then its contributions."""
+
+    accesses: tuple[Event, ...] = ()
+    contributions: Sequence[Contribution] = ()
+
+
+class Phases:
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.scheduler = machine, machine.unit(Scheduler)
+        self.shared = machine.unit(SharedMemory)
+
+    def reset(self) -> None:
+        self.barriers: dict[Channel, Mbarrier] = {}
+        self.waiting: dict[Channel, list[Group]] = defaultdict(list)
+        self._flipped = False
+
+    def channel(
+        self, instruction: Instruction, lanes: Lanes, address: int, *, peers: bool, owner: int | None = None
+    ) -> Channel:
+        pattern, kind = self.shared.stretch(lanes, 8), Kind(Space.SHARED, False)
+        found = self.shared.pieces(
+            instruction, lanes, pattern, address, kind, align=8, peers=peers, owner=owner
+        )
+        if not found:
+            raise Broken
+        return Channel("mbarrier", found[0].owner, found[0].base)
+
+    def touch(self, instruction: Instruction, lanes: Lanes, channel: Channel, kind: Kind) -> Access:
+        """The access to the barrier's own eight bytes."""
+        pattern, _ = self.machine.kernel.patterns.place(lanes.threads, lanes.threads * 0, 8)
+        return self.machine.event(Access, instruction, lanes, kind, channel.owner, pattern, channel.address)
+
+    def use(
+        self, instruction: Instruction, lanes: Lanes, channel: Channel, done: Done = Done.AT_ONCE
+    ) -> Access:
+        return self.touch(instruction, lanes, channel, Kind(Space.SHARED, False, done, role=Role.BARRIER_USE))
+
+    def block(self, group: Group, resume: Segment, instruction: Instruction, channel: Channel) -> None:
+        self.scheduler.block(group, resume, instruction, partial(self._obstacle, channel, group.cta.index))
+        self.waiting[channel].append(group)
+
+    def deliver(self, group: Group, segment: Segment, delivery: Delivery | None) -> Segment | None:
+        """A barrier that is not initialised yet may be in another schedule, so the group waits for it."""
+        if delivery is None:
+            return segment.next
+        for contribution in delivery.contributions:
+            if contribution.channel not in self.barriers:
+                self.block(group, segment.again, contribution.instruction, contribution.channel)
+                return None
+        if delivery.accesses:
+            self.machine.pending.append(delivery.accesses)
+            if self.shared.is_read:
+                self.shared.overwrite(*delivery.accesses)
+        self._flipped = False
+        for contribution in delivery.contributions:
+            self._contribute(contribution)
+        return self.scheduler.give_way(group, segment.next) if self._flipped else segment.next
+
+    def _contribute(self, contribution: Contribution) -> None:
+        barrier, lanes, machine = self.barriers[contribution.channel], contribution.lanes, self.machine
+        arrivals = contribution.arrivals * lanes.count
+        if arrivals > barrier.pending:
+            self._overflow(contribution, barrier)
+            return
+        later = barrier.phase > 0
+        machine.pending.append(contribution.signals.get(later) or self._signal(contribution, later))
+        if contribution.drops:
+            barrier.expected -= arrivals
+        if barrier.contribute(
+            lanes, arrivals, contribution.expects * lanes.count, contribution.lands * lanes.count
+        ):
+            unaided = barrier.contributor is lanes and lanes.in_one_warp
+            machine.pending.append(
+                (machine.event(Flip, contribution.instruction, lanes, contribution.channel, unaided),)
+            )
+            barrier.flip()
+            self._flipped = True
+            self.scheduler.wake(self.waiting[contribution.channel])
+
+    def _overflow(self, contribution: Contribution, barrier: Mbarrier) -> None:
+        """Some of the threads complete the phase, and the rest fall into the next."""
+        lanes = contribution.lanes
+        while lanes.count * contribution.arrivals > barrier.pending:
+            fitting = barrier.pending // contribution.arrivals
+            if not fitting:
+                problem = (
+                    f"more arrivals come in one phase than the {barrier.expected} that the mbarrier counts"
+                )
+                self.machine.fail("early-phase", problem, contribution.instruction, lanes)
+            first = from_members(lanes.threads[:fitting])
+            self._contribute(replace(contribution, lanes=lanes.only(first), signals={}))
+            lanes = lanes.only(lanes.mask ^ first)
+        self._contribute(replace(contribution, lanes=lanes, signals={}))
+
+    def _signal(self, contribution: Contribution, later: bool) -> tuple[Event, ...]:
+        instruction, lanes, channel = contribution.instruction, contribution.lanes, contribution.channel
+        use = self.use(instruction, lanes, channel, _USE_TIMES.get(contribution.publishes, Done.AT_ONCE))
+        holds_open = not contribution.arrivals and not contribution.lands
+        fields = channel, contribution.publishes, use, contribution.carried, later, holds_open
+        reach = int(channel.owner != lanes.cta)
+        contribution.signals[later] = (self.machine.event(Signal, instruction, lanes, *fields, reach=reach),)
+        return contribution.signals[later]
+
+    def _obstacle(self, channel: Channel, cta: int) -> Obstacle:
+        place = f"the mbarrier at shared offset {channel.address - SHARED_START}"
+        place += "" if channel.owner == cta else f" of CTA {self.machine.run.cta_numbers[channel.owner]}"
+        barrier = self.barriers.get(channel)
+        if barrier is None:
+            return Obstacle(place, "it is not initialised, or was invalidated", rank=UNINITIALISED)
+        late = tuple((who.cta, who.mask) for who, phase in barrier.arrivers.items() if phase < barrier.phase)
+        rank = 0 if barrier.bytes_due else 1 if barrier.pending < barrier.expected else 2
+        return Obstacle(f"phase {barrier.phase} of {place}", barrier.shortfall(), late, rank)
+
+
+def lower_delivery(lowering: Lowering, build: Callable[..., Delivery], *slots: int) -> None:
+    """Lowers an instruction whose whole effect is a Delivery."""
+    deliver = lowering.machine.unit(Phases).deliver
+    plans, key, reads = lowering.plan(build, *slots)
+    lowering.stop(lambda group, segment: deliver(group, segment, plans[key(group.registers)]), reads)

@@ -1,0 +1,197 @@
+"""Shared memory: where an access falls, and the few values in it that the run depends on."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from unrace.hardware.targets import RANK_SHIFT, SHARED_START
+from unrace.interpreter.arithmetic import mask_of
+from unrace.interpreter.cells import Cells
+from unrace.interpreter.lanes import Lanes
+from unrace.interpreter.machine import Machine, in_threads
+from unrace.interpreter.values import Known, Memo, Sameness, Source, Unknown, Value, Varying, sameness_of
+from unrace.ordering.events import Access, Event, Kind, Space
+from unrace.ordering.footprints import Pattern
+from unrace.ordering.threads import Indices, from_members
+from unrace.ptx.syntax import Instruction
+
+_OFFSET_BITS = mask_of(RANK_SHIFT)
+# A store by more threads than this is taken for a tile of data, unless the run turns out to need it.
+_MAX_FOLLOWED_THREADS = 32
+
+
+class SharedMemory:
+    """`is_read` says that the slice loads from it. `followed_stores` write values that are tracked."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.kernel = machine, machine.kernel
+        self.is_read = False
+        self.followed_stores: set[Instruction] = set()
+        self._placed = Memo(self._place)
+
+    def reset(self) -> None:
+        self.cells: dict[int, Cells] = defaultdict(lambda: Cells(self.machine.pool))
+        self._writes: dict[Access, int] = {}
+
+    def accesses(
+        self,
+        instruction: Instruction,
+        lanes: Lanes,
+        address: Value,
+        offset: int,
+        size: int,
+        kind: Kind,
+        *,
+        peers: bool = False,
+    ) -> list[Access]:
+        """Each thread touches `size` bytes at its own address."""
+        machine = self.machine
+        if isinstance(address, Unknown):
+            machine.ask_for(address)
+            machine.gap(instruction, machine.explain(address, "a shared-memory address"))
+            return []
+        found = []
+        for some, pattern, base in self._placed[machine.known(address, lanes, instruction, ""), lanes, size]:
+            found += self.pieces(instruction, some, pattern, base + offset, kind, align=size, peers=peers)
+        return found
+
+    def pieces(
+        self,
+        instruction: Instruction,
+        lanes: Lanes,
+        pattern: Pattern,
+        address: int,
+        kind: Kind,
+        *,
+        align: int,
+        peers: bool = False,
+        owner: int | None = None,
+    ) -> list[Access]:
+        """The access, or nothing if it is out of bounds. `owner` overrides the rank in the address."""
+        machine, end = self.machine, self.kernel.arguments.shared_end
+        named_owner, base = self.locate(lanes, address, peers=peers)
+        if base < SHARED_START or base + pattern.span > end:
+            first, have = base - SHARED_START, end - SHARED_START
+            reach = f"bytes {first} to {first + pattern.span - 1}"
+            machine.misuse(
+                "out-of-bounds", f"this touches {reach} of {have} bytes of shared memory", instruction, lanes
+            )
+            return []
+        if (base | pattern.stray_bits) & align - 1:
+            message = f"this needs a shared address that is a multiple of {align}"
+            machine.misuse("misaligned-access", message, instruction, lanes)
+        owner = named_owner if owner is None else owner
+        return [machine.event(Access, instruction, lanes, kind, owner, pattern, base, lanes.maybe)]
+
+    def stretch(self, lanes: Lanes, size: int) -> Pattern:
+        """Contiguous bytes, touched by the first of these threads."""
+        return self.kernel.patterns.place(lanes.threads[:1], np.zeros(1, np.int64), size)[0]
+
+    def locate(self, lanes: Lanes, address: int, *, peers: bool) -> tuple[int, int]:
+        """The CTA whose memory an address names, and the offset there. A rank that is none stays in the offset."""
+        cta, address = self.machine.ctas[lanes.cta], (address + (1 << 31) & 0xFFFFFFFF) - (1 << 31)
+        rank = address >> RANK_SHIFT
+        if not 0 <= rank < len(cta.peers):
+            return cta.index, address
+        return cta.peers[rank].index if peers else cta.index, address & _OFFSET_BITS
+
+    def overwrite(self, *events: Event) -> None:
+        """These accesses write values that are not tracked."""
+        for access in events:
+            if type(access) is not Access or not access.kind.writes or access.kind.space != Space.SHARED:
+                continue
+            cells = self.cells[access.owner]
+            if self._writes.get(access) != cells.extent:
+                self._writes[access] = cells.extent
+                base, end = access.base, access.base + access.pattern.span
+                for start, (size, _) in list(cells.stored.items()):
+                    if base - size < start < end and access.pattern.bits << 8 >> start - base + 8 & mask_of(
+                        size
+                    ):
+                        cells.erase(start, size)
+
+    def store(self, accesses: Sequence[Event], values: Sequence[Value], element_bytes: int) -> None:
+        pool = self.machine.pool
+        for access in accesses:
+            if type(access) is not Access or access.kind.space != Space.SHARED:
+                continue
+            is_wanted = access.origin in self.machine.tracked and not any(
+                isinstance(v, Unknown) for v in values
+            )
+            starts = dict(zip(access.pattern.starts.tolist(), access.pattern.threads.tolist(), strict=True))
+            if access.maybe or (len(starts) > _MAX_FOLLOWED_THREADS and not is_wanted):
+                self.overwrite(access)
+                continue
+            cells = self.cells[access.owner]
+            for index, value in enumerate(values):
+                value = (
+                    pool.apply(lambda bits: bits & mask_of(8 * element_bytes), value)
+                    if not isinstance(value, Unknown)
+                    else value
+                )
+                for start, thread in starts.items():
+                    cells.write(
+                        access.base + start + index * element_bytes,
+                        element_bytes,
+                        self.of_thread(value, thread),
+                    )
+
+    def of_thread(self, value: Value, thread: int) -> Value:
+        if isinstance(value, Unknown):
+            same = value.sameness == Sameness.CTA
+            return value if same else Unknown(value.sources, Sameness.CTA)
+        if isinstance(value, int) or not value.by_thread:
+            return value
+        return (
+            self.machine.pool.of(value.array[:, thread : thread + 1])
+            if value.by_cluster
+            else int(value.array[0, thread])
+        )
+
+    def load(
+        self, instruction: Instruction, lanes: Lanes, address: Value, offset: int, size: int, *, peers: bool
+    ) -> Value:
+        machine = self.machine
+        if isinstance(address, Unknown):
+            return Unknown(address.sources, address.sameness)
+        address = machine.known(address, lanes, instruction, "")
+        if isinstance(address, int):
+            return self._load_one(instruction, *self.locate(lanes, address + offset, peers=peers), size)
+        places, which = np.unique(in_threads(address, lanes), return_inverse=True)
+        values = []
+        for place in places.tolist():
+            value = self._load_one(instruction, *self.locate(lanes, place + offset, peers=peers), size)
+            if isinstance(value, Unknown):
+                return Unknown(value.sources, min(Sameness.WARP, sameness_of(address)))
+            values.append(np.asarray(value.array if isinstance(value, Varying) else [[value]], np.uint64))
+        table = np.hstack(np.broadcast_arrays(*values))
+        result = np.zeros((len(table), self.kernel.threads), np.uint64)
+        result[:, lanes.threads] = table[:, which]
+        return machine.pool.of(result)
+
+    def _load_one(self, instruction: Instruction, owner: int, offset: int, size: int) -> Value:
+        value = self.cells[owner].read(offset, size)
+        if value is not None:
+            return value
+        needs = frozenset(
+            access.origin
+            for access in self._writes
+            if access.owner == owner
+            and access.base - size < offset < access.base + access.pattern.span
+            and access.origin.parts[0] in ("st", "atom", "red")
+            and access.origin not in self.machine.tracked
+            and access.pattern.bits << 8 >> offset - access.base + 8 & mask_of(size)
+        )
+        return Source("data in shared memory", instruction, needs=needs).unknown(Sameness.CTA)
+
+    def _place(self, address: Known, lanes: Lanes, size: int) -> list[tuple[Lanes, Pattern, int]]:
+        addresses = in_threads(address, lanes).astype(np.int32).astype(np.int64)
+        ranks: Indices = addresses + SHARED_START >> RANK_SHIFT
+        if ranks.min() == ranks.max():
+            return [(lanes, *self.kernel.patterns.place(lanes.threads, addresses, size))]
+        parts = [(lanes.threads[ranks == rank], addresses[ranks == rank]) for rank in np.unique(ranks)]
+        return [
+            (lanes.only(from_members(some)), *self.kernel.patterns.place(some, at, size))
+            for some, at in parts
+        ]

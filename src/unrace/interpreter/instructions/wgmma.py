@@ -1,0 +1,114 @@
+"""Hopper's warpgroup MMA: the shared memory that it reads, and its groups."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from unrace.hardware.matrix_descriptors import (
+    CHUNK_BYTES,
+    REPEAT_BYTES,
+    Descriptor,
+    Unsupported,
+    decode,
+    operand_chunks,
+)
+from unrace.interpreter.instructions.copies import lower_commit, lower_group_wait
+from unrace.interpreter.instructions.shared_memory import SharedMemory
+from unrace.interpreter.instructions.tiles import lower_product
+from unrace.interpreter.lanes import Lanes
+from unrace.interpreter.lowering import Effect, Lowering
+from unrace.interpreter.machine import Machine
+from unrace.interpreter.outcomes import Undecided
+from unrace.interpreter.values import Memo, Value
+from unrace.ordering.events import Access, Done, Kind, Meet, Space
+from unrace.ordering.footprints import Pattern
+from unrace.ordering.threads import WARP, WARPGROUP, warps_of
+from unrace.ptx.syntax import Instruction, Vector
+
+_READ = Kind(Space.SHARED, False, Done.MMA_GROUP, async_proxy=True, collective=True)
+_ROWS_PER_WARP = 16
+# A thread, its descriptor, and the rows that it reads.
+Reader = tuple[int, Descriptor, range]
+
+
+class Operands:
+    """The footprints of matrices in shared memory, for wgmma and tcgen05."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.shared = machine, machine.unit(SharedMemory)
+        self._placed = Memo(self._place)
+
+    def reset(self) -> None:
+        pass
+
+    def decode(self, instruction: Instruction, bits: int) -> Descriptor:
+        try:
+            return decode(bits, tcgen05=instruction.parts[0] == "tcgen05")
+        except Unsupported as problem:
+            raise Undecided(instruction, str(problem)) from None
+
+    def read(
+        self,
+        instruction: Instruction,
+        lanes: Lanes,
+        readers: Sequence[Reader],
+        layout: tuple[int, int, bool],
+        kind: Kind,
+        owner: int | None = None,
+    ) -> list[Access]:
+        """`layout` is the bytes along K, the bytes of an element, and whether it is MN-major."""
+        origin = min(descriptor.start for _, descriptor, _ in readers) // REPEAT_BYTES * REPEAT_BYTES
+        moved = tuple((thread, d._replace(start=d.start - origin), rows) for thread, d, rows in readers)
+        pattern, base = self._placed[moved, layout]
+        return self.shared.pieces(
+            instruction, lanes, pattern, origin + base, kind, align=CHUNK_BYTES, owner=owner
+        )
+
+    def _place(self, readers: Sequence[Reader], layout: tuple[int, int, bool]) -> tuple[Pattern, int]:
+        chunks = [operand_chunks(descriptor, rows, *layout) for _, descriptor, rows in readers]
+        threads = np.repeat([thread for thread, _, _ in readers], [len(each) for each in chunks])
+        return self.machine.kernel.patterns.place(threads, np.concatenate(chunks), CHUNK_BYTES)
+
+
+def lower_wgmma(lowering: Lowering, instruction: Instruction) -> None:
+    name, machine = instruction.parts[1], lowering.machine
+    if name == "fence":
+        lowering.emit(lambda lanes: [machine.event(Meet, instruction, lanes)], meets=not instruction.guard)
+    elif name == "commit_group":
+        lower_commit(lowering, (Done.MMA_GROUP,), WARPGROUP)
+    elif name == "wait_group":
+        lower_group_wait(lowering, (Done.MMA_GROUP,), WARPGROUP)
+    else:
+        _lower_product(lowering, instruction)
+
+
+def _lower_product(lowering: Lowering, instruction: Instruction) -> None:
+    """Each warp reads its own 16 rows of A, and all of B."""
+    machine, operands, parts = lowering.machine, instruction.operands, instruction.parts
+    matrices = machine.unit(Operands)
+    n = int(next(filter(None, (re.fullmatch(r"m64n(\d+)k\d+", part) for part in parts)))[1])
+    element_bytes = 2 if "f16" in parts[-1] else 4 if parts[-1] == "tf32" else 1
+    a_in_registers = isinstance(operands[1], Vector)
+    a_transposed, b_transposed = (
+        (bool(operands[-2]), bool(operands[-1])) if element_bytes == 2 else (False, False)
+    )
+    a_layout, b_layout = (
+        (32, element_bytes, a_transposed),
+        (64 if "sp" in parts else 32, element_bytes, b_transposed),
+    )
+
+    def readers(lanes: Lanes, descriptor: Value, is_a: bool) -> Iterator[Reader]:
+        for some, (bits,) in machine.spread(lanes, instruction, "a matrix descriptor", descriptor):
+            decoded = matrices.decode(instruction, bits)
+            for warp in warps_of(some.mask):
+                first = warp % 4 * _ROWS_PER_WARP
+                yield warp * WARP, decoded, range(first, first + _ROWS_PER_WARP) if is_a else range(n)
+
+    def build(lanes: Lanes, a: Value, b: Value) -> Iterator[Access]:
+        if not a_in_registers:
+            yield from matrices.read(instruction, lanes, list(readers(lanes, a, True)), a_layout, _READ)
+        yield from matrices.read(instruction, lanes, list(readers(lanes, b, False)), b_layout, _READ)
+
+    slots = lowering.read(0 if a_in_registers else operands[1]), lowering.read(operands[2])
+    lower_product(lowering, lowering.emit(build, *slots, effect=Effect.SYNC, collective=WARPGROUP))

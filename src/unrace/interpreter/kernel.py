@@ -1,0 +1,81 @@
+"""Everything about a launch that is known before it runs."""
+
+from functools import cached_property
+from math import prod
+
+from unrace.interpreter.arguments import Allocation, Arguments
+from unrace.interpreter.flow import Flow
+from unrace.interpreter.geometry import find_kernel
+from unrace.interpreter.pointers import LOADED, Pointers, Root, address_of
+from unrace.interpreter.program import Program
+from unrace.interpreter.values import Pool
+from unrace.launch import Launch
+from unrace.ordering.footprints import Patterns
+from unrace.ptx.parser import parse
+from unrace.ptx.syntax import Address
+
+
+class Kernel:
+    """`launch` must have been resolved."""
+
+    def __init__(self, launch: Launch) -> None:
+        assert launch.block and launch.cluster and launch.arch
+        self.launch, self.block, self.cluster, self.arch = launch, launch.block, launch.cluster, launch.arch
+        self.threads, self.cluster_size = prod(self.block), prod(self.cluster)
+        self.clusters = prod(launch.grid) // self.cluster_size
+        self.cluster_grid = tuple(size // part for size, part in zip(launch.grid, self.cluster, strict=True))
+        module = parse(launch.ptx, launch.ptx_name)
+        self.program = Program(module, find_kernel(module, launch.kernel))
+        self.is_dependent = launch.dependent_launch or self.program.has("griddepcontrol.wait")
+        self.flow = Flow(self.program)
+        self.pointers = Pointers(self.program)
+        self.pool = Pool()
+        self.patterns = Patterns()
+        self.arguments = Arguments(launch, self.program, self.pointers, self.pool)
+
+    def cta_number(self, cluster: int, rank: int) -> int:
+        """x + grid_x * (y + grid_y * z)."""
+        at = zip(
+            coordinates(cluster, self.cluster_grid),
+            self.cluster,
+            coordinates(rank, self.cluster),
+            strict=True,
+        )
+        x, y, z = (outer * size + inner for outer, size, inner in at)
+        return x + self.launch.grid[0] * (y + self.launch.grid[1] * z)
+
+    @cached_property
+    def written(self) -> set[Allocation | Root]:
+        """The buffers that the kernel may write. LOADED stands for those reached through a stored pointer."""
+        body = self.program.body
+        stores = [address for _, address, writes in self.pointers.global_accesses if writes]
+        if any(address.coordinates for address in stores):
+            edits = (body[index] for index in self.program.by_name.get("tensormap", ()))
+            stores += [Address(str(edit.operands[-1])) for edit in edits if "global_address" in edit.parts]
+        return {buffer for address in stores for buffer in self._buffers(address)}
+
+    def may_be_written(self, address: Address) -> bool:
+        in_global_map = address.coordinates and (address.base or "") in self.global_map_bases
+        return bool(self.written) and bool(in_global_map or self.written & self._buffers(address))
+
+    @cached_property
+    def global_map_bases(self) -> set[str]:
+        """The registers that name a tensor map which may lie in global memory."""
+        copies = (self.program.body[index] for index in self.program.by_name.get("cp", ()))
+        maps = (address_of(copy, int(copy.opcode.find("shared") < copy.opcode.find("global")))
+                for copy in copies if "tensor" in copy.parts and "prefetch" not in copy.parts)  # fmt: skip
+        return {str(found.base) for found in maps if ("<param>", 0) not in self.pointers.roots(found.base)}
+
+    def _buffers(self, address: Address) -> set[Allocation | Root]:
+        roots, targets = self.pointers.roots(address.base), self.arguments.targets
+        if address.coordinates:  # a map anywhere in a struct
+            names = {name for name, _ in roots}
+            return {target for root, target in targets.items() if root[0] in names} or {LOADED}
+        return {targets.get(root, root) for root in roots if root == LOADED or root[0][0] != "<"} or (
+            set() if roots else {LOADED}
+        )
+
+
+def coordinates(number: int, sizes: tuple[int, ...]) -> tuple[int, int, int]:
+    """Also takes an array of numbers."""
+    return number % sizes[0], number // sizes[0] % sizes[1], number // (sizes[0] * sizes[1])

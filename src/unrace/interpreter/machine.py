@@ -1,0 +1,212 @@
+"""The state that instructions act on, and the questions they ask about their operands."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from unrace.errors import InputError
+from unrace.interpreter.classes import Class
+from unrace.interpreter.kernel import Kernel
+from unrace.interpreter.lanes import Lanes, LaneTable
+from unrace.interpreter.outcomes import Broken, Misuse, Party, Run, Undecided, Widen
+from unrace.interpreter.values import Known, Memo, Sameness, Source, Unknown, Value, Varying
+from unrace.ordering.events import Event
+from unrace.ordering.threads import from_flags, from_members
+from unrace.ordering.trace import Batch, Chunk, Trace
+from unrace.ptx.syntax import Instruction
+
+MAX_GUESSES = 12
+AnyEvent = TypeVar("AnyEvent", bound=Event)
+Unit = TypeVar("Unit")
+
+
+@dataclass(eq=False)
+class Cta:
+    """`index` is how events name it. `live` holds the threads that have not exited."""
+
+    index: int
+    rank: int
+    live: int
+    peers: list["Cta"] = field(default_factory=list)
+
+
+class Machine:
+    """It outlives a run, so that events and chunks are shared between runs. `start` begins the next one.
+
+    With `sees_global` it also follows global memory. `tracked` holds the stores whose values matter.
+    """
+
+    def __init__(self, kernel: Kernel, *, sees_global: bool, tracked: frozenset[Instruction]) -> None:
+        self.kernel, self.pool = kernel, kernel.pool
+        self.sees_global, self.tracked = sees_global, tracked
+        self.lanes = LaneTable(kernel.threads, kernel.pool)
+        self.assumptions: dict[str, None] = {}
+        self.pending: list[Batch] = []
+        self.ctas: list[Cta] = []
+        self.resident_clusters = 0
+        self._chunks: dict[tuple[Batch, ...], Chunk] = {}
+        self._events: dict[tuple[Any, ...], Any] = {}
+        self._run_memos: list[Memo] = []
+        self._units: dict[type, Any] = {}
+        self.agree = self.memo(lambda value, lanes: self.group.agree(value, lanes))
+        self.true_in = self.memo(self._true_in)
+
+    def start(self, group: Class, plan: Sequence[bool] = ()) -> Run:
+        """`plan` says how the first guesses fall."""
+        self.group, self._plan = group, plan
+        self._guesses: dict[Unknown, bool] = {}
+        self._guessed_sources: set[Source] = set()
+        self.pending.clear()
+        self.ctas.clear()
+        self.run = Run(Trace(self._chunks, pending=self.pending), group.clusters)
+        for memo in self._run_memos:
+            memo.clear()
+        for unit in self._units.values():
+            unit.reset()
+        return self.run
+
+    def unit(self, kind: Callable[["Machine"], Unit]) -> Unit:
+        """The one object that holds a kind of hardware's state. It has a `reset` method."""
+        assert isinstance(kind, type)
+        if kind not in self._units:
+            self._units[kind] = kind(self)
+            self._units[kind].reset()
+        unit: Unit = self._units[kind]
+        return unit
+
+    def memo(self, compute: Callable[..., Any]) -> Memo:
+        """A memo that lasts for one run, as anything that sorts clusters or guesses must."""
+        self._run_memos.append(Memo(compute))
+        return self._run_memos[-1]
+
+    def event(
+        self, kind: type[AnyEvent], instruction: Instruction, lanes: Lanes, *fields: Any, **named: Any
+    ) -> AnyEvent:
+        key = (kind, instruction, lanes.cta, lanes.mask, *fields, *named.items())
+        event: AnyEvent | None = self._events.get(key)
+        if event is None:
+            event = self._events[key] = kind(instruction, lanes.cta, lanes.mask, *fields, **named)
+        return event
+
+    def gap(self, instruction: Instruction | None, reason: str) -> None:
+        self.run.gaps.setdefault(instruction, reason)
+
+    def misuse(self, code: str, message: str, instruction: Instruction, lanes: Lanes, *others: Party) -> None:
+        party = Party(instruction, lanes.cta, lanes.mask)
+        if lanes.maybe:
+            self.gap(instruction, f"unknown data decides whether this happens: {message}")
+        elif all(known.parties[-1].instruction is not instruction for known in self.run.misuses):
+            self.run.misuses.append(Misuse(code, message, (*others, party)))
+
+    def fail(
+        self, code: str, message: str, instruction: Instruction, lanes: Lanes, *others: Party
+    ) -> NoReturn:
+        self.misuse(code, message, instruction, lanes, *others)
+        raise Broken
+
+    def ask_for(self, value: Unknown) -> None:
+        """Stops the run if a wider slice, or one more argument, would make the value known."""
+        if any(not source.needs and not source.missing for source in value.sources):
+            return
+        if needs := frozenset[Instruction]().union(*(source.needs for source in value.sources)):
+            raise Widen(needs)
+        if not self.sees_global:
+            raise InputError(min(source.missing for source in value.sources))
+
+    def explain(self, value: Unknown, what: str) -> str:
+        sources = sorted(value.sources, key=lambda s: (bool(s.needs or s.missing), s.description))
+        source, place = sources[0], sources[0].instruction
+        at = f" (line {place.location.line})" if place else ", which was not given" if source.missing else ""
+        return f"{what} depends on {source.description}{at}"
+
+    def known(self, value: Value, lanes: Lanes, instruction: Instruction, what: str) -> Known:
+        if isinstance(value, Unknown):
+            self.ask_for(value)
+            raise Undecided(instruction, self.explain(value, what))
+        agreed: Known = value if isinstance(value, int) else self.agree[value, lanes]
+        return agreed
+
+    def spread(
+        self, lanes: Lanes, instruction: Instruction, what: str, *values: Value
+    ) -> list[tuple[Lanes, tuple[int, ...]]]:
+        """The threads, grouped by the values that they hold."""
+        known = [self.known(value, lanes, instruction, what) for value in values]
+        if not any(isinstance(value, Varying) for value in known):
+            return [(lanes, tuple(value for value in known if isinstance(value, int)))]
+        columns = (in_threads(value, lanes).tolist() for value in known)
+        groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for thread, *row in zip(lanes.threads.tolist(), *columns, strict=True):
+            groups[tuple(row)].append(thread)
+        return [(lanes.only(from_members(np.array(threads))), row) for row, threads in groups.items()]
+
+    def active(
+        self, lanes: Lanes, guard: Value, instruction: Instruction, *, synchronises: bool
+    ) -> Lanes | None:
+        """The threads in which an instruction's guard lets it run."""
+        negated = instruction.negated
+        if isinstance(guard, Unknown):
+            possible = self.possibly(lanes, guard, not negated)
+            if not possible or not possible & self.possibly(lanes, guard, negated):
+                return lanes.only(possible) if possible else None
+            self.ask_for(guard)
+            if not synchronises:
+                return lanes.only(possible).doubted()
+            mask = possible if self.guess(guard, lanes, instruction, True) != negated else 0
+        else:
+            mask = self.true_in[guard, lanes] ^ (lanes.mask if negated else 0)
+        return lanes if mask == lanes.mask else lanes.only(mask) if mask else None
+
+    def possibly(self, lanes: Lanes, predicate: Unknown, outcome: bool) -> int:
+        """The threads in which an unknown predicate can have this outcome."""
+        mask: int = self.true_in[predicate.at_most if outcome else predicate.at_least, lanes]
+        return mask if outcome else lanes.mask ^ mask
+
+    def can_guess(self, predicate: Unknown, lanes: Lanes) -> bool:
+        needed = Sameness.NONE if lanes.count == 1 else Sameness.WARP if lanes.in_one_warp else Sameness.CTA
+        return predicate.sameness >= needed and not lanes.maybe
+
+    def guess(self, predicate: Unknown, lanes: Lanes, instruction: Instruction, first: bool) -> bool:
+        """An outcome for a predicate on which the threads agree. Other runs take the other one."""
+        if predicate.opposite:
+            return not self.guess(predicate.opposite, lanes, instruction, not first)
+        if not self.can_guess(predicate, lanes):
+            raise Undecided(instruction, self.explain(predicate, "which threads synchronise"))
+        if predicate in self._guesses and predicate.sameness == Sameness.CTA:
+            return self._guesses[predicate]
+        run = self.run
+        if len(run.guessed) >= MAX_GUESSES:
+            raise Undecided(instruction, self.explain(predicate, "how often the threads synchronise"))
+        if self._guessed_sources & predicate.sources:
+            run.doubtful = run.doubtful or instruction
+        self._guessed_sources |= predicate.sources
+        flipped = len(run.guessed) < len(self._plan) and self._plan[len(run.guessed)]
+        run.guessed.append(flipped)
+        run.last_guess = instruction
+        self._guesses[predicate] = first != flipped
+        return first != flipped
+
+    def assume(self, assumption: str) -> None:
+        self.assumptions[assumption] = None
+
+    def party(self, instruction: Instruction, lanes: Lanes, detail: str = "") -> Party:
+        return Party(instruction, lanes.cta, lanes.mask, detail)
+
+    def emit(self, events: Iterable[Event]) -> None:
+        self.pending.append(tuple(events))
+
+    def _true_in(self, predicate: Known, lanes: Lanes) -> int:
+        if not isinstance(predicate, int):
+            predicate = self.agree[predicate, lanes]
+        if isinstance(predicate, int):
+            return lanes.mask if predicate & 1 else 0
+        return from_flags(predicate.array[0] & 1) & lanes.mask
+
+
+def in_threads(value: Known, lanes: Lanes) -> Any:
+    """One cluster's value as an array with an entry for each of these threads."""
+    if isinstance(value, int):
+        return np.full(lanes.count, value, np.uint64)
+    return value.array[0] if lanes.is_everyone else value.array[0, lanes.threads]

@@ -1,0 +1,279 @@
+"""Decides whether two racing stores write the same value, by giving every unknown value an identity.
+
+A register gets a number for each thread: its value where that is known, and otherwise a hash of how it was
+computed. Equal numbers mean equal values.
+"""
+
+import zlib
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from unrace.interpreter import arithmetic
+from unrace.interpreter.instructions.addressing import shape_of
+from unrace.interpreter.instructions.warps import source_lanes
+from unrace.interpreter.kernel import Kernel
+from unrace.interpreter.pointers import address_of, space_of
+from unrace.interpreter.program import items_of, results_of, sources_of
+from unrace.interpreter.special_registers import is_special, special_register
+from unrace.interpreter.values import MASK64, Array, Unknown, Value, Varying
+from unrace.ordering.threads import WARP, Indices
+from unrace.ptx.syntax import Address, Instruction, Operand, Vector
+
+Verdict = Literal["same", "unknown", "different"]
+_COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
+# These can map different inputs to one output, so different hashes no longer mean different values.
+_MERGING = ("and", "or", "rem", "div", "shr", "bfe", "setp", "min", "max")
+_WARP_WIDE = ("mma", "wmma", "movmatrix", "ldmatrix", "vote", "redux", "match")
+_PASSES = 3
+
+
+class Number(NamedTuple):
+    """If `vague`, threads with different numbers may still hold the same value. If `timed`, the value
+    depends on when it was computed."""
+
+    array: Array
+    exact: bool = False
+    vague: bool = False
+    timed: bool = False
+
+
+class Numbering:
+    """The numbers of one CTA."""
+
+    def __init__(self, kernel: Kernel, cluster: int, rank: int) -> None:
+        self.kernel, self.program, self.cluster, self.rank = kernel, kernel.program, cluster, rank
+        self.thread = np.arange(kernel.threads, dtype=np.uint64)
+        self.numbers: dict[str, Number] = {}
+
+    def stored(self, store: Instruction) -> Number | None:
+        """For each thread, what it writes at its address. None if the instruction's data cannot be named."""
+        name = store.parts[0]
+        if name == "cp" and "bulk" not in store.parts:
+            source = address_of(store, 1)
+            (address,) = self._evaluate([source])
+            return address._replace(array=_mix(address.array, source.offset & MASK64), exact=False)
+        if name not in ("st", "stmatrix", "tcgen05") or "bulk" in store.parts or "mma" in store.parts:
+            return None
+        data = store.operands[-1 if name == "tcgen05" else 1]
+        values = self._evaluate(items_of(data))
+        if name == "st":
+            mask = arithmetic.mask_of(8 * shape_of(store.parts).element_bytes)
+            arrays = [value.array & mask if value.exact else value.array for value in values]
+            is_zero = all(value.exact for value in values) and not any(array.any() for array in arrays)
+            return _combined(arrays[0] if is_zero else _mix(*arrays), values, exact=is_zero)
+        if name == "tcgen05":
+            return _combined(self._over(WARP, _mix(*(value.array for value in values))), values)
+        lane = self.thread.astype(np.int64) % WARP
+        rows = np.stack([self._over(WARP if "trans" in store.parts else 4, value.array) for value in values])
+        holder = np.minimum(self.thread.astype(np.int64) - lane + lane % 8 * 4, len(lane) - 1)
+        row = rows[np.minimum(lane // 8, len(values) - 1), holder]
+        return _combined(_mix(row, self.thread % 8) if "trans" in store.parts else row, values)
+
+    def _evaluate(self, operands: Iterable[Operand]) -> list[Number]:
+        operands = list(operands)
+        cone = self._cone([o.base or "" if isinstance(o, Address) else str(o) for o in operands])
+        carried = any(
+            len(self.program.writers[name]) > 1 for at in cone for name in results_of(self.program.body[at])
+        )
+        for _ in range(_PASSES if carried else 1):
+            for position in cone:
+                self._execute(position)
+        return [self._read(operand) for operand in operands]
+
+    def _cone(self, names: list[str]) -> list[int]:
+        program, flow, positions, seen = self.program, self.kernel.flow, set(), set(self.numbers)
+        while names:
+            name = names.pop()
+            if name in seen:
+                continue
+            seen.add(name)
+            writers = program.writers.get(name, ())
+            for position in writers:
+                positions.add(position)
+                names += [*sources_of(program.body[position]), program.body[position].guard or ""]
+                names += self._deciders(position) if len({flow.block_of[at] for at in writers}) > 1 else []
+        return sorted(positions)
+
+    def _deciders(self, position: int) -> list[str]:
+        """The predicates of the branches that control an instruction."""
+        flow = self.kernel.flow
+        branches = (
+            self.program.body[flow.starts[block + 1] - 1]
+            for block in flow.controllers[flow.block_of[position]]
+        )
+        return [branch.guard or str(branch.operands[0]) for branch in branches]
+
+    def _execute(self, position: int) -> None:
+        instruction, block_of = self.program.body[position], self.kernel.flow.block_of
+        targets = items_of(instruction.operands[0])
+        for target, number in zip(targets, self._results(instruction, len(targets)), strict=True):
+            if not isinstance(target, str):
+                continue
+            old = self.numbers.get(target)
+            if instruction.guard and old:
+                guard = self._read(("!" if instruction.negated else "") + instruction.guard)
+                chosen = (
+                    np.where(guard.array, number.array, old.array)
+                    if guard.exact
+                    else _mix(guard.array, number.array, old.array)
+                )
+                number = _combined(
+                    chosen,
+                    [number, old, guard._replace(vague=False)],
+                    exact=guard.exact and number.exact and old.exact,
+                )
+            if len({block_of[at] for at in self.program.writers.get(target, ())}) > 1:
+                history = [
+                    number,
+                    *([old] if old else []),
+                    *(self._read(name) for name in self._deciders(position)),
+                ]
+                number = _combined(_mix(*(each.array for each in history)), history)._replace(timed=True)
+            self.numbers[target] = number
+
+    def _results(self, instruction: Instruction, count: int) -> list[Number]:
+        name = instruction.parts[0]
+        operands = [item for operand in instruction.operands[1:] for item in items_of(operand)]
+        inputs = [self._read(operand) for operand in operands]
+        if name in ("ld", "ldu"):
+            return self._loaded(instruction, inputs[0], count)
+        if name == "shfl" and inputs[1].exact and inputs[2].exact:
+            lanes = source_lanes(instruction.parts, self.thread % WARP, inputs[1].array, inputs[2].array)
+            source = np.minimum(self.thread.astype(np.int64) // WARP * WARP + lanes % WARP, len(lanes) - 1)
+            return [
+                inputs[0]._replace(array=inputs[0].array[source]),
+                Number((lanes < WARP).astype(np.uint64), True),
+            ][:count]
+        if name in ("mov", "cvta") and len(inputs) == count:
+            return inputs
+        if name == "selp" and inputs[2].exact:
+            chosen = np.where(inputs[2].array, inputs[0].array, inputs[1].array)
+            return [_combined(chosen, inputs, exact=inputs[0].exact and inputs[1].exact)]
+        function = _exact_function(instruction) if count == 1 else None
+        if function and all(each.exact for each in inputs):
+            return [Number(np.asarray(function(*(each.array for each in inputs)), np.uint64), exact=True)]
+        arrays = [each.array for each in inputs]
+        if name in _COMMUTATIVE and len(arrays) == 2:
+            arrays = [np.minimum(*arrays), np.maximum(*arrays)]
+        digest = _mix(self.thread * 0 + zlib.crc32(instruction.opcode.encode()), *arrays)
+        number = _combined(digest, inputs)
+        if name in _WARP_WIDE or name in ("wgmma", "tcgen05", "shfl"):
+            # Each lane gets its own part of what the warp, or the warpgroup, computes.
+            place = (
+                self.thread * 0
+                if name in ("vote", "redux")
+                else self.thread % (WARP if name in _WARP_WIDE else 4 * WARP)
+            )
+            own_memory = self._identity() if name in ("ldmatrix", "wgmma", "tcgen05", "wmma") else 0
+            number = Number(_mix(self._over(WARP, digest), place, own_memory), vague=True, timed=True)
+        elif name in ("atom", "bar", "barrier", "mbarrier", "elect", "activemask"):
+            number = Number(
+                _mix(self.thread * (name not in ("bar", "barrier")), self._identity()), vague=True, timed=True
+            )
+        elif (
+            function
+            and name in _MERGING
+            and any(not each.exact and (each.array != each.array[0]).any() for each in inputs)
+        ):
+            number = number._replace(vague=True)
+        return [number._replace(array=_mix(number.array, index)) for index in range(count)]
+
+    def _loaded(self, load: Instruction, address: Number, count: int) -> list[Number]:
+        arguments, place, size = self.kernel.arguments, address_of(load), shape_of(load.parts).element_bytes
+        offsets = [place.offset + index * size for index in range(count)]
+        if space_of(load) == "param" and place.base in arguments.offsets:
+            start = arguments.offsets[str(place.base)]
+            return [
+                self._of_value(arguments.params.read(start + offset, size), f"{start + offset}")
+                for offset in offsets
+            ]
+        roots = self.kernel.pointers.roots(place.base)
+        has_contents = any(root in arguments.targets and arguments.targets[root].data for root in roots)
+        constant = space_of(load) in ("global", "const", "param") and not self.kernel.may_be_written(place)
+        owner = (
+            self.thread + self._identity()
+            if space_of(load) == "local"
+            else 0
+            if space_of(load) == "global"
+            else self._identity() * (not constant)
+        )
+        vague, timed = address.vague or has_contents or not constant, address.timed or not constant
+        return [
+            Number(_mix(address.array + (offset & MASK64), owner, size), False, vague, timed)
+            for offset in offsets
+        ]
+
+    def _read(self, operand: Operand) -> Number:
+        if isinstance(operand, Address):
+            return self._read(operand.base or 0)
+        assert not isinstance(operand, Vector)
+        if isinstance(operand, int):
+            return self._of_value(operand & MASK64, "")
+        if operand[0] == "!":
+            flag = self._read(operand[1:])
+            return flag._replace(array=flag.array ^ 1)
+        if operand in self.numbers:
+            return self.numbers[operand]
+        if is_special(operand):
+            value = special_register(self.kernel, operand, self.cluster, self.rank)
+            return self._of_value(value, operand + str(self._identity()))
+        return self._of_value(self.kernel.arguments.offsets.get(operand), operand)
+
+    def _of_value(self, value: Value | None, name: str) -> Number:
+        if value is None or isinstance(value, Unknown):
+            return Number(_mix(self.thread * 0, zlib.crc32(name.encode())))
+        return Number(value.array[0] if isinstance(value, Varying) else self.thread * 0 + value, exact=True)
+
+    def _over(self, width: int, array: Array) -> Array:
+        """For each thread, a hash of the values in its group of `width` lanes."""
+        sums = np.add.reduceat(_mix(array, self.thread % width), np.arange(0, len(array), width))
+        return np.repeat(sums, width)[: len(array)]
+
+    def _identity(self) -> int:
+        return (self.cluster * 16 + self.rank + 1) << 10
+
+
+def compare(
+    first: Number | None,
+    second: Number | None,
+    pairs: tuple[Indices, Indices],
+    *,
+    comparable: bool,
+    together: bool,
+) -> Verdict:
+    """`comparable` says that the paired threads write exactly the same bytes. `together` says that the two
+    stores belong to one pass through one stretch of code."""
+    if first is None or second is None:
+        return "different"
+    if first.exact and second.exact:
+        return "same"
+    if (
+        comparable
+        and (together or not (first.timed or second.timed))
+        and (first.array[pairs[0]] == second.array[pairs[1]]).all()
+    ):
+        return "same"
+    return "unknown" if together and (first.vague or second.vague) else "different"
+
+
+def _exact_function(instruction: Instruction) -> arithmetic.Function | None:
+    parts = instruction.parts
+    if parts[0] == "setp":
+        return arithmetic.comparison(parts[1], parts[2]) if parts[2] in arithmetic.INTEGER_BITS else None
+    has_vector = any(isinstance(operand, Vector) for operand in instruction.operands)
+    return None if has_vector else arithmetic.integer_operation(instruction.opcode)
+
+
+def _combined(array: Array, inputs: list[Number], *, exact: bool = False) -> Number:
+    return Number(array, exact, any(each.vague for each in inputs), any(each.timed for each in inputs))
+
+
+def _mix(first: Array, *others: Any) -> Array:
+    def stir(bits: Array) -> Array:
+        bits = (bits ^ bits >> 31) * 0x9E3779B97F4A7C15 + 0x632BE59BD9B4E019
+        return bits ^ bits >> 29
+
+    return reduce(lambda digest, other: stir(digest + other), others, stir(first))

@@ -1,0 +1,76 @@
+"""What one run of the interpreter yields, and the ways in which it can stop early."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unrace.findings import Wait
+from unrace.ordering.trace import Trace
+from unrace.ptx.syntax import Instruction
+
+
+class Party(NamedTuple):
+    """Some threads at one instruction."""
+
+    instruction: Instruction
+    cta: int
+    mask: int
+    detail: str = ""
+
+
+class Misuse(NamedTuple):
+    """A fault that shows in the run itself, whatever the schedule."""
+
+    code: str
+    message: str
+    parties: tuple[Party, ...]
+    waits: tuple[Wait, ...] = ()
+
+
+@dataclass(eq=False)
+class Run:
+    """`clusters` are those that this run stands for. `cta_numbers` and `cluster_of` place its CTAs in the grid.
+
+    `guessed` holds the outcome taken at each branch on unknown data. If two of them rest on the same data,
+    `doubtful` names the second: the path may be impossible.
+    """
+
+    trace: Trace
+    clusters: NDArray[np.int64]
+    cta_numbers: dict[int, int] = field(default_factory=dict)
+    cluster_of: dict[int, int] = field(default_factory=dict)
+    misuses: list[Misuse] = field(default_factory=list)
+    gaps: dict[Instruction | None, str] = field(default_factory=dict)
+    guessed: list[bool] = field(default_factory=list)
+    last_guess: Instruction | None = None
+    doubtful: Instruction | None = None
+
+
+class Undecided(Exception):
+    """The run cannot go on, and what remains is unchecked."""
+
+    def __init__(self, instruction: Instruction | None, reason: str) -> None:
+        super().__init__(reason)
+        self.instruction, self.reason = instruction, reason
+
+
+class OutOfSteps(Undecided):
+    """The budget for the whole check is spent."""
+
+
+class Endless(Undecided):
+    """A loop came back to the same state."""
+
+
+class Broken(Exception):
+    """The run cannot go on, because of a misuse that has been recorded."""
+
+
+class Widen(Exception):
+    """The run depends on what these stores write, so it must start again with their values tracked."""
+
+    def __init__(self, stores: frozenset[Instruction]) -> None:
+        super().__init__()
+        self.stores = stores

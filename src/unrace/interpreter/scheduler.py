@@ -1,0 +1,225 @@
+"""Runs groups of threads until each has exited or none can move.
+
+It picks one schedule. Nothing here orders memory: the ordering pass proves the rest of the schedules.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from unrace.interpreter.machine import Cta, Machine
+from unrace.interpreter.outcomes import Endless, OutOfSteps, Undecided
+from unrace.interpreter.segments import LANES, Group, Join, Segment, live_registers
+from unrace.interpreter.values import Memo
+from unrace.ordering.threads import ones, rounded_out
+from unrace.ptx.syntax import Instruction
+
+MAX_ITERATIONS = 1_000_000
+_BATCHES_PER_CHUNK = 12
+_FIRST_REPEAT_CHECK = 4096
+_ELEMENTS_PER_STEP = 16
+
+
+class Obstacle(NamedTuple):
+    """What a blocked group waits on. `awaited` holds the CTAs and threads that it expects to act.
+    The lowest `rank` is the likeliest cause."""
+
+    name: str
+    missing: str
+    awaited: tuple[tuple[int, int], ...] = ()
+    rank: int = 2
+
+
+class Scheduler:
+    """`budget` is the steps left for all runs. `changes` counts writes to memory that a loop could read.
+
+    When nothing can run, each of `last_resorts` is asked in turn to wake a group.
+    """
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.budget = 0
+        self.segments: list[Segment] = []
+        self.exit_hooks: list[Callable[[Cta], None]] = []
+        self.last_resorts: list[Callable[[], bool]] = []
+        self._live: dict[Segment, int] = {}
+        self.live = Memo(self._live_at)
+        self._choose = machine.pool.memo("choose", lambda: machine.pool.choose)
+
+    def reset(self) -> None:
+        self.ready: deque[Group] = deque()
+        self.blocked: dict[Group, tuple[Instruction, Callable[[], Obstacle]]] = {}
+        self.iterations = 0
+        self.changes = 0
+        self._holding: dict[Join, None] = {}
+        self._gathering: dict[tuple[Cta, Segment], tuple[Group, int]] = {}
+        self._elements = self.machine.pool.elements
+
+    def run(self, clusters: Iterator[list[Group]]) -> None:
+        """The next cluster starts only when those before it have finished or are stuck."""
+        while True:
+            while self.ready:
+                group = self.ready.popleft()
+                self.advance(group, group.segment)
+            if self._holding:
+                self._release(next(reversed(self._holding)))
+            elif groups := next(clusters, None):
+                self._charge(None)
+                self.ready += groups
+            elif not any(resort() for resort in self.last_resorts) and not self._give_up_gathering():
+                return self._charge(None, stop=False)
+
+    def advance(self, group: Group, segment: Segment | None, until: Segment | None = None) -> None:
+        registers, extend = group.registers, self.machine.pending.extend
+        while segment is not None and segment is not until:
+            if group.joins and segment is group.joins[-1].segment and not self._join(group):
+                return
+            if segment.starts_iteration:
+                self._count_iteration(group, segment)
+            self.budget -= segment.cost
+            for destination, table, key in segment.steps:
+                registers[destination] = table[key(registers)]
+            if segment.collect:
+                extend(segment.collect(registers))
+            segment = segment.finish(group, segment) if segment.finish else segment.next
+
+    def block(self, group: Group, resume: Segment, at: Instruction, obstacle: Callable[[], Obstacle]) -> None:
+        group.segment = resume
+        self.blocked[group] = at, obstacle
+
+    def wake(self, groups: list[Group]) -> None:
+        """They run next, so that a wait sees the phase that woke it. The list is emptied."""
+        for group in reversed(groups):
+            if self.blocked.pop(group, None):
+                self.ready.appendleft(group)
+        groups.clear()
+
+    def give_way(self, group: Group, resume: Segment) -> Segment | None:
+        if not self.ready:
+            return resume
+        group.segment = resume
+        self.ready.append(group)
+        return None
+
+    def split(self, group: Group, mask: int) -> Group:
+        """Takes these threads out of the group."""
+        lanes = group.lanes
+        if mask == lanes.mask:
+            return group
+        other = Group(group.cta, group.registers.copy(), group.segment, group.joins, group.iterations)
+        other.registers[LANES], group.registers[LANES] = lanes.only(mask), lanes.only(lanes.mask ^ mask)
+        return other
+
+    def diverge(self, group: Group, sides: list[tuple[int, Segment]], join: Segment) -> Segment:
+        """Sends each set of threads its own way. The group goes on as the first."""
+        if not group.joins or group.joins[-1].segment is not join:
+            group.joins += (Join(join, group.lanes.mask),)
+        for mask, segment in reversed(sides[1:]):
+            other = self.split(group, mask)
+            other.segment = segment
+            self.ready.appendleft(other)
+        return sides[0][1]
+
+    def merge(self, group: Group, other: Group, segment: Segment) -> None:
+        """`group` takes in `other`. Both stand at the start of `segment`."""
+        if group.joins != other.joins:
+            shared = tuple(join for join in group.joins if join in other.joins)
+            for member in (group, other):
+                self._leave(member, [join for join in member.joins if join not in shared])
+            group.joins = shared
+        ours, theirs, condition = group.registers, other.registers, other.lanes.predicate
+        for slot in self.live[segment]:
+            if ours[slot] is not theirs[slot]:
+                ours[slot] = self._choose[condition, theirs[slot], ours[slot]]
+        ours[LANES] = group.lanes.only(group.lanes.mask | other.lanes.mask)
+
+    def gather(self, group: Group, segment: Segment, width: int) -> Segment | None:
+        """Holds threads back until their whole warp, or warpgroup, is here."""
+        if group.lanes.maybe:
+            return segment.next
+        if waiting := self._gathering.pop((group.cta, segment.again), None):
+            self.merge(group, waiting[0], segment.again)
+        mask = group.lanes.mask
+        early = rounded_out(rounded_out(mask, width) & group.cta.live & ~mask, width) & mask
+        if early:
+            self._gathering[group.cta, segment.again] = self.split(group, early), width
+        return None if early == mask else segment.next
+
+    def exit(self, group: Group, _: Segment) -> None:
+        group.cta.live &= ~group.lanes.mask
+        self._leave(group, list(group.joins))
+        for cta, segment in [key for key in self._gathering if key[0] is group.cta]:
+            waiting, _width = self._gathering.pop((cta, segment))
+            waiting.segment = segment
+            self.ready.append(waiting)
+        for hook in self.exit_hooks:
+            hook(group.cta)
+
+    def _join(self, group: Group) -> bool:
+        join = group.joins[-1]
+        group.joins = group.joins[:-1]
+        join.awaited &= ~group.lanes.mask
+        if join.awaited:
+            join.arrived.append(group)
+            self._holding[join] = None
+            return False
+        self._holding.pop(join, None)
+        while join.arrived:
+            self.merge(group, join.arrived.pop(), join.segment)
+        return True
+
+    def _leave(self, group: Group, joins: list[Join]) -> None:
+        for join in joins:
+            join.awaited &= ~group.lanes.mask
+            if join.arrived and not join.awaited:
+                self._release(join)
+
+    def _release(self, join: Join) -> None:
+        """Hardware does not have to reconverge, so threads at a join go on if the others cannot come."""
+        del self._holding[join]
+        group = join.arrived.pop()
+        while join.arrived:
+            self.merge(group, join.arrived.pop(), join.segment)
+        group.segment = join.segment
+        self.ready.append(group)
+
+    def _give_up_gathering(self) -> bool:
+        if not self._gathering:
+            return False
+        (_, segment), (group, width) = self._gathering.popitem()
+        unit = "warp" if width == 32 else "warpgroup"
+        self.machine.gap(
+            segment.instruction, f"only part of a {unit} reaches an instruction that needs all of it"
+        )
+        group.segment = segment.next
+        self.ready.append(group)
+        return True
+
+    def _count_iteration(self, group: Group, segment: Segment) -> None:
+        if len(self.machine.pending) >= _BATCHES_PER_CHUNK:
+            self.machine.run.trace.cut()
+        self.iterations += 1
+        group.iterations += 1
+        count = group.iterations
+        if not count & 3:
+            self._charge(segment.instruction)
+        if self.iterations > MAX_ITERATIONS:
+            raise Undecided(
+                segment.instruction, f"a loop is still running after {MAX_ITERATIONS:,} iterations"
+            )
+        if count % _FIRST_REPEAT_CHECK == 16:
+            group.earlier = segment, group.registers.copy(), self.changes
+        elif count % _FIRST_REPEAT_CHECK < 48 and group.earlier == (segment, group.registers, self.changes):
+            if not self.ready:
+                raise Endless(segment.instruction, "this loop never ends")
+
+    def _charge(self, instruction: Instruction | None, *, stop: bool = True) -> None:
+        elements = self.machine.pool.elements
+        self.budget -= (elements - self._elements) // _ELEMENTS_PER_STEP
+        self._elements = elements
+        if self.budget < 0 and stop:
+            raise OutOfSteps(instruction, "the check ran out of steps")
+
+    def _live_at(self, segment: Segment) -> list[int]:
+        self._live = self._live or live_registers(self.segments)
+        return [slot for slot in ones(self._live[segment]) if slot != LANES]

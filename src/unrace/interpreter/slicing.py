@@ -1,0 +1,224 @@
+"""Finds the slice of a kernel and strings it into segments."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+
+from unrace.errors import InputError
+from unrace.interpreter.branches import Branch
+from unrace.interpreter.instructions import table
+from unrace.interpreter.instructions.shared_memory import SharedMemory
+from unrace.interpreter.instructions.stores import follow_stores
+from unrace.interpreter.lanes import Lanes
+from unrace.interpreter.lowering import Item, Lowering
+from unrace.interpreter.machine import Machine
+from unrace.interpreter.outcomes import Undecided
+from unrace.interpreter.segments import LANES, Finish, Group, Segment
+from unrace.interpreter.values import Action
+from unrace.ordering.events import Meet
+from unrace.ptx.syntax import Instruction
+
+
+class Slice:
+    """With `every_loop`, loops that touch nothing are run too."""
+
+    def __init__(self, machine: Machine, *, every_loop: bool = False) -> None:
+        self.lowering = lowering = Lowering(machine)
+        self.flow = flow = lowering.flow
+        self.entries: dict[int, Segment] = {}
+        self.branches: dict[int, Branch] = {}
+        self._blocks: set[int] = set()
+        self._results: set[int] = set()
+        for position, rule in table.effects(lowering):
+            if flow.block_of[position] not in flow.doomed:
+                self._lower(rule, position, result=False)
+        self.loops = [
+            block for block, after in enumerate(flow.successors) if min(after, default=block + 1) <= block
+        ]
+        lowering.wanted_blocks += [*flow.endless, *(self.loops if every_loop else ())]
+        self._close()
+        self.first = self._assemble()
+
+    @property
+    def skips_loops(self) -> bool:
+        return any(block not in self._blocks and self.flow.on_cycle(block) for block in self.loops)
+
+    def _lower(self, rule: Callable[[Lowering, Instruction], None], position: int, *, result: bool) -> None:
+        self._guarded(partial(rule, self.lowering, self.lowering.at(position, result=result)))
+
+    def _guarded(self, lower: Callable[[], None]) -> None:
+        """Rules take the form of their instruction for granted, so a failure in one means bad PTX."""
+        try:
+            lower()
+        except (AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
+            instruction = self.lowering.instruction
+            place = f"{self.lowering.program.module.name}:{instruction.ptx_line}"
+            raise InputError(f"{place}: {instruction.opcode} has malformed modifiers or operands") from error
+
+    def _close(self) -> None:
+        lowering, flow = self.lowering, self.flow
+        while lowering.wanted_registers or lowering.wanted_blocks or lowering.wanted_spaces or lowering.later:
+            while lowering.wanted_registers:
+                for position in lowering.program.writers.get(lowering.wanted_registers.pop(), ()):
+                    if position not in self._results and position not in lowering.self_defining:
+                        self._results.add(position)
+                        self._lower(table.lower_result, position, result=True)
+            blocks = set(lowering.wanted_blocks) - self._blocks
+            lowering.wanted_blocks.clear()
+            self._blocks |= blocks
+            for block in sorted({branch for block in blocks for branch in flow.controllers[block]}):
+                lowering.wanted_blocks.append(block)
+                if block not in self.branches and len(flow.successors[block]) > 1:
+                    self._lower(
+                        lambda *_, b=block: self._add_branch(b), flow.starts[block + 1] - 1, result=False
+                    )
+            if lowering.wanted_spaces and not lowering.wanted_registers:
+                self._guarded(partial(follow_stores, lowering, lowering.wanted_spaces.pop()))
+            while lowering.later:
+                self._guarded(lowering.later.pop())
+
+    def _add_branch(self, block: int) -> None:
+        self.branches[block] = Branch(self.lowering, block, self.entries)
+
+    def _assemble(self) -> Segment:
+        flow, entries, scheduler = self.flow, self.entries, self.lowering.scheduler
+        entries[flow.exit] = Segment(finish=scheduler.exit)
+        if 0 in flow.doomed:
+            return Segment(
+                finish=_undecided(self.lowering.program.body[0], "the kernel does nothing but trap")
+            )
+        following: dict[int, list[int]] = {}
+        stack = [0]
+        while stack:
+            block = stack.pop()
+            if block not in entries:
+                entries[block] = Segment(self.lowering.program.body[flow.starts[block]])
+                skipped = len(flow.successors[block]) > 1 and block not in self.branches
+                following[block] = [flow.joins[block]] if skipped else flow.successors[block]
+                stack += [*following[block], *([flow.joins[block]] if block in self.branches else [])]
+        for block in sorted(following):
+            last = _BlockBuilder(self.lowering, entries[block]).build(flow.positions(block))
+            last.successors = [entries[successor] for successor in following[block]]
+            last.next = last.successors[0]
+            if block in self.branches:
+                last.finish = self.branches[block].finish
+                last.reads |= sum(1 << slot for slot in set(self.branches[block].reads)) & ~last.writes
+            for successor in following[block]:
+                entries[successor].starts_iteration |= successor <= block
+        scheduler.segments.append(entries[flow.exit])
+        return entries[0]
+
+
+class _BlockBuilder:
+    """Also places the events by which a warp's threads meet: once for a run of instructions, not for each."""
+
+    def __init__(self, lowering: Lowering, segment: Segment) -> None:
+        self.lowering, self.machine, self.segment = lowering, lowering.machine, segment
+        self.event_slots: list[int] = []
+        self.together = 0
+        self.met = table.Meeting.NONE
+        self.owes_meeting: Instruction | None = None
+        lowering.scheduler.segments.append(segment)
+
+    def build(self, positions: range) -> Segment:
+        body, items = self.lowering.program.body, self.lowering.items
+        for position in positions:
+            instruction = body[position]
+            if position in items:
+                for item in (*items[position][0], *items[position][1]):
+                    self._place(item, instruction)
+            if meeting := table.MEETINGS.get(instruction.parts[0]):
+                self._meet(instruction, meeting)
+        self._settle_debt()
+        self._end_segment()
+        return self.segment
+
+    def _place(self, item: Item, instruction: Instruction) -> None:
+        if item.collective > self.together:
+            self._stop(Item((LANES,), finish=self._gather(item.collective)), instruction)
+            self.together = item.collective
+        if item.meets:
+            self.owes_meeting = None
+        elif item.emits and item.collective and not self.owes_meeting:
+            self._meet(instruction, table.Meeting.ORDERS)
+        elif (item.emits and not item.collective) or item.finish:
+            self._settle_debt()
+        if item.finish:
+            self._stop(item, instruction)
+            self.together = 0
+        else:
+            self._step(item)
+        if item.emits or item.finish:
+            self.met = table.Meeting.ORDERS if item.meets else table.Meeting.NONE
+            self.owes_meeting = instruction if item.collective and item.emits else None
+        memory = self.machine.unit(SharedMemory)
+        if item.overwrites and memory.is_read and instruction not in memory.followed_stores:
+            slot = item.destination
+            self._step(Item((slot,), self.lowering.temporary(), Action(memory.overwrite), itemgetter(slot)))
+
+    def _settle_debt(self) -> None:
+        if self.owes_meeting:
+            self._meet(self.owes_meeting, table.Meeting.ORDERS)
+
+    def _meet(self, instruction: Instruction, meeting: table.Meeting) -> None:
+        if self.owes_meeting:
+            meeting = table.Meeting.ORDERS
+        elif meeting <= self.met or instruction.guard:
+            return
+        machine, orders = self.machine, meeting == table.Meeting.ORDERS
+
+        def events(lanes: Lanes) -> tuple[Meet]:
+            return (machine.event(Meet, instruction, lanes, orders),)
+
+        self._step(
+            Item((LANES,), self.lowering.temporary(()), machine.memo(events), itemgetter(LANES), emits=True)
+        )
+        self.met, self.owes_meeting = meeting, None
+
+    def _gather(self, width: int) -> Finish:
+        gather = self.lowering.scheduler.gather
+
+        def finish(group: Group, segment: Segment) -> Segment | None:
+            return segment.next if group.registers[LANES].fills[width] else gather(group, segment, width)
+
+        return finish
+
+    def _step(self, item: Item) -> None:
+        segment = self.segment
+        assert item.key
+        segment.steps.append((item.destination, item.table, item.key))
+        segment.cost += 1 if isinstance(item.table, dict) else 8
+        self._note_reads(item)
+        segment.writes |= 1 << item.destination
+        if item.emits:
+            self.event_slots.append(item.destination)
+
+    def _stop(self, item: Item, instruction: Instruction) -> None:
+        segment, after = self.segment, Segment(instruction)
+        self._note_reads(item)
+        self._end_segment()
+        again = Segment(instruction, finish=item.finish, reads=sum(1 << slot for slot in set(item.reads)))
+        for each in (segment, again):
+            each.finish, each.next, each.again, each.successors = item.finish, after, again, [after]
+            each.cost += 8
+        self.segment = after
+        self.lowering.scheduler.segments += [again, after]
+
+    def _note_reads(self, item: Item) -> None:
+        for slot in item.reads:
+            if not self.segment.writes >> slot & 1:
+                self.segment.reads |= 1 << slot
+
+    def _end_segment(self) -> None:
+        if len(self.event_slots) == 1:
+            self.segment.collect = itemgetter(slice(self.event_slots[0], self.event_slots[0] + 1))
+        elif self.event_slots:
+            self.segment.collect = itemgetter(*self.event_slots)
+        self.event_slots = []
+
+
+def _undecided(instruction: Instruction, reason: str) -> Finish:
+    def finish(*_: object) -> None:
+        raise Undecided(instruction, reason)
+
+    return finish

@@ -1,0 +1,118 @@
+"""Covers the grid: one run for each class of clusters, and for each way that unknown data can steer it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from unrace.hardware.targets import usual_sm_count
+from unrace.interpreter.classes import Class
+from unrace.interpreter.instructions.tiles import Duplicate, Tiles
+from unrace.interpreter.kernel import Kernel
+from unrace.interpreter.outcomes import OutOfSteps, Run, Widen
+from unrace.interpreter.running import Runner
+from unrace.interpreter.values import MAX_ELEMENTS, TooWide
+from unrace.ptx.syntax import Instruction
+
+MAX_STEPS = 100_000_000
+MAX_GUESSED_PATHS = 64
+_STEPS_TO_START_A_RUN = 20_000
+
+
+@dataclass
+class Exploration:
+    """`covered` counts the clusters for which every path was run to its end, or to an error."""
+
+    runs: list[Run] = field(default_factory=list)
+    covered: int = 0
+    classes: int = 0
+    assumptions: list[str] = field(default_factory=list)
+    duplicate: Duplicate | None = None
+    tracked: frozenset[Instruction] = frozenset()
+    skips_loops: bool = False
+
+
+def explore(kernel: Kernel, *, shortcuts: bool) -> Exploration:
+    """Without `shortcuts` every cluster is a class of its own."""
+    tracked: frozenset[Instruction] = frozenset()
+    rows, budget = MAX_ELEMENTS if shortcuts else 1, MAX_STEPS
+    while True:
+        runner = Runner(kernel, tracked, budget, sees_global=False)
+        try:
+            return _Explorer(runner, rows).explore()
+        except Widen as wider:
+            tracked |= wider.stores
+        except TooWide:
+            rows = max(1, min(rows // 2, MAX_ELEMENTS // kernel.threads))
+        budget = runner.scheduler.budget - _STEPS_TO_START_A_RUN
+
+
+class _Explorer:
+    def __init__(self, runner: Runner, rows: int) -> None:
+        self.runner, self.rows = runner, rows
+        self.kernel, self.machine = runner.kernel, runner.machine
+        self.found = Exploration(tracked=self.machine.tracked, skips_loops=runner.slice.skips_loops)
+        self.tiles = self.machine.unit(Tiles)
+
+    def explore(self) -> Exploration:
+        kernel, found = self.kernel, self.found
+        if kernel.clusters > self.rows > 1 and not self._tells_clusters_apart():
+            found.covered = self._cover(range(1)) * kernel.clusters
+        else:
+            found.covered = self._cover(range(kernel.clusters))
+        found.duplicate = self.tiles.duplicate()
+        if kernel.program.has("try_cancel") and kernel.clusters > 1:
+            fitting = (kernel.launch.sm_count or usual_sm_count(kernel.arch)) // kernel.cluster_size
+            self.machine.resident_clusters = max(1, min(fitting, kernel.clusters // 3))
+            self._cover(range(self.machine.resident_clusters))
+            self.machine.assume(
+                "work stealing is checked with no cluster cancelled, and with them taken in turn"
+            )
+        found.assumptions = list(self.machine.assumptions)
+        return found
+
+    def _tells_clusters_apart(self) -> bool:
+        names = self.runner.slice.lowering.readers
+        by_number = any(name.startswith(("%ctaid", "%clusterid")) for name in names)
+        return by_number or self.kernel.program.has("atom.") or self.kernel.program.has("try_cancel")
+
+    def _cover(self, clusters: range) -> int:
+        covered = 0
+        for first in range(0, clusters.stop, self.rows):
+            numbers = np.arange(first, min(first + self.rows, clusters.stop))
+            remaining = np.ones(len(numbers), bool)
+            while remaining.any():
+                if isinstance(self.runner.stop, OutOfSteps):
+                    return covered
+                group = Class(self.kernel.pool, numbers, remaining)
+                covered += self._cover_class(group)
+                remaining &= ~group.alive
+        return covered
+
+    def _cover_class(self, group: Class) -> int:
+        """Leaves in `group` the clusters that behave like its first."""
+        runs = [self._run(group, [])]
+        self.found.classes += not self.machine.resident_clusters
+        if self.tiles.is_wanted and not self.machine.resident_clusters:
+            self.tiles.end_run()
+        paths = deque((group.alive, plan) for plan in _other_paths(runs[0], 0))
+        while paths and len(runs) < MAX_GUESSED_PATHS and not isinstance(self.runner.stop, OutOfSteps):
+            alive, plan = paths.popleft()
+            some = Class(self.kernel.pool, group.clusters, alive)
+            runs.append(self._run(some, plan))
+            paths += [(some.alive, other) for other in _other_paths(runs[-1], len(plan))]
+            if (rest := alive & ~some.alive).any():
+                paths.append((rest, plan))
+        if paths and not any(run.gaps for run in runs):
+            reason = f"unknown data steers the synchronisation down more than {MAX_GUESSED_PATHS} paths"
+            runs[0].gaps[runs[-1].last_guess] = reason
+        self.found.runs += runs
+        return 0 if any(run.gaps for run in runs) else int(group.alive.sum())
+
+    def _run(self, group: Class, plan: list[bool]) -> Run:
+        self.runner.scheduler.budget -= _STEPS_TO_START_A_RUN
+        return self.runner.run(group, plan)
+
+
+def _other_paths(run: Run, fixed: int) -> list[list[bool]]:
+    return [[*run.guessed[:index], True] for index in range(fixed, len(run.guessed))]

@@ -1,0 +1,181 @@
+"""What the threads of a launch do, as far as ordering is concerned. Events compare by identity."""
+
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
+
+from unrace.ordering.footprints import Pattern
+
+
+class Space(IntEnum):
+    SHARED = auto()
+    TENSOR = auto()
+    MAPS = auto()
+    GLOBAL = auto()
+
+
+class Done(IntEnum):
+    """What tells a thread that an access has finished."""
+
+    AT_ONCE = auto()
+    COPY_GROUP = auto()
+    BULK_READ = auto()
+    BULK_WRITE = auto()
+    MMA_GROUP = auto()
+    SIGNAL = auto()  # the Signal that carries it
+    PIPE = auto()  # a later commit by its thread; such accesses also run in issue order
+    TENSOR_LOAD = auto()
+    TENSOR_STORE = auto()
+
+
+class Role(IntEnum):
+    DATA = auto()
+    BARRIER_SETUP = auto()
+    BARRIER_USE = auto()
+    ALLOCATION = auto()
+
+
+class Strength(IntEnum):
+    WEAK = auto()
+    VOLATILE = auto()  # races with another volatile access, but not with a strong one
+    STRONG = auto()
+    FLOAT_SUM = auto()  # strong, but the result depends on the order
+
+
+class Kind(NamedTuple):
+    """The properties that an access has from its instruction. A `collective` one is its warp's as a whole."""
+
+    space: Space
+    writes: bool
+    done: Done = Done.AT_ONCE
+    async_proxy: bool = False
+    role: Role = Role.DATA
+    strength: Strength = Strength.WEAK
+    collective: bool = False
+
+
+class Publishes(IntEnum):
+    """What a signal hands on, besides the fact that the signaller got this far."""
+
+    EVERYTHING = auto()
+    FENCED = auto()
+    COPIES = auto()
+    PIPE = auto()
+    CARRIED = auto()
+
+
+class Channel(NamedTuple):
+    """Something that threads signal and observe: "named", "cluster", "mbarrier" or "flag"."""
+
+    family: str
+    owner: int
+    address: int
+
+
+@dataclass(eq=False, slots=True)
+class Event:
+    """`origin` is the instruction. `mask` holds the threads of CTA `cta` that run it."""
+
+    origin: Any
+    cta: int
+    mask: int
+
+
+@dataclass(eq=False, slots=True)
+class Access(Event):
+    """`owner` is the CTA whose memory it is. A `maybe` access depends on unknown data."""
+
+    kind: Kind
+    owner: int
+    pattern: Pattern
+    base: int
+    maybe: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Meet(Event):
+    """The threads of each warp wait for one another. Without `orders_writes` they only converge."""
+
+    orders_writes: bool = True
+
+
+@dataclass(eq=False, slots=True)
+class Commit(Event):
+    queues: tuple[Done, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Drain(Event):
+    """Wait until at most `keep` groups are pending; -1 waits for uncommitted accesses too.
+
+    `only` narrows it to one instruction's accesses. A `maybe` wait counts only for `maybe` accesses.
+    """
+
+    queues: tuple[Done, ...]
+    keep: int
+    only: Any = None
+    maybe: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class ProxyFence(Event):
+    """`stage` 1 is the acquiring half of a tensor-map fence."""
+
+    spaces: tuple[Space, ...]
+    stage: int = 0
+    maybe: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class MemoryFence(Event):
+    """`reach` is 0 for the CTA and 1 for anything wider."""
+
+    reach: int
+    inits_only: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Signal(Event):
+    """A contribution to a channel's current round. `use` is the access to the barrier object itself.
+
+    If `follows_round`, an earlier round exists that it could fall into. One that `holds_open` only delays
+    the round, so it must come before an arrival. One that `replaces` discards what the channel held.
+    `reach` is as in MemoryFence, for the fences that a FENCED signal draws on.
+    """
+
+    channel: Channel
+    publishes: Publishes
+    use: Access | None = None
+    carried: tuple[Access, ...] = ()
+    follows_round: bool = False
+    holds_open: bool = False
+    replaces: bool = False
+    reach: int = 1
+
+
+@dataclass(eq=False, slots=True)
+class Flip(Event):
+    """A round ends. If `unaided`, these threads ended it alone and so know that it has."""
+
+    channel: Channel
+    unaided: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Observe(Event):
+    """A wait passes. If `follows_round`, an earlier round exists that it could mistake for this one."""
+
+    channel: Channel
+    acquires: bool = True
+    use: Access | None = None
+    follows_round: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class GridWait(Event):
+    """The grids that this one depends on have finished."""
+
+
+@dataclass(eq=False, slots=True)
+class NeedsGridWait(Event):
+    """A global access in a dependent launch."""

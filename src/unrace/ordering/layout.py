@@ -1,0 +1,179 @@
+"""Gives every fact that a thread can know a bit, so that knowledge is an integer and joining is `|`.
+
+A site is a distinct access. Each of its atoms has a bit for "its latest execution has finished". Earlier
+executions need none: they finish first. The next bit says "and a proxy fence followed" for an access in the
+generic proxy, and "it has been issued" for one in an ordered pipe. Tensor-map writes have a third, for the
+acquiring fence. Channels have tokens that say which of their rounds are known to have ended.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import or_
+
+from unrace.ordering.atoms import Atoms, Team
+from unrace.ordering.events import (
+    Access,
+    Channel,
+    Done,
+    Drain,
+    Event,
+    Kind,
+    Observe,
+    Role,
+    Signal,
+    Space,
+    Strength,
+)
+from unrace.ordering.faults import TooLarge
+from unrace.ordering.threads import WARP, warps_of
+
+# Each site holds a few integers as wide as the whole layout; this keeps them within about a gigabyte.
+MAX_SITES_TIMES_BITS = 4_000_000_000
+_ISSUE_MATTERS = (Done.PIPE, Done.BULK_WRITE)
+_STRONG = (Strength.STRONG, Strength.FLOAT_SUM)
+
+
+@dataclass(eq=False, slots=True)
+class Site:
+    """`conflicts` holds the bits that must be known before it runs. It shrinks as pairs are settled."""
+
+    access: Access
+    team: Team
+    first_bit: int
+    stride: int
+    bits: int
+    conflicts: int = 0
+    has_run: bool = False
+
+    def plane(self, index: int) -> int:
+        """One bit for each atom, counted from `first_bit`."""
+        return (((1 << self.stride * len(self.team)) - 1) // ((1 << self.stride) - 1)) << index
+
+    def bit(self, atom: int, plane: int = 0) -> int:
+        return self.first_bit + self.team.index(atom) * self.stride + plane
+
+
+class Layout:
+    def __init__(self, events: list[Event]) -> None:
+        uses = [event.use for event in events if isinstance(event, Signal | Observe) and event.use]
+        self.atoms = Atoms(events)
+        self.started = {cta: 1 << index for index, cta in enumerate(self.atoms.in_cta)}
+        self.grid_waited = 1 << len(self.started)
+        self.round_tokens: dict[Channel, int] = {}
+        self.width = len(self.started) + 1
+        for event in events:
+            if isinstance(event, Signal | Observe) and event.follows_round:
+                self._add_tokens(event.channel)
+        self.token_count = self.width
+        self.queue_depth = 2 + max([0, *(event.keep for event in events if isinstance(event, Drain))])
+        self.sites: dict[Access, Site] = {}
+        self.mine = [0] * len(self.atoms)
+        self.of_kind: dict[Kind, int] = defaultdict(int)
+        self.maybe = 0
+        # Barrier uses come first: they change most often, and low bits are the cheapest.
+        accesses = list(dict.fromkeys([*uses, *(event for event in events if isinstance(event, Access))]))
+        self._add_sites(accesses)
+        self._first_bits = [site.first_bit for site in self.sites.values()]
+        self._in_order = list(self.sites.values())
+        self._index_intervals()
+        self._wanted: dict[Kind, int] = {}
+        self.instant = self.select(done=(Done.AT_ONCE,)) | self.select(done=_ISSUE_MATTERS) << 1
+        self.control = (1 << self.token_count) - 1 | self.select(role=(Role.BARRIER_USE,))
+
+    def select(self, **allowed: tuple[object, ...]) -> int:
+        """The "finished" bits of the sites whose kind has one of the given values in each given field."""
+        bits = 0
+        for kind, theirs in self.of_kind.items():
+            if all(getattr(kind, name) in values for name, values in allowed.items()):
+                bits |= theirs
+        return bits
+
+    def site_at(self, bit: int) -> Site:
+        return self._in_order[bisect_right(self._first_bits, bit) - 1]
+
+    def nearby(self, access: Access) -> int:
+        """Every bit of the sites whose enclosing interval meets this access's."""
+        low, high = _interval(access)
+        below = self._starting_below[bisect_left(self._lows, high)]
+        return below & self._ending_above[bisect_right(self._highs, low)]
+
+    def conflicts_of(self, access: Access) -> int:
+        if access.kind not in self._wanted:
+            self._wanted[access.kind] = self._must_precede(access.kind)
+        bits = self.nearby(access) & self._wanted[access.kind]
+        return bits if access.owner in (access.cta, -1) else bits | self.started.get(access.owner, 0)
+
+    def _add_tokens(self, channel: Channel) -> None:
+        if channel not in self.round_tokens:
+            self.round_tokens[channel] = 1 << self.width
+            self.width += 2
+
+    def _add_sites(self, accesses: list[Access]) -> None:
+        any_proxy = any(access.kind.async_proxy or access.kind.done in _ISSUE_MATTERS for access in accesses)
+        for access in accesses:
+            kind, mask = access.kind, access.mask
+            if kind.collective:
+                mask = sum(1 << warp * WARP for warp in warps_of(mask))
+            team = self.atoms.team(access.cta, mask)
+            stride = 3 if kind.space == Space.MAPS and kind.writes else 2 if any_proxy else 1
+            first, count = self.width, stride * len(team)
+            site = self.sites[access] = Site(access, team, first, stride, (1 << count) - 1 << first)
+            self.width += count
+            if self.width * len(self.sites) > MAX_SITES_TIMES_BITS:
+                raise TooLarge
+            self.of_kind[kind] |= site.plane(0) << first
+            if access.maybe:
+                self.maybe |= site.bits
+        self._assign_owners()
+
+    def _assign_owners(self) -> None:
+        planes: dict[tuple[Team, int], int] = defaultdict(int)
+        for site in self.sites.values():
+            planes[site.team, site.stride] |= 1 << site.first_bit
+        for (team, stride), firsts in planes.items():
+            for index, atom in enumerate(team):
+                self.mine[atom] |= firsts * ((1 << stride) - 1) << index * stride
+
+    def _index_intervals(self) -> None:
+        starting: dict[int, int] = defaultdict(int)
+        ending: dict[int, int] = defaultdict(int)
+        for site in self._in_order:
+            low, high = _interval(site.access)
+            starting[low] |= site.bits
+            ending[high] |= site.bits
+        self._lows, self._highs = sorted(starting), sorted(ending)
+        self._starting_below = [0, *accumulate((starting[low] for low in self._lows), or_)]
+        self._ending_above = [*accumulate((ending[high] for high in reversed(self._highs)), or_)][::-1] + [0]
+
+    def _must_precede(self, later: Kind) -> int:
+        bits = 0
+        for earlier, theirs in self.of_kind.items():
+            if not (earlier.writes or later.writes) or may_overlap(earlier.strength, later.strength):
+                continue
+            if earlier.done == later.done == Done.PIPE:
+                bits |= theirs << 1
+            elif later.space == earlier.space == Space.MAPS and not later.writes:
+                bits |= theirs * 0b101
+            else:
+                bits |= theirs * 0b11 if _needs_proxy_fence(earlier, later) else theirs
+        return bits
+
+
+def may_overlap(first: Strength, second: Strength) -> bool:
+    if first == second == Strength.FLOAT_SUM:
+        return False
+    return Strength.WEAK not in (first, second) and (first in _STRONG or second in _STRONG)
+
+
+def _needs_proxy_fence(earlier: Kind, later: Kind) -> bool:
+    if not later.async_proxy or earlier.async_proxy or earlier.role != Role.DATA:
+        return False
+    return earlier.space == Space.SHARED or (earlier.space == Space.GLOBAL and earlier.writes)
+
+
+def _interval(access: Access) -> tuple[int, int]:
+    """Addresses in one line, on which every memory of every CTA has a stretch of its own."""
+    low = ((access.owner + 1) * 8 + access.kind.space << 64) + access.base
+    return low, low + access.pattern.span

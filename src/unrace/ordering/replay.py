@@ -1,0 +1,125 @@
+"""Walks traces and collects their faults. A stretch met again in a state already seen is skipped."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from unrace.ordering import events as ev
+from unrace.ordering.contents import overwritten_since, unwritten_reads
+from unrace.ordering.faults import Fault
+from unrace.ordering.knowledge import Knowledge, Snapshot
+from unrace.ordering.layout import Layout
+from unrace.ordering.races import RaceCheck
+from unrace.ordering.synchronising import Synchroniser
+from unrace.ordering.trace import Chunk, Position, Trace, distinct_events
+
+_MAX_REMEMBERED_BITS = 800_000_000
+
+
+@dataclass(eq=False, slots=True)
+class _State:
+    snapshot: Snapshot
+    after: dict[Chunk, "_State"] = field(default_factory=dict)
+
+
+def find_faults(traces: list[Trace], *, shortcuts: bool = True) -> list[Fault]:
+    """Each pair of events is reported once, in the first trace that shows it."""
+    replay = _Replay(distinct_events(traces), shortcuts)
+    seen: set[tuple[Chunk, ...]] = set()
+    for trace in traces:
+        replay.walk(trace)
+        if (chunks := trace.distinct_chunks()) not in seen:
+            seen.add(chunks)
+            replay.faults += unwritten_reads(trace)
+    return replay.faults
+
+
+class _Replay:
+    def __init__(self, events: list[ev.Event], shortcuts: bool) -> None:
+        self.layout = Layout(events)
+        self.knowledge = Knowledge(self.layout)
+        self.shortcuts = shortcuts
+        races = RaceCheck(self.knowledge, self._report)
+        sync = Synchroniser(self.knowledge, races, events, self._report)
+        self.handlers: dict[type, Callable[[Any], None]] = {
+            ev.Access: races.run,
+            ev.Meet: sync.meet,
+            ev.Commit: sync.commit,
+            ev.Drain: sync.drain,
+            ev.ProxyFence: sync.proxy_fence,
+            ev.MemoryFence: sync.memory_fence,
+            ev.Signal: sync.signal,
+            ev.Flip: sync.flip,
+            ev.Observe: sync.observe,
+            ev.GridWait: sync.grid_wait,
+            ev.NeedsGridWait: sync.needs_grid_wait,
+        }
+        self.start = _State(self.knowledge.snapshot())
+        self.states: dict[Snapshot, _State] = {}
+        self.faults: list[Fault] = []
+        self.reported: set[tuple[str, ev.Event | None, ev.Event]] = set()
+        self.trace = Trace()
+        self.chunk_index = self.event_index = 0
+
+    def walk(self, trace: Trace) -> None:
+        self.trace = trace
+        # `state` is where the walk stands, if that is a remembered state; `loaded` is what `knowledge` holds.
+        state: _State | None = self.start
+        loaded: _State | None = None
+        for self.chunk_index, chunk in enumerate(trace.chunks):
+            if state and chunk in state.after:
+                state = state.after[chunk]
+                continue
+            if state and state is not loaded:
+                self.knowledge.restore(state.snapshot)
+            for self.event_index, event in enumerate(chunk.events):
+                self.handlers[type(event)](event)
+            loaded = self._remember() if self.shortcuts and chunk.uses > 1 else None
+            if state and loaded:
+                state.after[chunk] = loaded
+            state = loaded
+        if state and state is not loaded:
+            self.knowledge.restore(state.snapshot)
+        if trace.finished:
+            self.chunk_index, self.event_index = len(trace.chunks), 0
+            self._check_exits()
+
+    def _remember(self) -> _State:
+        snapshot = self.knowledge.snapshot()
+        if len(self.states) * len(snapshot) * (self.layout.width + 300) > _MAX_REMEMBERED_BITS:
+            for state in (self.start, *self.states.values()):
+                state.after.clear()
+            self.states.clear()
+        return self.states.setdefault(snapshot, _State(snapshot))
+
+    def _check_exits(self) -> None:
+        """A CTA's memory goes when its last thread does, so some thread of it must see each access finish."""
+        layout, knowledge = self.layout, self.knowledge
+        knowledge.settle()
+        final = {cta: knowledge.joined(tuple(atoms)) for cta, atoms in layout.atoms.in_cta.items()}
+        finished = layout.select(space=(ev.Space.SHARED, ev.Space.TENSOR)) & knowledge.live
+        unseen = {cta: finished & ~known for cta, known in final.items()}
+        for access, site in layout.sites.items():
+            if unseen.get(access.owner, finished) & site.bits:
+                self._report("outlives-owner", None, access, 0, access.mask, False)
+
+    def _report(
+        self,
+        rule: str,
+        first: ev.Event | None,
+        second: ev.Event,
+        first_mask: int,
+        second_mask: int,
+        knows: bool,
+    ) -> bool:
+        position = Position(self.chunk_index, self.event_index)
+        if rule == "fence":
+            assert isinstance(first, ev.Access) and isinstance(second, ev.Access)
+            if overwritten_since(first, second, self.trace.before(position)):
+                return False
+        if (rule, first, second) not in self.reported:
+            self.reported.add((rule, first, second))
+            self.faults.append(
+                Fault(rule, first, second, self.trace, position, first_mask, second_mask, knows)
+            )
+        return True

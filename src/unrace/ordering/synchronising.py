@@ -1,0 +1,241 @@
+"""How each synchronising event moves knowledge, and the checks that rounds pair up in every schedule."""
+
+from collections import defaultdict
+from functools import cache, reduce
+from operator import or_
+
+from unrace.ordering.atoms import Team
+from unrace.ordering.events import (
+    Channel,
+    Commit,
+    Done,
+    Drain,
+    Event,
+    Flip,
+    GridWait,
+    Meet,
+    MemoryFence,
+    NeedsGridWait,
+    Observe,
+    ProxyFence,
+    Publishes,
+    Role,
+    Signal,
+    Space,
+)
+from unrace.ordering.knowledge import Knowledge
+from unrace.ordering.races import RaceCheck, Reporter
+from unrace.ordering.threads import WARP, WARPGROUP
+
+_GENERIC = (Done.AT_ONCE, Done.COPY_GROUP)
+
+
+class Synchroniser:
+    def __init__(self, knowledge: Knowledge, races: RaceCheck, events: list[Event], report: Reporter) -> None:
+        self.knowledge, self.races, self.report = knowledge, races, report
+        self.layout = layout = knowledge.layout
+        self.held = knowledge.held
+        self.team = layout.atoms.team
+        self.own = cache(lambda team: reduce(or_, (layout.mine[atom] for atom in team), 0))
+        self.units = cache(layout.atoms.grouped)
+        self.queue = cache(lambda queues: layout.select(done=queues))
+        self.fenceable = cache(
+            lambda spaces: layout.select(space=spaces, async_proxy=(False,), done=_GENERIC)
+        )
+        self.sites_of = cache(
+            lambda origin: sum(s.bits for a, s in layout.sites.items() if a.origin is origin)
+        )
+        self.reads = layout.select(writes=(False,), done=(Done.AT_ONCE,)) | layout.control
+        self.inits = layout.select(role=(Role.BARRIER_SETUP,))
+        # Tensor memory has no caches to flush, so finished work on it needs no release.
+        tensor_work = layout.select(space=(Space.TENSOR,)) | layout.select(role=(Role.ALLOCATION,))
+        self.needs_no_release = layout.control | tensor_work | layout.select(done=(Done.PIPE, Done.MMA_GROUP))
+        self.has_planes = any(site.stride > 1 for site in layout.sites.values())
+        self.any_relaxed = any(
+            (isinstance(event, Signal) and event.publishes == Publishes.FENCED)
+            or (isinstance(event, Observe) and not event.acquires)
+            for event in events
+        )
+        self.waits: dict[Channel, int] = defaultdict(int)
+        self.openers: dict[Channel, int] = defaultdict(int)
+        for event in events:
+            if isinstance(event, Observe) and event.use:
+                self.waits[event.channel] |= self._finished(event)
+            elif isinstance(event, Signal) and event.holds_open:
+                self.openers[event.channel] |= self._finished(event)
+
+    def meet(self, event: Meet) -> None:
+        knowledge = self.knowledge
+        knowledge.settle()
+        team, passed = self.team(event.cta, event.mask), -1 if event.orders_writes else self.reads
+        for warp in self.units(team, WARP):
+            if len(warp) > 1:
+                knowledge.teach(warp, knowledge.joined(warp) & passed, 0)
+        knowledge.private &= ~(self.own(team) & passed)
+
+    def commit(self, event: Commit) -> None:
+        self.knowledge.settle()
+        held, moving = self.held, 0
+        theirs = self.queue(event.queues) & self.own(self.team(event.cta, event.mask))
+        for slot in self.knowledge.ages:
+            leaving = held[slot] & theirs
+            held[slot] ^= leaving ^ moving
+            moving = leaving
+        held[self.knowledge.ages[-1]] |= moving
+
+    def drain(self, event: Drain) -> None:
+        knowledge, held = self.knowledge, self.held
+        knowledge.settle()
+        team = self.team(event.cta, event.mask)
+        finished = reduce(or_, (held[slot] for slot in knowledge.ages[event.keep + 1 :]))
+        finished &= self.queue(event.queues) & (self.layout.maybe if event.maybe else -1)
+        if event.only is not None:
+            finished &= self.sites_of(event.only)
+        if Done.MMA_GROUP in event.queues:
+            # An MMA runs once all four warps have issued it, and finishes for all of them.
+            for group in self.units(team, WARPGROUP):
+                progress = knowledge.joined(group) & self.layout.control
+                knowledge.teach(group, finished & self.own(group) | progress, 0)
+            return
+        for atom in team:
+            news = finished & self.layout.mine[atom] & ~held[atom]
+            held[atom] |= news
+            knowledge.private |= news
+
+    def proxy_fence(self, event: ProxyFence) -> None:
+        if not self.has_planes:
+            return
+        self.knowledge.settle()
+        covered = self.fenceable(event.spaces) & (self.layout.maybe if event.maybe else -1)
+        for atom in self.team(event.cta, event.mask):
+            self.held[atom] |= (self.held[atom] & covered << event.stage) << 1
+
+    def memory_fence(self, event: MemoryFence) -> None:
+        if not self.any_relaxed:
+            return
+        knowledge, held = self.knowledge, self.held
+        knowledge.settle()
+        for atom in self.team(event.cta, event.mask):
+            for reach in range(event.reach + 1):
+                if not event.inits_only:
+                    held[atom] |= held[knowledge.slot(("glimpsed", atom, reach))]
+            for reach in range(event.reach + 1):
+                released = held[atom] & self.inits if event.inits_only else held[atom]
+                held[knowledge.slot(("released", atom, reach))] |= released
+
+    def signal(self, event: Signal) -> None:
+        knowledge, held, channel = self.knowledge, self.held, event.channel
+        if event.use:
+            self.races.run(event.use)
+        knowledge.settle()
+        team = self.team(event.cta, event.mask)
+        if event.follows_round and (late := self._lacking(team, self.layout.round_tokens[channel])):
+            self.report("may-join-earlier-round", None, event, 0, late, False)
+        bits = self._published(event, team)
+        if channel.family == "flag" and channel.owner < 0:
+            self._check_stores_landed(event, bits)
+        slot = knowledge.slot(("open", channel))
+        held[slot] = bits if event.replaces else held[slot] | bits
+        if channel in self.openers and not event.holds_open and event.publishes != Publishes.CARRIED:
+            held[knowledge.slot(("arrived", channel))] |= bits
+
+    def flip(self, event: Flip) -> None:
+        knowledge, held, channel = self.knowledge, self.held, event.channel
+        knowledge.settle()
+        opened, closed = knowledge.slot(("open", channel)), knowledge.slot(("closed", channel))
+        self._require(self.waits.get(channel, 0), held[opened], "wait-may-be-lapped", event)
+        if channel in self.openers:
+            arrived = held[knowledge.slot(("arrived", channel))]
+            self._require(self.openers[channel], arrived, "round-may-end-early", event)
+        token = self.layout.round_tokens.get(channel, 0)
+        if token:
+            knowledge.age_token(token)
+        held[closed] = held[opened] | token
+        if channel.family != "mbarrier":
+            held[opened] = 0
+        if event.unaided:
+            knowledge.teach(self.team(event.cta, event.mask), token, 0)
+
+    def observe(self, event: Observe) -> None:
+        knowledge, held, channel = self.knowledge, self.held, event.channel
+        if event.use:
+            self.races.run(event.use)
+        knowledge.settle()
+        team = self.team(event.cta, event.mask)
+        if event.follows_round and (early := self._lacking(team, self.layout.round_tokens[channel] * 0b11)):
+            self.report("may-see-earlier-round", None, event, 0, early, False)
+        bits = held[knowledge.slot(("open" if channel.family == "flag" else "closed", channel))]
+        if not event.acquires:
+            reach = int(channel.owner != event.cta)
+            for atom in team:
+                held[knowledge.slot(("glimpsed", atom, reach))] |= bits
+            bits &= self.needs_no_release
+        knowledge.teach(team, bits, self.own(team))
+        if event.use:
+            # The lanes of a warp that wait together pass together.
+            passed = self._finished(event)
+            for warp in self.units(team, WARP):
+                knowledge.teach(warp, passed & self.own(warp), passed)
+
+    def grid_wait(self, event: GridWait) -> None:
+        self.knowledge.settle()
+        self.knowledge.teach(self.team(event.cta, event.mask), self.layout.grid_waited, 0)
+
+    def needs_grid_wait(self, event: NeedsGridWait) -> None:
+        if early := self._lacking(self.team(event.cta, event.mask), self.layout.grid_waited):
+            self.report("before-grid-wait", None, event, 0, early, False)
+
+    def _published(self, event: Signal, team: Team) -> int:
+        layout, knowledge = self.layout, self.knowledge
+        known, publishes = knowledge.joined(team), event.publishes
+        if publishes == Publishes.EVERYTHING:
+            return known
+        if publishes == Publishes.FENCED:
+            slots = [knowledge.slot(("released", atom, event.reach)) for atom in team]
+            return reduce(or_, (self.held[slot] for slot in slots), known & self.needs_no_release)
+        issued = knowledge.live & self.own(team)
+        if publishes == Publishes.PIPE:
+            return known | issued & self.queue((Done.PIPE,))
+        bits = known & layout.control | self._finished(event)
+        if publishes == Publishes.COPIES:
+            copies = issued & self.queue((Done.COPY_GROUP,))
+            return bits | copies | known & self._overwritten_by(copies)
+        for access in event.carried:
+            site = layout.sites[access]
+            bits |= site.plane(0) << site.first_bit | known & layout.nearby(access)
+        return bits
+
+    def _overwritten_by(self, bits: int) -> int:
+        """A finished write also vouches for what its thread had ordered before it in the same bytes."""
+        nearby = 0
+        while bits:
+            site = self.layout.site_at(bits.bit_length() - 1)
+            bits &= ~site.bits
+            nearby |= self.layout.nearby(site.access)
+        return nearby
+
+    def _check_stores_landed(self, event: Signal, published: int) -> None:
+        stores = self.queue((Done.BULK_WRITE,))
+        issued, finished = published >> 1 & stores, published & stores
+        if issued and not finished:
+            store = self.layout.site_at(issued.bit_length() - 1).access
+            self.report("released-early", store, event, store.mask, event.mask, False)
+
+    def _require(self, bits: int, known: int, rule: str, event: Flip) -> None:
+        missing = bits & self.knowledge.live & ~known
+        while missing:
+            site = self.layout.site_at(missing.bit_length() - 1)
+            masks = self.layout.atoms.masks
+            threads = sum(masks[atom] for atom in site.team if missing >> site.bit(atom) & 1)
+            missing &= ~site.bits
+            self.report(rule, site.access, event, threads & site.access.mask, event.mask, False)
+
+    def _lacking(self, team: Team, tokens: int) -> int:
+        """The threads that hold none of the tokens."""
+        return sum(self.layout.atoms.masks[atom] for atom in team if not self.held[atom] & tokens)
+
+    def _finished(self, event: Signal | Observe) -> int:
+        if event.use is None:
+            return 0
+        site = self.layout.sites[event.use]
+        return site.plane(0) << site.first_bit
