@@ -78,6 +78,7 @@ def test_the_report_names_the_wait_that_would_do():
         ([WRITE, READ], None),
         ([WRITE, "s_barrier", DRAIN, "s_barrier", READ], ("warning", 0, 1)),
         ([READ, "s_barrier", WRITE], ("error", 0, 1)),
+        ([READ, "s_barrier", "s_barrier", WRITE], ("warning", 0, 2)),
         ([READ, "s_barrier", TO_LDS], ("error", 0, 1)),
         ([READ, "s_barrier", DRAIN, "s_barrier", WRITE], None),
         (["ds_swizzle_b32 v5, v1 offset:swizzle(SWAP,16)", "s_barrier", WRITE], None),
@@ -112,12 +113,17 @@ def pipeline(in_loop, after_loop):
         (pipeline("s_waitcnt vmcnt(1)", "s_waitcnt vmcnt(0)"), True),
         (pipeline("s_waitcnt vmcnt(2)", "s_waitcnt vmcnt(0)"), False),
         ([TO_LDS, DRAIN, *pipeline("s_nop 0", "s_waitcnt vmcnt(0)")], False),
-        (pipeline("s_waitcnt vmcnt(1)", "s_nop 0"), False),
+        ([TO_LDS, DRAIN, *pipeline("s_waitcnt vmcnt(0)", "s_nop 0")], False),
     ],
 )
 def test_loads_straight_into_lds(lines, is_safe):
     codes = {(each.code, each.severity) for each in amd(*lines).findings}
     assert codes == (set() if is_safe else {("lds-load-not-awaited", "error")})
+
+
+def test_a_deep_pipeline_may_end_with_a_spare_load_in_flight():
+    (finding,) = amd(*pipeline("s_waitcnt vmcnt(1)", "s_nop 0")).findings
+    assert (finding.code, finding.severity) == ("lds-load-not-awaited", "warning")
 
 
 def test_coverage_says_that_addresses_are_not_analysed():

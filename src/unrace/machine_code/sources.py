@@ -52,10 +52,7 @@ def check_module(module: Module, assemblers: Sequence[Path], wanted: Wanted) -> 
 def _built(checked: Result, module: Module, ptxas: Path | None) -> Result:
     kernel, latent = checked.kernel, source_hazards(module, checked.kernel)
     try:
-        if ptxas:
-            built = assembly.any_build(module, kernel, ptxas)
-        else:
-            built = assembly.first_build(module, kernel)
+        built = assembly.any_build(module, kernel, ptxas) if ptxas else assembly.first_build(module, kernel)
     except UnraceError as error:
         config = {"ptxas": tools.release(ptxas)} if ptxas else {}
         reason = str(error).splitlines()[0]

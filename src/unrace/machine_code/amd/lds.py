@@ -1,13 +1,15 @@
 """LDS traffic around `s_barrier`, which drains no counter (CDNA3 and CDNA4 guides, sections 4.3 and 9.1.9).
 
 Addresses are not analysed. Pipelined kernels rightly leave one buffer's traffic in flight across a barrier
-while they use another, so an error needs a sign that there is no other buffer to use.
+while they use another, so an error needs a sign that no other buffer is meant. A kernel that leaves reads or
+loads in flight at several barriers is taken for such a pipeline, and gets warnings.
 """
 
 from bisect import bisect
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from unrace.codes import Severity
 from unrace.machine_code.amd.counters import LDS, VECTOR_MEMORY, Counters, Queue, covering_wait
 from unrace.machine_code.amd.opcodes import Kind
 from unrace.machine_code.dataflow import EVERYTHING, Overlap, overlaps
@@ -17,7 +19,8 @@ from unrace.machine_code.summary import Violation
 
 def violations(counters: Counters) -> Iterator[Violation]:
     traffic = _Traffic(counters)
-    yield from traffic.pending_at_barriers()
+    yield from traffic.pending_writes()
+    yield from traffic.pending_reads()
     if traffic.loads:
         yield from traffic.read_before_any_load_lands()
         yield from traffic.loads_never_awaited()
@@ -52,22 +55,23 @@ class _Traffic:
         following = wanted.intersection(self.paths.after([barrier], until=self.barriers))
         return min(following, key=lambda index: (index < barrier, index), default=None)
 
-    def pending_at_barriers(self) -> Iterator[Violation]:
-        program = self.counters.program
-        for accesses, verb, conflicting in (
-            (self.writes, "writes", self.reads),
-            (self.reads - self.writes, "reads", self.writes | self.loads),
-        ):
-            for pair in _youngest(self._in_flight(LDS, accesses, self.barriers)):
-                passing = f"is passed with no {covering_wait(LDS, pair)} before it"
-                rival = self._next(pair.second, conflicting)
-                if rival is not None:
-                    does = f"{passing}, so another wave's {program.quote(rival)} can come first"
-                    yield Violation("lds-pending-at-barrier", pair.first, f"{verb} LDS", pair.second, does)
-                elif verb == "writes":
-                    yield Violation(
-                        "lds-pending-at-barrier", pair.first, "writes LDS", pair.second, passing, "warning"
-                    )
+    def pending_writes(self) -> Iterator[Violation]:
+        for pair in _youngest(self._in_flight(LDS, self.writes, self.barriers)):
+            rival = self._next(pair.second, self.reads)
+            yield self._pending(pair, "writes", rival, is_certain=rival is not None)
+
+    def pending_reads(self) -> Iterator[Violation]:
+        pairs = _youngest(self._in_flight(LDS, self.reads - self.writes, self.barriers))
+        for pair in pairs:
+            if (rival := self._next(pair.second, self.writes | self.loads)) is not None:
+                yield self._pending(pair, "reads", rival, is_certain=len(pairs) == 1)
+
+    def _pending(self, pair: Overlap, verb: str, rival: int | None, is_certain: bool) -> Violation:
+        does = f"is passed with no {covering_wait(LDS, pair)} before it"
+        if rival is not None:
+            does += f", so another wave's {self.counters.program.quote(rival)} can come first"
+        severity: Severity = "error" if is_certain else "warning"
+        return Violation("lds-pending-at-barrier", pair.first, f"{verb} LDS", pair.second, does, severity)
 
     def read_before_any_load_lands(self) -> Iterator[Violation]:
         """The kernel's first load is in flight, and with it all later ones, and nothing else was written."""
@@ -86,24 +90,25 @@ class _Traffic:
 
     def loads_never_awaited(self) -> Iterator[Violation]:
         """No wait at all stands between a load and a barrier, nor before any barrier that can follow."""
+        passed = {pair.second for pair in self._in_flight(VECTOR_MEMORY, self.loads, self.barriers)}
         for barrier, load in self.paths.after(self.loads, until=self.load_waits).items():
-            if barrier not in self.barriers:
+            if barrier not in passed:
                 continue
             unwaited = self.paths.after([barrier], until=self.load_waits)
-            if barrier in unwaited and any(each in self.loads for each in unwaited):
-                why = "the loop has none"
+            if barrier in unwaited and not self.loads.isdisjoint(unwaited):
+                yield from self._unawaited(load, barrier, "the loop has none")
             elif not self._publishes_later(barrier):
-                why = "no later barrier has one"
-            else:
-                continue
-            yield from self._unawaited(load, barrier, why)
+                severity: Severity = "error" if passed <= {barrier, *unwaited} else "warning"
+                yield from self._unawaited(load, barrier, "no later barrier has one", severity)
 
     def _publishes_later(self, barrier: int) -> bool:
         waits = self.load_waits.keys() & self.paths.after([barrier])
         barriers = self.barriers.intersection(self.paths.after(waits))
         return not self.reads.isdisjoint(self.paths.after(barriers))
 
-    def _unawaited(self, load: int, place: int, why: str) -> Iterator[Violation]:
+    def _unawaited(
+        self, load: int, place: int, why: str, severity: Severity = "error"
+    ) -> Iterator[Violation]:
         does = f"with no `s_waitcnt vmcnt` for it, and {why}"
         if place in self.reads:
             does = f"reads LDS {does}"
@@ -111,9 +116,9 @@ class _Traffic:
             does = f"is passed {does}; then {self.counters.program.quote(read)} reads LDS"
         else:
             return
-        yield Violation("lds-load-not-awaited", load, "loads straight into LDS", place, does)
+        yield Violation("lds-load-not-awaited", load, "loads straight into LDS", place, does, severity)
 
 
-def _youngest(pairs: Iterable[Overlap]) -> Iterable[Overlap]:
+def _youngest(pairs: Iterable[Overlap]) -> list[Overlap]:
     """For each place, the operation that the strictest wait is needed for."""
-    return {pair.second: pair for pair in sorted(pairs, key=lambda pair: -pair.age)}.values()
+    return [*{pair.second: pair for pair in sorted(pairs, key=lambda pair: -pair.age)}.values()]

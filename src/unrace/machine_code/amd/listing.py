@@ -41,7 +41,7 @@ def read_listing(
     name: str = "<listing>",
     symbols: Iterable[str] | None = None,
 ) -> Iterator[AmdProgram]:
-    """`arch` and `name` serve where the listing states none. Of a binary, give the `symbols` of its functions."""
+    """`arch` and `name` serve where the listing states none. `symbols` are a binary's functions."""
     reader = _Reader(file, arch, symbols is not None, name)
     reader.functions.update(symbols or ())
     return reader.read(lines)
