@@ -18,6 +18,13 @@ def test_options_are_laid_over_a_launch():
     assert (result.verdict, result.coverage.ctas_total) == ("clean", 6)
 
 
+def test_a_launch_built_by_hand_is_read_like_a_saved_one():
+    (result,) = unrace.check(Launch(SHIFT_PTX, grid=4, args=[None, np.int32(0)]))
+    assert (result.verdict, result.coverage.ctas_total) == ("clean", 4)
+    with pytest.raises(InputError, match="grid: expected a whole number of at least 1"):
+        unrace.check(Launch(SHIFT_PTX, grid=(0, 1, 1)))
+
+
 def test_it_raises_only_if_nothing_was_checked(tmp_path):
     with pytest.raises(InputError, match="cannot read"):
         unrace.check(tmp_path / "gone.ptx")

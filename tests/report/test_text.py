@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from tests.samples import ROOT, hostile_report, mixed_report, race
-from unrace import InputError, Report, Result, render
+from tests.samples import ROOT, hang, hostile_report, mixed_report, race
+from unrace import Access, Coverage, InputError, Report, Result, render
+from unrace.findings import Wait
 from unrace.report import wording
 from unrace.report.matrix import build_matrix
 
@@ -19,10 +20,10 @@ error[operand-overwritten]: the tile is refilled while the tensor core reads it
 error[hang]: no warp can move
   tests/cases/kernels.py:79  total = hopper.warpgroup_mma_wait(0, deps=[pending])
       mbarrier.try_wait
-  blocked: warps 0-3 of CTA 129 on mbarrier full[0]
-      9216 bytes never came (from warp 4 of CTA 128)
-  blocked: warp 4 of CTA 128 on mbarrier empty[0]
-      1 of 2 arrivals never came (from CTA 129)
+  blocked: warps 0-3 of CTA 129 on mbarrier full[0]; 9216 bytes never came
+      waiting for warp 4 of CTA 128
+  blocked: warp 4 of CTA 128 on mbarrier empty[0]; 1 of 2 arrivals never came
+      waiting for CTA 129
   in: grouped (sm_90)
 
 incomplete: this address depends on loaded data
@@ -67,6 +68,18 @@ def test_source_built_on_another_machine_is_found_beside_the_ptx(tmp_path):
 def test_a_clean_verdict_counts_its_warnings():
     result = Result("k", "sm_90", (replace(race(), severity="warning"),))
     assert render(result).endswith("clean: k (sm_90): 1 warning\n")
+
+
+def test_a_wait_that_an_access_describes_is_not_told_twice():
+    access = Access("k.cu", 3, "bar.sync", "warp 0: blocked on barrier 1; 32 threads never came")
+    waits = (Wait("warp 0", "barrier 1", "32 threads never came", ("warp 1",)),)
+    text = render(Result("k", findings=(replace(hang(), accesses=(access,), waits=waits),)))
+    assert text.count("barrier 1") == 1 and "      waiting for warp 1\n" in text
+
+
+def test_skipped_checks_that_differ_in_numbers_share_a_line():
+    results = tuple(Result("k", coverage=Coverage(skipped=(f"{size} CTAs",))) for size in (8, 16, 32))
+    assert "not checked: 8 CTAs (and 2 alike)\n" in render(Report(results))
 
 
 def test_an_empty_report_is_not_clean():

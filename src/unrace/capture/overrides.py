@@ -107,7 +107,9 @@ def merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> LaunchOptions:
 
 
 def apply(launch: Launch, options: LaunchOptions) -> Launch:
-    """`launch` with normalised `options` laid over it."""
-    current = {field.name: getattr(launch, field.name) for field in dataclasses.fields(launch)}
-    merged: Mapping[str, Any] = merge(current, options)
-    return Launch(**{name: merged[name] for name in current})
+    """`launch` with normalised `options` laid over it. One built by hand is validated on the way."""
+    names = [
+        field.name for field in dataclasses.fields(launch) if field.name in LaunchOptions.__annotations__
+    ]
+    merged: Mapping[str, Any] = merge(normalise({name: getattr(launch, name) for name in names}), options)
+    return dataclasses.replace(launch, **{name: merged[name] for name in names if name in merged})

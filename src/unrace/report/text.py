@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from unrace.codes import Code
-from unrace.findings import Finding, Gap, Report, Result
+from unrace.findings import Access, Finding, Gap, Report, Result, Wait
 from unrace.report import grouping, wording
 from unrace.report.grouping import Group
 from unrace.report.matrix import Matrix, build_matrix, worst
@@ -74,22 +74,34 @@ def _labelled(label: str, message: str, code: str = "") -> Text:
 def _finding(group: Group[Finding], sources: Sources, verbose: bool) -> Iterator[Text]:
     finding, origin = group.item, group.results[0].source
     yield _labelled(finding.severity, finding.message, finding.code)
+    waits = list(finding.waits)
     for access in finding.accesses:
         yield _quote(access.file, access.line, origin, sources)
         particulars = wording.particulars(access)
         if access.detail or particulars:
             aside = f" ({particulars})" if access.detail and particulars else particulars
             yield _line("      ", access.detail, (aside, "dim"))
-    for wait in finding.waits:
-        yield _line(("  blocked: ", "bold"), f"{wait.waiter} on {wait.barrier}")
-        awaited = f" (from {', '.join(wait.awaited)})" if wait.awaited else ""
-        yield _line(f"      {wait.missing}", (awaited, "dim"))
+        if wait := next((each for each in waits if _describes(access, each)), None):
+            waits.remove(wait)
+            yield from _awaited(wait)
+    for wait in waits:
+        yield _line(("  blocked: ", "bold"), f"{wait.waiter} on {wait.barrier}; {wait.missing}")
+        yield from _awaited(wait)
     if verbose and finding.timeline:
         yield _line(("  timeline:", "bold"))
         yield from _timeline(finding, origin, sources)
     yield _launches(group.results)
     if finding.help:
         yield _line(("  help: ", "bold"), finding.help)
+
+
+def _describes(access: Access, wait: Wait) -> bool:
+    return all(part in access.detail for part in (wait.waiter, wait.barrier, wait.missing))
+
+
+def _awaited(wait: Wait) -> Iterator[Text]:
+    if wait.awaited:
+        yield _line(f"      waiting for {', '.join(wait.awaited)}")
 
 
 def _timeline(finding: Finding, origin: str, sources: Sources) -> Iterator[Text]:
@@ -184,7 +196,8 @@ def _aligned(rows: list[list[tuple[str, str]]], indent: str) -> Iterator[Text]:
 def _closing(report: Report, verbose: bool) -> Iterator[Text]:
     parts = {"checks": "checked", "assumptions": "assumed"} if verbose else {}
     for part, label in {**parts, "skipped": "not checked"}.items():
-        for line in grouping.coverage_lines(report, part):
+        lines = grouping.coverage_lines(report, part)
+        for line in lines if verbose else wording.without_near_repeats(lines):
             yield _line((f"{label}: {line}", "dim"))
     for note in report.notes:
         yield _line(("note", STYLES["note"]), f": {note}")

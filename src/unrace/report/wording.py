@@ -51,7 +51,9 @@ def particulars(access: Access) -> str:
 
 def launch_name(result: Result) -> str:
     """What tells a launch from others of the same kernel."""
-    return " ".join(filter(None, [result.arch, settings(result.config) or result.source]))
+    return " ".join(
+        filter(None, [result.arch, settings(result.config) or result.source.removesuffix(" (PTX)")])
+    )
 
 
 def grid_coverage(coverage: Coverage) -> str:
@@ -61,6 +63,14 @@ def grid_coverage(coverage: Coverage) -> str:
         f" in {count(coverage.classes, 'class')}" if coverage.classes and coverage.ctas_total > 1 else ""
     )
     return f"{coverage.ctas_covered} of {count(coverage.ctas_total, 'CTA')} covered{classes}"
+
+
+def without_near_repeats(lines: Iterable[str]) -> list[str]:
+    """The first of each set of lines that differ only in their numbers."""
+    alike: dict[str, list[str]] = {}
+    for line in lines:
+        alike.setdefault(re.sub(r"\d+", "0", line), []).append(line)
+    return [first + (f" (and {len(rest)} alike)" if rest else "") for first, *rest in alike.values()]
 
 
 def tally(results: Iterable[Result]) -> str:
