@@ -12,10 +12,10 @@ import unrace
 from tests.gpu.fake_gpu import FakeGpu, floats
 from unrace import Buffer, Struct, TensorMap
 from unrace.capture import cupti_calls as calls
-from unrace.capture.cupti import Refuse, capturing
+from unrace.capture.cupti import capturing
 from unrace.capture.cupti_modules import Code, _image_at
 from unrace.gpu import driver as cuda
-from unrace.gpu.driver import DriverError, TiledMap
+from unrace.gpu.driver import TiledMap
 from unrace.machine_code import tools
 
 PTX = """.version 8.0
@@ -110,17 +110,12 @@ def test_a_kernel_loaded_too_early_is_listed_once_and_a_filtered_one_never(gpu):
     assert [(each.kernel, "before unrace began" in each.reason) for each in unchecked] == [("three", True)]
 
 
-def test_a_refused_kernel_and_all_after_it_never_start(gpu):
+def test_a_callback_hears_of_a_launch_before_it_starts_and_its_error_is_raised_at_the_end(gpu):
     def on_launch(launch):
-        if launch.args[2] == 2:
-            raise Refuse("it would hang")
+        raise ValueError(f"{len(gpu.launched)} had started")
 
-    with pytest.raises(Refuse, match="would hang"), capturing(on_launch, pytest.fail):
-        kernel = load(gpu, "three")
-        gpu.start(kernel, 0, 0, 1)
-        for count in (2, 3):
-            with pytest.raises(DriverError):
-                gpu.start(kernel, 0, 0, count)
+    with pytest.raises(ValueError, match="0 had started"), capturing(on_launch, pytest.fail):
+        gpu.start(load(gpu, "three"), 0, 0, 1)
     assert len(gpu.launched) == 1
 
 

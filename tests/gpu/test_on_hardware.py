@@ -1,7 +1,5 @@
 """What only a GPU can show. Every wait in these kernels ends by itself."""
 
-import subprocess
-import sys
 import time
 
 import pytest
@@ -150,28 +148,3 @@ def test_a_programs_first_unstable_launch_is_named(cli, root, tmp_path, racy_tri
     assert outcome.code == 1 and "shared_operand on a grid of 528x1x1, in parameter 2" in outcome.stdout, (
         outcome
     )
-
-
-HALTED = """
-import sys, cupy
-kernel = cupy.RawModule(path=sys.argv[1]).get_function("arrival_never_comes")
-kernel((1,), (128,), (cupy.zeros(128, "f"), cupy.zeros(128, "f")))
-print("the kernel was started")
-"""
-
-
-@pytest.mark.nvcc
-def test_halt_keeps_a_hanging_kernel_from_starting(tmp_path):
-    from tests.twins.table import TWINS
-
-    pytest.importorskip("cupy")
-    twin = next(each for each in TWINS if each.name == "arrival_never_comes")
-    (tmp_path / "k.ptx").write_text(
-        rewrite(Listing(twin.launch(fixed=False).ptx, twin.name), wait_limit_s=0.05)
-    )
-    (tmp_path / "program.py").write_text(HALTED)
-    command = [sys.executable, "-m", "unrace", "run", "--halt", tmp_path / "program.py", tmp_path / "k.ptx"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    print(done.stdout, done.stderr)
-    assert done.returncode and "error[hang]" in done.stdout + done.stderr
-    assert "the kernel was started" not in done.stdout

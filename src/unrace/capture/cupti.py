@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -21,10 +20,6 @@ from unrace.ptx.syntax import Variable
 # A cubin built with line info carries its PTX. These ask the JIT compilers that leave it out for that.
 _LINE_INFO = {"DG_JIT_WITH_LINEINFO": "1", "CUTE_DSL_LINEINFO": "1"}
 _HOW_TO_GET_PTX = "build it with -lineinfo, or with -gencode arch=compute_XX,code=compute_XX for this GPU"
-
-
-class Refuse(UnraceError):
-    """Raised by `on_launch` to keep that kernel, and every later one, from starting."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +54,6 @@ class Capture:
         self._kernels: dict[tuple[int, str], tuple[Code | None, _Kernel | Unchecked]] = {}
         self._devices: dict[int, Device] = {}
         self._seen: set[object] = set()
-        self._is_refusing = False
 
     def forget(self) -> None:
         """Report launches again that have been reported before."""
@@ -74,26 +68,14 @@ class Capture:
 
     def _launching(self, call: int, data: CallbackData) -> None:
         if data.is_exit:
-            if self._is_refusing and not data.status[0]:
-                sys.stderr.write(
-                    "error: the driver started a kernel that unrace refused; ending the program\n"
-                )
-                os._exit(2)
             return
         try:
             start = calls.read_start(self._driver, call, data)
         except UnraceError as error:
             self._report(Unchecked(data.symbol_name(), f"its launch could not be read ({error})"))
             return
-        try:
-            if not self._is_refusing and all(start.shape.grid) and self._wanted(start.kernel):
-                self._report(self._read(start, data.context))
-        except Refuse:
-            self._is_refusing = True
-            raise
-        finally:
-            if self._is_refusing:
-                start.grid_field[0] = 0  # The driver rejects an empty grid.
+        if all(start.shape.grid) and self._wanted(start.kernel):
+            self._report(self._read(start, data.context))
 
     def _report(self, found: Launch | Unchecked) -> None:
         if isinstance(found, Unchecked):

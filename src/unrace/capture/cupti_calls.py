@@ -104,7 +104,7 @@ Callback = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_uint, POINTER(CallbackData)
 class Start:
     """A launch as the driver is about to make it. `stream` is None if it only goes into a CUDA graph.
 
-    `owner` is the module or library that the kernel came from. `grid_field` is the driver's own copy.
+    `owner` is the module or library that the kernel came from.
     """
 
     kernel: str
@@ -113,7 +113,6 @@ class Start:
     shape: Shape
     stream: int | None
     source: Any
-    grid_field: Any
 
     def values(self, driver: Driver) -> list[bytes]:
         """The bytes of each parameter."""
@@ -147,7 +146,7 @@ def read_start(driver: Driver, call: int, data: CallbackData) -> Start:
     shape = Shape(
         _dim3(config.grid), _dim3(config.block), config.smem, cluster and _dim3(cluster), is_dependent
     )
-    return Start(driver.function_name(function), function, owner, shape, stream, source, config.grid)
+    return Start(driver.function_name(function), function, owner, shape, stream, source)
 
 
 def _dim3(values: Any) -> tuple[int, int, int]:

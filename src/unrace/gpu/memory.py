@@ -124,9 +124,13 @@ class Memory:
     def _pack(self, label: str, parameter: Variable, value: Argument) -> bytes:
         size = parameter.size_bytes
         if isinstance(value, TensorMap) and size == 8:
-            address = self._driver.allocate(128)
-            self._driver.write(address, self._field(value))
-            return struct.pack("<Q", address)
+            # A kernel may change a map in global memory, so it is restored like any other buffer.
+            encoded = self._field(value)
+            self.allocations.append(
+                Allocation(label, len(encoded), encoded, self._driver.allocate(len(encoded)))
+            )
+            self.restore(len(self.allocations) - 1)
+            return struct.pack("<Q", self.allocations[-1].address)
         if isinstance(value, Buffer | TensorMap):
             value = Struct(fields={0: value})
         if isinstance(value, Struct):

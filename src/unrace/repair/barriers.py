@@ -54,24 +54,15 @@ class Barriers:
             yield insertion(remedy, self._listing[index], place, *statements)
 
     def between(self, finding: Finding, first: int, second: int) -> Iterator[Proposal]:
+        """Only the program's own order is enforced. Between two branches, which is meant first is unknown."""
         listing = self._listing
+        if not listing.reaches(first, second):
+            return
         for remedy, statements in self._forms(finding, second):
             for index, place in self._places(first, second):
                 barrier = moved_or_inserted(listing, remedy, index, place, *statements)
                 warp = insertion(Remedy.WARP_BARRIER, listing[index], place, "bar.warp.sync 0xffffffff;")
                 yield (replace(barrier, cheaper=(warp,) if len(barrier.edits) == 1 else ()),)
-        if self._free and (threads := _threads(finding)):
-            # Accesses in different branches each need their own half of the barrier.
-            waiting = insertion(
-                Remedy.NAMED_BARRIER, listing[second], "before", f"bar.sync {self._free}, {threads};"
-            )
-            for verb in ("arrive", "sync"):
-                yield (
-                    insertion(
-                        Remedy.NAMED_BARRIER, listing[first], "after", f"bar.{verb} {self._free}, {threads};"
-                    ),
-                    waiting,
-                )
 
     def _places(self, first: int, second: int) -> list[tuple[int, Place]]:
         """Points between two accesses; those that the most threads pass come first."""

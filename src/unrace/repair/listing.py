@@ -102,6 +102,9 @@ class Listing:
                 table[successor].append(index)
         return table
 
+    def reaches(self, first: int, second: int) -> bool:
+        return second in self.walk(first, lambda _: False)
+
     def between(self, first: int, second: int) -> list[int]:
         """What can run after `first` and before the next `second`, closest to `first` first."""
 

@@ -43,6 +43,10 @@ class Remedies:
         pairs = [(a, b) for a, b in found if a is not None and b is not None]
         if not pairs:
             return None
+        if listing.reaches(*pairs[0][::-1]) and not listing.reaches(*pairs[0]):
+            pairs = [
+                (b, a) for a, b in pairs
+            ]  # Whichever thread ran first, the program's order is the other.
         firsts, seconds = ({listing[pair[side]] for pair in pairs} for side in (0, 1))
         first, second = pairs[0]
         second = next(iter(listing.nearest(first, seconds.__contains__)), second)

@@ -123,7 +123,7 @@ class Search:
         return tried if tried and not tried.findings and not _is_worse(tried, state) else None
 
     def _excuse(self, finding: Finding) -> str:
-        where = " and ".join(dict.fromkeys(f"{access.file}:{access.line}" for access in finding.accesses))
+        where = " and ".join(dict.fromkeys(f"{access.file}:{access.line}" for access in finding.accesses[:2]))
         subject = f"{finding.code}{' at ' * bool(where)}{where}"
         if self._checks >= MAX_CHECKS:
             return f"{subject} was still there after {MAX_CHECKS} tries"
