@@ -10,7 +10,8 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "unrace.api.checking": ("check", "scan_shapes"),
-    "unrace.api.running": ("run", "guard"),
+    "unrace.api.running": ("run",),
+    "unrace.api.guarding": ("guard",),
     "unrace.api.scanning": ("scan",),
     "unrace.api.fixing": ("fix", "fix_triton"),
     "unrace.api.on_gpu": ("stress", "confirm"),
