@@ -12,9 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
-from unrace.interpreter.engine import check_launch
 
-from tests.twins.table import TWINS, Twin
+from tests.twins.table import TWINS, Twin, compile_twins
 from unrace import Buffer, Finding, Launch, UnraceError
 from unrace.codes import lookup
 from unrace.gpu.confirming import Confirmer
@@ -23,6 +22,7 @@ from unrace.gpu.replay import Digests, Trial
 from unrace.gpu.rewriting import rewrite
 from unrace.gpu.safety import require_bounded
 from unrace.gpu.session import Session
+from unrace.interpreter.engine import check_launch
 from unrace.interpreter.geometry import resolve
 from unrace.repair.listing import Listing
 
@@ -129,6 +129,8 @@ def main() -> None:
     twins = [each for each in TWINS if each.answer and each.name in (options.names or [each.name])]
     print(f"{f'wrong launches of {RUNS}':34} plain threadsteer confirm changed right  plan")
     with ThreadPoolExecutor(options.jobs) as pool:
+        sources = {(each.source, fixed) for each in twins for fixed in (False, True)}
+        list(pool.map(lambda each: compile_twins(each[0], fixed=each[1]), sources))
         rows = list(pool.map(measure, sorted(twins, key=is_race, reverse=True)))
     races = [row for row in rows if row.is_race]
     for method in ("plain", "steered", "confirmed"):

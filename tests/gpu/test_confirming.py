@@ -152,7 +152,7 @@ def test_stress_finds_the_condition_and_the_grid_that_fail(gpu, cli, saved):
     rows = [line.split()[1:] for line in outcome.stdout.splitlines() if line.startswith("  exchange")]
     assert outcome.code == 1
     assert [row[:3] for row in rows] == [
-        [str(ctas), "1/3", "1/3" if ctas <= 132 else "4/3"] for ctas in (1, 66, 132, 133, 264, 300)
+        [str(ctas), "1/3", "1/3" if ctas <= 132 else "3/3"] for ctas in (1, 66, 132, 133, 264, 300)
     ]
     assert {"compete", "scrub"} < {name for name, *_ in gpu.launched}
 
@@ -161,7 +161,7 @@ def test_stress_restores_what_the_kernel_changed(gpu):
     gpu.kernels["exchange"] = lambda _ptx, _config, out: floats(out, 4).__imul__(2)
     outcome = unrace.stress(launch("bar.sync 0;", dependent_launch=True), runs=3)
     assert outcome.stable and [cell.condition for cell in outcome.cells][-1] == "dependent"
-    assert gpu.launched.count(("exchange", None, 1)) == 3
+    assert gpu.launched.count(("exchange", None, 1)) == 2
 
 
 def test_ptx_for_another_card_is_refused(gpu):

@@ -34,6 +34,7 @@ class Unchecked:
 @dataclass(frozen=True)
 class _Kernel:
     ptx: str
+    ptx_name: str
     parameters: list[Variable]
 
 
@@ -116,7 +117,7 @@ class Capture:
             args,
             sm_count=device.sm_count,
             dependent_launch=shape.dependent,
-            ptx_name=f"{start.kernel[:100]}.ptx",
+            ptx_name=kernel.ptx_name,
         )
 
     def _find(self, start: Start, code: Code | None) -> _Kernel | Unchecked:
@@ -129,7 +130,8 @@ class Capture:
             if (ptx := code.ptx_of(start.kernel, target)) is None:
                 reason = f"it carries no PTX: {_HOW_TO_GET_PTX.replace('XX', str(target))}"
                 return Unchecked(start.kernel, reason, code.image)
-            return _Kernel(ptx, parse(ptx, start.kernel).functions[start.kernel].params)
+            name = f"{hashlib.sha256(ptx.encode()).hexdigest()[:8]}.ptx"
+            return _Kernel(ptx, name, parse(ptx, name).functions[start.kernel].params)
         except UnraceError as error:
             return Unchecked(start.kernel, f"its PTX could not be read ({error})", code.image)
 

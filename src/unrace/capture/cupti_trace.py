@@ -8,13 +8,14 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
 
 from unrace.capture import cupti_calls as calls
 from unrace.capture.cupti_arguments import MAP_BYTES, Allocations, TensorMaps, is_address
-from unrace.capture.cupti_calls import CallbackData, Start
+from unrace.capture.cupti_calls import CallbackData
 from unrace.capture.cupti_modules import Modules
 from unrace.errors import ToolError
 from unrace.gpu.driver import open_driver
@@ -27,7 +28,7 @@ class Tracer:
         self._driver = open_driver(initialise=False)
         self._modules, self._maps = Modules(), TensorMaps()
         self._helpers: dict[int, Helpers] = {}
-        self._running: dict[int, tuple[Start, bytes, list[tuple[int, int]], list[int]]] = {}
+        self._running: dict[int, tuple[Record, list[tuple[int, int]], int]] = {}
         self._records: list[Record] = []
 
     def trace(self, script: str, arguments: Sequence[str]) -> tuple[str, list[Record]]:
@@ -44,9 +45,10 @@ class Tracer:
     def _launching(self, call: int, data: CallbackData) -> None:
         if data.is_exit:
             if (running := self._running.pop(threading.get_ident(), None)) and not data.status[0]:
-                start, inputs, ranges, owners = running
-                outputs = self._helpers[data.context].digests(ranges, start.stream or 0)
-                self._records.append(Record(start.kernel, start.shape.grid, inputs, outputs, tuple(owners)))
+                record, ranges, stream = running
+                self._records.append(
+                    replace(record, outputs=self._helpers[data.context].digests(ranges, stream))
+                )
             return
         start = calls.read_start(self._driver, call, data)
         if start.stream is None:
@@ -54,20 +56,16 @@ class Tracer:
         if data.context not in self._helpers:
             self._helpers[data.context] = Helpers(self._driver)
         allocations, owners = Allocations(self._driver), list[int]()
-        values = []
+        scalars, structs = list[object](), list[object]()
         for position, value in enumerate(start.values(self._driver)):
-            values.append(self._placeless(value, allocations))
+            (scalars if len(value) <= 8 else structs).append(self._placeless(value, allocations))
             owners += [position] * (len(allocations.ranges) - len(owners))
         before = self._helpers[data.context].digests(allocations.ranges, start.stream)
         # An autotuner's configurations share a name, and need not sum in the same order.
         code = self._modules.code_of(self._driver, start)
-        inputs = repr((code and code.digest, start.kernel, start.shape, values, before)).encode()
-        self._running[threading.get_ident()] = (
-            start,
-            hashlib.sha256(inputs).digest(),
-            allocations.ranges,
-            owners,
-        )
+        inputs = code and code.digest, start.kernel, start.shape, scalars, before
+        record = Record(start.kernel, start.shape.grid, _hashed(inputs), _hashed(structs), (), tuple(owners))
+        self._running[threading.get_ident()] = record, allocations.ranges, start.stream
 
     def _placeless(self, data: bytes, allocations: Allocations) -> list[object]:
         """A parameter without the addresses, which change from one run of a program to the next."""
@@ -83,6 +81,10 @@ class Tracer:
                 pieces.append((tiled.data_type, tiled.shape, tiled.strides_bytes, tiled.box, tiled.swizzle))
             offset += MAP_BYTES if tiled else 8
         return pieces
+
+
+def _hashed(value: object) -> bytes:
+    return hashlib.sha256(repr(value).encode()).digest()
 
 
 def _run(script: str, arguments: Sequence[str]) -> None:

@@ -131,7 +131,7 @@ class Host:
         mismatch = self._against_reference(inputs, args, kept)
         for condition in conditions:
             seen, difference = {first.digests}, None
-            for _ in range(runs - (condition == "default")):
+            for _ in range(runs - 1):
                 run = call(condition)
                 seen.add(run.digests)
                 if difference is None and run.digests != first.digests:

@@ -9,14 +9,13 @@ for it, at the first instruction that the program may rely on to follow it:
 A return, an exit or a call ends every window. No queue reorders its own entries, so sums keep their order.
 """
 
-import re
 from collections.abc import Callable, Iterator
 
 from unrace.ptx.declarations import type_bytes
 from unrace.ptx.syntax import Address, Instruction, Vector
 from unrace.repair import edits, roles
 from unrace.repair.edits import Edit
-from unrace.repair.listing import Listing, names, written
+from unrace.repair.listing import Listing, names, renamed, written
 
 _MAX_DEPTH = 4
 
@@ -82,9 +81,7 @@ class _Queue:
             for number, (owner, register, _) in enumerate(self.saved)
             if owner == index
         }
-        return re.sub(
-            r"(?<![\w.:$%])[\w$%]+", lambda word: copies.get(word[0], word[0]), self.listing.source(index)
-        )
+        return renamed(self.listing.source(index), copies)
 
     def flush(self, slot: int, condition: str, opening: list[str], closing: list[str]) -> list[str]:
         self.labels += 1

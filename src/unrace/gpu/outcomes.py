@@ -27,7 +27,7 @@ def conditions_named(names: Iterable[str] | str | None) -> tuple[Condition, ...]
 class Cell:
     """One configuration under one condition.
 
-    `distinct` counts the configuration's very first output too, so a condition that always gives another one
+    The configuration's very first run counts as one of `runs`, so a condition that always gives another one
     shows. `reference_mismatch` and `failure` are empty if there was none.
     """
 
@@ -46,12 +46,16 @@ class Cell:
 
 @dataclass(frozen=True)
 class Divergence:
-    """The first launch of a program whose outputs differed on equal inputs. `position` counts from 1."""
+    """The first launch of a program whose outputs differed on equal inputs. `position` counts from 1.
+
+    It is not `certain` if bytes of a struct argument differed too. Those are often only padding.
+    """
 
     kernel: str
     position: int
     grid: tuple[int, ...]
     parameters: tuple[int, ...]
+    certain: bool
 
 
 @dataclass(frozen=True)

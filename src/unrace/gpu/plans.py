@@ -7,6 +7,7 @@ from typing import Literal
 
 from unrace.findings import Access, Finding
 from unrace.gpu.deferral import can_defer
+from unrace.gpu.warming import warm
 from unrace.launch import Launch
 from unrace.repair import roles
 from unrace.repair.listing import Listing
@@ -19,7 +20,7 @@ _SLEEPS_NS = (8_000, 128_000)
 _SHORTEST_SLEEP_NS = 1_000
 _CROWDS = (64, 512)
 
-Verb = Literal["delay", "defer", "crowd-shared", "crowd-global"]
+Verb = Literal["delay", "defer", "warm", "crowd-shared", "crowd-global"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Action:
 
     delay: `threads` sleep for `amount` nanoseconds before it.
     defer: it takes effect as late as the PTX rules allow, and `threads` sleep before that.
+    warm: its address is read early, so that a cache holds the old value.
     crowd-*: `threads` queue `amount` slow accesses to scratch memory ahead of it.
     """
 
@@ -78,6 +80,8 @@ def plans_for(finding: Finding, launch: Launch, listing: Listing) -> list[Plan]:
         if is_store and can_defer(listing, first):
             late = [Threads(lanes=_ODD), *(each for each in groups if each.cta_period > 1)]
             delays += [(at(first, "defer", threads, sleep),) for threads in late]
+        if warm(listing, second := found[-1][1], "unused"):
+            delays.append((at(second, "warm", Threads(), 0), at(first, "delay", Threads(), sleep)))
         # Where the bad order is the usual one, it is the good order that changes the output.
         delays += [(at(index, "delay", threads, sleep),) for _, index in found[1:] for threads in groups]
     # A sleep gives a store time to land, which is all that a missing fence needs to stay hidden.

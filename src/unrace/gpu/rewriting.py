@@ -3,6 +3,7 @@
 from unrace.errors import InputError
 from unrace.gpu.deferral import can_defer, defer
 from unrace.gpu.plans import Action, Plan, Threads
+from unrace.gpu.warming import warm
 from unrace.ptx.syntax import Function
 from unrace.repair import edits
 from unrace.repair.dependence import waiting_loops
@@ -78,6 +79,10 @@ def _selection(function: Function, name: str, threads: Threads) -> Edit:
 def _edits(listing: Listing, index: int, name: str, action: Action) -> list[Edit]:
     if action.verb == "delay":
         return [edits.before(listing[index], f"@{name} nanosleep.u32 {action.amount};")]
+    if action.verb == "warm":
+        if (made := warm(listing, index, name)) is None:
+            raise InputError(f"{action.opcode} on PTX line {action.ptx_line} cannot be read early")
+        return made
     if action.verb != "defer":
         return _crowding(listing, index, name, action)
     if not can_defer(listing, index):

@@ -47,9 +47,8 @@ def stress_launch(
         for condition in (each for each in conditions if each != "dependent" or launch.dependent_launch):
             trial = replace(plain, condition=condition)
             try:
-                outcomes = [] if first else session.run(plain, 1)
-                first = first or outcomes[0]
-                outcomes += session.run(trial, runs - len(outcomes))
+                first = first or session.run(plain, 1)[0]
+                outcomes = session.run(trial, runs - 1)
             except LaunchFault as fault:
                 yield Cell(config, condition, failure=f"the kernel died on the GPU: {fault}")
                 break

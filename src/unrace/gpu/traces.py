@@ -1,6 +1,6 @@
 """Comparing runs of a whole program, launch by launch."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,35 +9,45 @@ from unrace.gpu.outcomes import Divergence, Stress
 
 @dataclass(frozen=True)
 class Record:
-    """One launch. `inputs` hashes its code, its arguments and the buffers that they point into.
+    """One launch. `inputs` hashes its code, scalars and buffers; `structs`, its other arguments.
 
-    `outputs` has a hash of each of those buffers afterwards, and `parameters` the first that points there.
+    `outputs` has a hash of each buffer afterwards, and `parameters` the first that points into each.
     """
 
     kernel: str
     grid: tuple[int, ...]
     inputs: bytes
+    structs: bytes
     outputs: tuple[int, ...]
     parameters: tuple[int, ...]
 
 
 def compare_runs(device: str, runs: Sequence[Sequence[Record]]) -> Stress:
-    """Launches are paired by their inputs, not their position: an autotuner's launches vary in number."""
-    outputs: dict[bytes, set[tuple[int, ...]]] = {}
-    for record in (record for run in runs for record in run):
-        outputs.setdefault(record.inputs, set()).add(record.outputs)
-    differing = (
-        (position, record)
-        for run in runs
-        for position, record in enumerate(run, 1)
-        if len(outputs[record.inputs]) > 1
-    )
-    divergence = None
-    if first := min(differing, key=lambda entry: entry[0], default=None):
-        position, record = first
-        columns = zip(record.parameters, *outputs[record.inputs], strict=True)
-        parameters = tuple(dict.fromkeys(parameter for parameter, *hashes in columns if len(set(hashes)) > 1))
-        divergence = Divergence(record.kernel, position, record.grid, parameters)
-    seen = Counter(record.inputs for run in runs for record in run)
-    compared = sum(seen[record.inputs] > 1 for record in runs[0])
-    return Stress(device, divergence=divergence, launches=len(runs[0]), compared=compared)
+    """Launches are paired by their inputs, not their position: an autotuner's launches vary in number.
+
+    A struct's padding holds whatever was on the stack. So a launch also pairs with the one of another run that
+    has the same inputs apart from structs, and that as many such launches came before.
+    """
+    groups: dict[tuple[bytes, bytes | int], list[Record]] = defaultdict(list)
+    entries = []
+    for run in runs:
+        earlier: Counter[bytes] = Counter()
+        for position, record in enumerate(run, 1):
+            exact, loose = (
+                groups[record.inputs, record.structs],
+                groups[record.inputs, earlier[record.inputs]],
+            )
+            exact.append(record)
+            loose.append(record)
+            earlier[record.inputs] += 1
+            entries.append((position, record, exact, loose))
+    compared = sum(len(exact) > 1 or len(loose) > 1 for _, _, exact, loose in entries[: len(runs[0])])
+    outputs = {id(group): {each.outputs for each in group} for group in groups.values()}
+    for position, record, exact, loose in sorted(entries, key=lambda entry: entry[0]):
+        peers = exact if len(exact) >= len(runs) or len(outputs[id(exact)]) > 1 else loose
+        if len(outputs[id(peers)]) > 1:
+            columns = zip(record.parameters, *outputs[id(peers)], strict=True)
+            parameters = tuple(dict.fromkeys(at for at, *hashes in columns if len(set(hashes)) > 1))
+            found = Divergence(record.kernel, position, record.grid, parameters, certain=peers is exact)
+            return Stress(device, (), found, len(runs[0]), compared)
+    return Stress(device, (), None, len(runs[0]), compared)

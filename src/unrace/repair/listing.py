@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
 from unrace.errors import InputError
@@ -175,6 +175,10 @@ def results(instruction: Instruction) -> list[str]:
     first = instruction.operands[:1]
     only_reads = instruction.parts[0] in ("bra", "brx", "bar", "barrier") and "red" not in instruction.parts
     return [] if only_reads or not first or isinstance(first[0], Address) else names(*first)
+
+
+def renamed(statement: str, new_names: Mapping[str, str]) -> str:
+    return re.sub(r"(?<![\w.:$%])[\w$%]+", lambda word: new_names.get(word[0], word[0]), statement)
 
 
 def written(name: str) -> str:

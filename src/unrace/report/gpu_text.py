@@ -64,6 +64,9 @@ def _program(stress: Stress) -> list[str]:
     if found := stress.divergence:
         buffers = wording.numbered("parameter", found.parameters)
         first = f"launch {found.position}, {found.kernel} on a grid of {'x'.join(map(str, found.grid))}"
+        counts += (
+            "" if found.certain else "; its struct arguments differed too, perhaps only in their padding"
+        )
         return [f"unstable: the first whose outputs differ on equal inputs is {first}, in {buffers}", counts]
     if not stress.compared:
         return [f"incomplete: nothing could be compared: {counts}"]
@@ -141,6 +144,8 @@ def _action(action: Action) -> str:
     )
     if action.verb == "delay":
         return f"sleep {action.amount / 1000:g} us before {site} in {who}"
+    if action.verb == "warm":
+        return f"read the address of {site} early, so that a cache keeps the old value"
     if action.verb == "defer":
         return f"issue {site} as late as its rules allow, after {action.amount / 1000:g} us of sleep in {who}"
     return f"queue {action.amount} slow {action.verb.removeprefix('crowd-')} stores ahead of {site} in {who}"
