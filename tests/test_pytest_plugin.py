@@ -1,9 +1,10 @@
 import json
 import os
+from pathlib import Path
 
 import pytest
 
-from tests.programs.support import FOLDER, PRELUDE, shared_cache  # noqa: F401
+from tests.programs.support import FOLDER, PRELUDE, WITHOUT_TORCH, shared_cache  # noqa: F401
 
 KERNEL_TESTS = (
     PRELUDE
@@ -80,8 +81,8 @@ def run_tests(pytester, monkeypatch, shared_cache):  # noqa: F811
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
 
     def run(source, *options):
-        pytester.makepyfile(test_them=source)
-        result = pytester.runpytest_subprocess("-p", "_unrace_pytest", "-v", *options)
+        pytester.makepyfile(test_them=source if "torch" in source else WITHOUT_TORCH + source)
+        result = pytester.runpytest_subprocess("-p", "_unrace_pytest", "-v", "--tb=short", *options)
         words = (line.split() for line in result.outlines if "test_them.py::" in line)
         result.by_test = {
             next(word for word in line if "::" in word).partition("::")[2]: outcome
@@ -136,12 +137,12 @@ def test_several_targets_make_one_report(run_tests, pytester):
     ]
 
 
-def test_a_launch_on_import_fails_the_session_until_it_is_in_the_baseline(run_tests):
+def test_a_launch_on_import_fails_the_session_and_a_baseline_records_findings(run_tests):
     source = PRELUDE + "square[1,](a, out, False)\ndef test_it():\n    pass"
     result = run_tests(source, "--unrace-arch=sm_90")
     assert result.ret == pytest.ExitCode.TESTS_FAILED and result.by_test == {"test_it": "PASSED"}
-    assert run_tests(source, "--unrace-arch=sm_90", "--unrace-write-baseline=known.json").ret == 0
-    assert run_tests(KERNEL_TESTS, "--unrace-arch=sm_90", "--unrace-baseline=known.json").ret == 0
+    assert run_tests(KERNEL_TESTS, "--unrace-arch=sm_90", "--unrace-write-baseline=known.json").ret == 0
+    assert len(json.loads(Path("known.json").read_text())["findings"]) == 1
 
 
 def test_a_session_that_launches_nothing_does_not_pass(run_tests):

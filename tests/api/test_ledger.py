@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from unrace import Gap, Launch
 from unrace.api.checker import Checker
@@ -56,6 +57,20 @@ def test_a_failed_check_costs_only_its_own_result():
     report = report_of(lambda token: events.Captured(token, Launch("not PTX", "idle")), captured)
     assert [result.verdict for result in report] == ["clean"]
     assert report.failures[0].startswith("idle[index=0] on sm_90: ") and report.exit_code() == 2
+
+
+def test_a_result_is_reused_only_for_the_same_launch_checks_and_checker(tmp_path, monkeypatch):
+    def is_reused(launch, **options):
+        checker = Checker(Cache(tmp_path), **options)
+        assert checker.check(launch).config == launch.config
+        return checker.reused == 1
+
+    assert not is_reused(IDLE)
+    assert is_reused(replace(IDLE, config={"label": 1}))
+    assert not is_reused(replace(IDLE, grid=(2, 1, 1)))
+    assert not is_reused(IDLE, global_memory="off")
+    monkeypatch.setattr("unrace.api.checker.checker_version", lambda: "another")
+    assert not is_reused(IDLE)
 
 
 def test_a_broken_executor_is_a_failure():

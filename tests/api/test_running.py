@@ -5,7 +5,6 @@ import pytest
 
 import unrace
 from tests.programs.support import project, script, shared_cache  # noqa: F401
-from unrace.api import checker
 
 pytestmark = pytest.mark.usefixtures("project")
 BOTH = """
@@ -22,7 +21,7 @@ def verdicts(report):
     return [(result.kernel, result.verdict) for result in report]
 
 
-def test_distinct_launches_are_checked_once_saved_and_cached(monkeypatch):
+def test_distinct_launches_are_checked_once_saved_and_cached():
     progress = []
     first = run(BOTH, save="saved launches", jobs=2, progress=lambda *counts: progress.append(counts))
     assert verdicts(first) == [("square", "clean"), ("square", "hazard")]
@@ -36,9 +35,6 @@ def test_distinct_launches_are_checked_once_saved_and_cached(monkeypatch):
     second = run(BOTH)
     assert second.results == first.results
     assert second.notes[-1].endswith("compiled 0, checked 0, reused 2 from the cache")
-
-    monkeypatch.setattr(checker, "checker_version", lambda: "another")
-    assert run(BOTH).notes[-1].endswith("compiled 0, checked 2, reused 0 from the cache")
 
 
 @pytest.mark.usefixtures("shared_cache")
@@ -75,8 +71,8 @@ def test_a_cuda_program_and_what_hangs_on_uncomputed_outputs():
     """, save="saved")  # fmt: skip
     assert [result.verdict for result in report] == ["clean", "incomplete", "incomplete", "clean"]
     assert "depends on a made-up value" in report[1].gaps[0].reason
-    assert (Path(report[1].gaps[0].file).name, report[1].gaps[0].line) == ("main.py", 9)
-    assert report.notes[0].endswith("main.py:9 reads the output of double")
+    assert (Path(report[1].gaps[0].file).name, report[1].gaps[0].line) == ("main.py", 10)
+    assert report.notes[0].endswith("main.py:10 reads the output of double")
     assert report.exit_code() == 3 and len(os.listdir("saved")) == 2
 
 
@@ -94,9 +90,9 @@ def test_a_crash_keeps_the_results_so_far_and_those_of_subprocesses():
     assert report.exit_code() == 2
 
 
-def test_a_dask_cluster_does_the_checking(monkeypatch):
+def test_a_dask_cluster_does_the_checking():
     distributed = pytest.importorskip("distributed")
-    options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
+    options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": None, "processes": False}
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
         report = run(BOTH, executor=client.get_executor())
         assert sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) == 2

@@ -12,6 +12,8 @@ from tiles import double, square
 from unrace import TensorSpec
 a, out = TensorSpec((64, 64), "bfloat16"), TensorSpec((64, 64), "float32")
 """
+# Triton imports torch if it can, which takes longer than all the rest.
+WITHOUT_TORCH = 'import sys; sys.modules["torch"] = None\n'
 
 
 @pytest.fixture
@@ -30,5 +32,6 @@ def shared_cache(monkeypatch):
 
 
 def script(body, name="main.py"):
-    Path(name).write_text(PRELUDE + textwrap.dedent(body), encoding="utf-8")
+    first_line = "\n" if "import torch" in body else WITHOUT_TORCH
+    Path(name).write_text(first_line + PRELUDE + textwrap.dedent(body), encoding="utf-8")
     return name

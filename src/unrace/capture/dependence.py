@@ -10,6 +10,7 @@ import ast
 import inspect
 import itertools
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType, ModuleType
@@ -107,6 +108,12 @@ class Dependence:
                     del taints.frames[frame]
             if not taints.is_live():
                 del self._taints[read]
+
+
+def is_explaining_failure() -> bool:
+    """Whether pytest is printing a value for its own report, which the program never sees."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith(("_pytest._io", "_pytest.assertion.util")) for module in modules)
 
 
 def _is_program(module: str) -> bool:

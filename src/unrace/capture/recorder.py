@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from unrace.capture import adapters, events
 from unrace.capture.cache import Cache
 from unrace.capture.cards import Card, card_for
-from unrace.capture.dependence import Dependence
+from unrace.capture.dependence import Dependence, is_explaining_failure
 from unrace.capture.importing import when_imported
 from unrace.capture.listening import Config, Listener
 from unrace.capture.patching import Patches
@@ -194,6 +194,8 @@ class Recorder(Listener):
                 self._compiled.notify_all()
 
     def _read(self, what: str) -> None:
+        if is_explaining_failure():
+            return
         read, branches = self._dependence.read(what)
         if self._is_new(read):
             self._emit(events.ReadUnknown(str(read)))
