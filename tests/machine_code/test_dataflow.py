@@ -72,5 +72,7 @@ def test_without_predicates_the_overlaps_and_their_ages_are_exact(drawn, horizon
 def test_predicates_never_hide_an_overlap_that_can_happen(drawn):
     program, *fields = drawn
     track = Track(*fields)
-    kept = {pair[:2] for pair in feasible(program, track, overlaps(program, track))}
-    assert kept >= every_path(program, track).keys()
+    pairs = overlaps(program, track)
+    real = every_path(program, track).keys()
+    assert {pair[:2] for pair in pairs if feasible(program, track, [pair])} >= real
+    assert {pair.first for pair in feasible(program, track, pairs)} >= {first for first, _ in real}

@@ -19,6 +19,20 @@ class Paths:
     def from_entry(self, until: Container[int] = ()) -> set[int]:
         return set(self._walk([(node, 0) for node in self._nodes[:1]], until))
 
+    def before(self, ends: Iterable[int]) -> set[int]:
+        """What one of `ends` can run after."""
+        preceding: dict[int, list[int]] = {}
+        for node in self._nodes:
+            for following in self._next(node):
+                preceding.setdefault(following, []).append(node)
+        reached: set[int] = set()
+        stack = list(ends)
+        while stack:
+            new = [node for node in preceding.get(stack.pop(), ()) if node not in reached]
+            reached.update(new)
+            stack += new
+        return reached
+
     def _walk(self, stack: list[tuple[int, int]], until: Container[int]) -> dict[int, int]:
         reached: dict[int, int] = {}
         while stack:

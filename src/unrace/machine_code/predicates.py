@@ -3,8 +3,8 @@
 No values are compared, so two predicates computed from one condition count as independent.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from unrace.machine_code.dataflow import Overlap, Track
@@ -27,13 +27,16 @@ class _State(NamedTuple):
         return None if guard.predicate & self.true else self._replace(false=self.false | guard.predicate)
 
 
-def feasible(program: Program, track: Track, candidates: Sequence[Overlap]) -> list[Overlap]:
-    """Keep the overlaps that some path reaches without contradicting its own predicates."""
-    if not candidates:
+def feasible(program: Program, track: Track, candidates: Iterable[Overlap]) -> list[Overlap]:
+    """For each operation, the nearest of its overlaps that a path reaches without contradicting itself."""
+    by_first: dict[int, dict[int, Overlap]] = {}
+    for each in candidates:
+        by_first.setdefault(each.first, {})[each.second] = each
+    if not by_first:
         return []
     search = _Search(program, track)
-    reached = {first: search.reach(first) for first in sorted({each.first for each in candidates})}
-    return [each for each in candidates if (seen := reached[each.first]) is None or each.second in seen]
+    nearest = (pairs.get(search.nearest(first, pairs)) for first, pairs in sorted(by_first.items()))
+    return [each for each in nearest if each]
 
 
 class _Search:
@@ -49,25 +52,25 @@ class _Search:
             for target in program.jumps(index):
                 self.jumps_to.setdefault(target, []).append(index)
 
-    def reach(self, first: int) -> set[int] | None:
-        """The instructions that can run while `first` is in flight; None if the budget runs out."""
+    def nearest(self, first: int, wanted: Collection[int]) -> int:
+        """One of `wanted` that can run while `first` is in flight, or -1. Past the budget, any of them."""
         start = self._runs(self._known_at(first))
-        stack = list(self._after(start)) if start else []
-        seen = set(stack)
-        reached = set()
-        while stack:
+        queue = deque(self._after(start) if start else ())
+        seen = set(queue)
+        while queue:
             self.budget -= 1
             if self.budget < 0:
-                return None
-            state = stack.pop()
+                return min(wanted)
+            state = queue.popleft()
             following = self._skipped(state)
             running = self._runs(state)
             if running and state.age <= self.track.waits.get(state.position, state.age):
-                reached.add(state.position)
+                if state.position in wanted:
+                    return state.position
                 following += self._after(running if self._steers(state.position) else state)
-            stack += (each for each in following if each not in seen)
+            queue += (each for each in following if each not in seen)
             seen.update(following)
-        return reached
+        return -1
 
     def _steers(self, index: int) -> bool:
         """Only these instructions split a path, which keeps the number of states small."""

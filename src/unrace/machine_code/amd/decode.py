@@ -76,7 +76,7 @@ def _registers(operand: str) -> int:
     return registers
 
 
-@lru_cache(maxsize=1 << 15)
+@lru_cache(maxsize=1 << 13)
 def decode(text: str) -> AmdInstruction:
     """`text` is the instruction without its comment. The result is shared: do not change it."""
     opcode, _, operands = text.replace("\t", " ").partition(" ")

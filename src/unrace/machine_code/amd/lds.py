@@ -8,6 +8,7 @@ loads in flight at several barriers is taken for such a pipeline, and gets warni
 from bisect import bisect
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from unrace.codes import Severity
 from unrace.machine_code.amd.counters import LDS, VECTOR_MEMORY, Counters, Queue, covering_wait
@@ -97,14 +98,15 @@ class _Traffic:
             unwaited = self.paths.after([barrier], until=self.load_waits)
             if barrier in unwaited and not self.loads.isdisjoint(unwaited):
                 yield from self._unawaited(load, barrier, "the loop has none")
-            elif not self._publishes_later(barrier):
+            elif barrier not in self._publishing_later:
                 severity: Severity = "error" if passed <= {barrier, *unwaited} else "warning"
                 yield from self._unawaited(load, barrier, "no later barrier has one", severity)
 
-    def _publishes_later(self, barrier: int) -> bool:
-        waits = self.load_waits.keys() & self.paths.after([barrier])
-        barriers = self.barriers.intersection(self.paths.after(waits))
-        return not self.reads.isdisjoint(self.paths.after(barriers))
+    @cached_property
+    def _publishing_later(self) -> set[int]:
+        """What a wait, a barrier and a read can follow, in that order."""
+        before = self.paths.before
+        return before(self.load_waits.keys() & before(self.barriers & before(self.reads)))
 
     def _unawaited(
         self, load: int, place: int, why: str, severity: Severity = "error"

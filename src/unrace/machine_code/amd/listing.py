@@ -17,7 +17,8 @@ _SIGN = re.compile(
     r"^\s*(?:\.amdgcn_target\b|s_(?:endpgm|waitcnt|load_dword|barrier)|v_(?:mfma|mov_b32))", re.MULTILINE
 )
 _OPCODE = re.compile(r"[a-z]+_\w+(?:$|[ \t](?![ \t]*[=:]))")
-_PLAIN_LINE = re.compile(r"[ \t]++((?!s_setpc)[a-z]++_\w++ [^;/=\n]*+)(?:;|$)")
+# Most lines: an instruction that is no jump, then nothing, a comment, or llvm-objdump's address.
+_PLAIN_LINE = re.compile(r"\s++((?!s_setpc|s_c?branch)[a-z]++_\w++ [^;/=\n]*+)(?:;|$|// ([0-9A-F]{8,16}):)")
 _LABEL = re.compile(r"([.\w$@]+):(?!:)\s*")
 _SYMBOL = re.compile(r"([0-9a-f]{8,16}) <(.+)>:$")
 _FUNCTION = re.compile(r"\.type\s+([^\s,]+)\s*,\s*@function|\.globa?l\s+(\S+)")
@@ -67,7 +68,11 @@ class _Reader:
             elif line in self.known_locations:
                 self.location = self.known_locations[line] or self.location
             elif plain := _PLAIN_LINE.match(line):
-                self.program.add(decode(plain[1].rstrip()), number, self.location)
+                program = self.program
+                if plain[2]:
+                    program.labels[address := int(plain[2], 16)] = len(program.instructions)
+                    number = address if program.is_binary else number
+                program.add(decode(plain[1].rstrip()), number, self.location)
             else:
                 code, _, encoding = line.partition(";")[0].partition("//")
                 self._line(code.strip(), encoding, number, line)

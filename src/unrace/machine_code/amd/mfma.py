@@ -84,6 +84,11 @@ def describe(instruction: AmdInstruction, arch: str) -> Mfma | None:
     return mfma if mfma in _WAITS[arch] else None
 
 
+def chains_freely(instruction: AmdInstruction, arch: str) -> bool:
+    mfma = describe(instruction, arch)
+    return mfma is not None and _WAITS[arch][mfma].same_c == 0
+
+
 def required(first: AmdInstruction, second: AmdInstruction, arch: str) -> tuple[int, int]:
     """The wait states that `second` needs after the MFMA `first`, and the registers that this is about."""
     if not (mfma := describe(first, arch)):

@@ -111,7 +111,7 @@ def _rules(first: int, second: int) -> list[_Rule]:
 
 def violations(program: AmdProgram, arch: str) -> Iterator[Violation]:
     code = program.instructions
-    for track in _tracks(program):
+    for track in _tracks(program, arch):
         for pair in overlaps(program, track):
             broken = need(code[pair.first], code[pair.second], arch, pair.age - 1)
             if broken and not _is_superseded(program, pair, broken):
@@ -148,7 +148,7 @@ def _severity(code: list[AmdInstruction], pair: Overlap, broken: Need) -> Severi
     return "warning" if is_unseen or has_barrier else None
 
 
-def _tracks(program: AmdProgram) -> Iterator[Track]:
+def _tracks(program: AmdProgram, arch: str) -> Iterator[Track]:
     """Between them these meet every pair that breaks a rule, and few of the many that do not."""
     code = program.instructions
     slots = [each.slots for each in code]
@@ -161,10 +161,27 @@ def _tracks(program: AmdProgram) -> Iterator[Track]:
             matrix[index] = no_access(each.writes) | no_write(each.special)
         else:
             rare[index] = no_write(each.special) if each.kind & Kind.WIDE_STORE else no_access(each.writes)
-    yield Track(matrix, program.touches, slots, horizon=LONGEST_WAIT)
+    yield Track(matrix, _touches_of_results(program, arch, [*matrix]), slots, horizon=LONGEST_WAIT)
     yield Track(rare, program.touches, slots, horizon=3)
     exposed = [each.reads | EXEC if each.kind & _SENSITIVE else each.reads & SCALAR for each in code]
     yield Track(vector, exposed, slots, horizon=5)
+
+
+def _touches_of_results(program: AmdProgram, arch: str, mfmas: list[int]) -> list[int]:
+    """Leaves out the commonest pair: an MFMA that adds to exactly what others write, which needs no wait."""
+    code, touches = program.instructions, program.touches.copy()
+    distinct = {code[index] for index in mfmas}
+    results = {each.writes for each in distinct}
+    seen = unsafe = 0
+    for result in results:
+        seen, unsafe = seen | result, unsafe | seen & result
+    for each in distinct:
+        unsafe |= 0 if mfma.chains_freely(each, arch) else each.writes
+    for index in mfmas:
+        each = code[index]
+        is_chained = each.special in results and not each.special & unsafe
+        touches[index] = each.reads & ~each.special if is_chained else each.reads
+    return touches
 
 
 def _violation(program: AmdProgram, pair: Overlap, broken: Need) -> Violation:

@@ -6,8 +6,8 @@ their first register, which is enough because ptxas aligns them and the operands
 """
 
 import re
+from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import NamedTuple
 
 from unrace.machine_code.program import Guard, span
 from unrace.machine_code.wgmma import NvidiaInstruction
@@ -56,11 +56,13 @@ _MEMORY = ("LD", "ST", "ATOM", "RED")
 _JUMPS = ("BRA", "JMP", "CALL", "BRX", "BRXU", "JMX", "JMXU")
 
 
-class _Form(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Form:
     base: str
     family: str | None
     result_width: int
     data_width: int
+    is_plain: bool
 
 
 @cache
@@ -69,7 +71,8 @@ def _form(opcode: str) -> _Form:
     # The uniform datapath writes no general register, but may set a predicate.
     family = _FAMILY.get(base, _RESULT_AFTER_PREDICATE if base.startswith("U") else None)
     width = _width(base, modifiers)
-    return _Form(base, family, width, width if base.startswith(_MEMORY) else 1)
+    is_plain = family is _ONE_RESULT and width == 1
+    return _Form(base, family, width, width if base.startswith(_MEMORY) else 1, is_plain)
 
 
 def _width(base: str, modifiers: list[str]) -> int:
@@ -90,7 +93,7 @@ def _width(base: str, modifiers: list[str]) -> int:
     return 2 if is_pair or "WIDE" in modifiers else 1
 
 
-@lru_cache(maxsize=1 << 15)
+@lru_cache(maxsize=1 << 13)
 def decode(text: str) -> NvidiaInstruction:
     """`text` is the instruction without its address and semicolon. The result is shared: do not change it."""
     opcode, _, operands = text.partition(" ")
@@ -101,6 +104,12 @@ def decode(text: str) -> NvidiaInstruction:
         guard = _guard(opcode)
         opcode, _, operands = operands.lstrip().partition(" ")
     form = _form(opcode)
+    if form.is_plain and "P" not in operands:  # two lines in three
+        result, *sources = operands.split(",")
+        reads = 0
+        for source in sources:
+            reads |= _named(source)
+        return NvidiaInstruction(opcode, text, reads, _named(result), guard)
     instruction = NvidiaInstruction(opcode, text, 0, 0, guard)
     if form.family is _NO_RESULT:
         _read_registers(instruction, form, operands.split(","), 0)
@@ -127,7 +136,7 @@ def _named(operand: str) -> int:
     registers = 0
     for name in _NAME.findall(operand):
         registers |= _BITS.get(name, 0)
-    for name in _WIDE_ADDRESS.findall(operand):
+    for name in _WIDE_ADDRESS.findall(operand) if ".64" in operand else ():
         registers |= _widened(_BITS.get(name, 0), 2)
     return registers
 

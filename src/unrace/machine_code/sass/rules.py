@@ -47,11 +47,11 @@ def check_program(program: SassProgram) -> Result:
         groups = Groups(program)
         for rule in _RULES:
             track = rule.track(groups)
-            for pair in feasible(program, track, overlaps(program, track)):
-                if reason := program.instructions[pair.second].unknown:
-                    reasons[pair.second] = reason
-                else:
-                    found.append(_violation(program, rule, pair))
+            pairs, code = overlaps(program, track), program.instructions
+            certain = feasible(program, track, (pair for pair in pairs if not code[pair.second].unknown))
+            found += (_violation(program, rule, pair) for pair in certain)
+            opaque = feasible(program, track, (pair for pair in pairs if code[pair.second].unknown))
+            reasons |= {pair.second: code[pair.second].unknown for pair in opaque}
         found += _serialised(groups)
     return summary.result(program, arch, found, reasons, COVERAGE)
 
