@@ -1,7 +1,7 @@
 """Dependencies that the hardware does not check: enough instructions have to stand between the two ends.
 
 The table is section 4.5 of the CDNA3 and CDNA4 ISA guides; those after an MFMA are in `mfma`. `s_nop N`
-counts N + 1. The rows on `s_setreg` are not checked.
+counts N + 1. The rows on `s_setreg`, `vccz` and `execz` are not checked.
 """
 
 from collections.abc import Callable, Iterator
