@@ -1,5 +1,6 @@
 """GPU time of whole calls: the sum over every kernel and copy that a call makes, each call on a cold L2."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -14,11 +15,14 @@ _FLUSH_KERNEL = "FillFunctor<short>"  # No timed call fills 16-bit integers, so 
 
 
 def median_microseconds(
-    calls: Mapping[Hashable, Callable[[], object]], *, rounds: int = 4, repeats: int = 8
+    calls: Mapping[Hashable, Callable[[], object]], *, rounds: int = 30, repeats: int = 3
 ) -> dict[Hashable, float]:
-    """The calls take turns, in alternating order, so that the card's heat and clock favour none."""
+    """Under load the card's clock sinks and then swings about, so the calls take short turns in a shuffled order,
+    and the first quarter of the turns is not counted.
+    """
     flush = torch.empty(_FLUSH_BYTES // 2, dtype=torch.int16, device="cuda")
-    turns = [name for turn in range(rounds) for name in list(calls)[:: -1 if turn % 2 else 1]]
+    shuffler = random.Random(0)
+    turns = [name for _ in range(rounds) for name in shuffler.sample(list(calls), len(calls))]
     order = [name for name in turns for _ in range(repeats)]
     for call in calls.values():
         call()
@@ -33,7 +37,7 @@ def median_microseconds(
     samples: dict[Hashable, list[float]] = {name: [] for name in calls}
     for name, microseconds in zip(order, _between_flushes(profiler), strict=True):
         samples[name].append(microseconds)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: statistics.median(times[len(times) // 4 :]) for name, times in samples.items()}
 
 
 def _between_flushes(profiler: profile) -> list[float]:

@@ -118,9 +118,8 @@ def _blockscale_gemm(
     if target.is_tuned:
         if shuffled and w.data_ptr() % TMA_ALIGNMENT:
             w = w.clone()
-        weight = gemm.Operand([w], "SHUFFLED" if shuffled else "K_MAJOR")
-        scales = gemm.Scales(x_scale, w_scale, BLOCK)
-        return gemm.multiply(gemm.Operand([x], "K_MAJOR"), weight, dtype, target.sm_count, scales)
+        weight = gemm.Operand([w], "SHUFFLED" if shuffled else "K_MAJOR", w_scale)
+        return gemm.multiply(gemm.Operand([x], "K_MAJOR", x_scale), weight, dtype, target.sm_count)
     d = _empty_result(x, w, x_scale, w_scale, dtype)
     portable.load("gemm").fp8_gemm(
         x, w, x_scale, w_scale, None, d, target, b_scale_rows=BLOCK, shuffled=shuffled

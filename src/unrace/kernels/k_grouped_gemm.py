@@ -115,7 +115,7 @@ def _prepare(d: torch.Tensor, c: torch.Tensor | None, **inputs: torch.Tensor) ->
     """The target, and whether its tuned kernel can write d."""
     target = target_of(d.device)
     require_apart("d", d, c=None if c is None or c.data_ptr() == d.data_ptr() else c, **inputs)
-    return target, target.is_tuned and d.shape[2] % 4 == 0 and is_aligned(d, d if c is None else c)
+    return target, target.is_tuned and is_aligned(d, d if c is None else c)
 
 
 @opaque("k_grouped_bf16_gemm", mutates=("d",))
@@ -153,8 +153,8 @@ def _fp8_gemm(
         return
     lefts, rights = _matrices(a, d.shape[1], ks), _matrices(b, d.shape[2], ks)
     if is_tuned:
-        operands = gemm.Operand(lefts, "K_MAJOR"), gemm.Operand(rights, "K_MAJOR")
-        gemm.accumulate(*operands, c, d, target.sm_count, gemm.Scales(a_scales, b_scales, 1))
+        operands = gemm.Operand(lefts, "K_MAJOR", a_scales), gemm.Operand(rights, "K_MAJOR", b_scales)
+        gemm.accumulate(*operands, c, d, target.sm_count)
         return
     for group, (start, end) in enumerate(itertools.pairwise(itertools.accumulate(ks, initial=0))):
         scales = (each[:, start // BLOCK : end // BLOCK] for each in (a_scales, b_scales))

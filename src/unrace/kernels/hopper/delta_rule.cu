@@ -31,7 +31,7 @@ struct Problem {
     int bound_words, length, heads, heads_per_key, key_dim, value_dim;
 
     // Wrong bounds never lead outside the tensors.
-    DEVICE int bound(int index) const { return min(max(bounds[index * bound_words], 0), length); }
+    DEVICE int bound(int index) const { return min(max(__ldg(bounds + index * bound_words), 0), length); }
 };
 
 // What this CTA works on.
@@ -92,9 +92,9 @@ DEVICE void load_chunks(const Maps& maps, const Problem& p, const Work& work, in
         const int token = work.token_of(chunk), last = work.tokens_in(chunk) - 1;
         const auto gate = [&](int i) { return p.g ? p.g[i64(token + min(i, last)) * p.heads + work.head] : 0.0f; };
         const float early = gate(lane), late = gate(lane + 32), final = gate(last);
-        mbarrier_wait<true>(stage.empty, stage.parity ^ 1);
+        mbarrier_wait(stage.empty, stage.parity ^ 1);
         if (elect_one()) {
-            if (PRODUCER_FENCE) fence_async_proxy();  // The math warps read u through the other proxy.
+            fence_async_proxy();  // The math warps read u through the other proxy.
             mbarrier_arrive_expecting(stage.full, STAGE_BYTES);
 #pragma unroll
             for (int i = 0; i < KEY_SLABS; ++i) tma_load(stage.w + i * SLAB_BYTES, maps.w, 64 * i, work.head, token, stage.full);
@@ -211,7 +211,7 @@ DEVICE void run_recurrence(const Maps& maps, const Problem& p, const Work& work,
 #pragma unroll 1
     for (int chunk = 0; chunk < work.chunks; ++chunk) {
         const Stage stage(work.base, chunk);
-        mbarrier_wait<true>(stage.full, stage.parity);
+        mbarrier_wait(stage.full, stage.parity);
         if (work.tokens_in(chunk) < CHUNK) clear_spare_tokens(stage, work.tokens_in(chunk));
         Fragment update[CHUNK / 16];
         compute_update(update, state, stage, Outbox(work.base, warp / 4, chunk), warp);
@@ -232,7 +232,7 @@ DEVICE void run_recurrence(const Maps& maps, const Problem& p, const Work& work,
 }
 
 extern "C" __global__ void __launch_bounds__(32 * (MATH_WARPS + STAGES), 1)
-    delta_rule(const __grid_constant__ Maps maps, const __grid_constant__ Problem p) {
+    delta_rule(const __grid_constant__ Maps maps, const Problem p) {
     const Work work(p);
     if (threadIdx.x < STAGES) {
         const Stage stage(work.base, threadIdx.x);

@@ -14,17 +14,12 @@ KEY_DIM = 128  # TMA pads shorter keys with zeros.
 COLUMNS = 64  # of the state, for each warpgroup
 _SLAB_BYTES = CHUNK * 128
 _DECAY_BYTES = 4 * (CHUNK + 4)
-TUNE: dict = {}
 
 
 def can_run(problem: Recurrence) -> bool:
     is_plain = problem.chunk_size == CHUNK and problem.gk is None and not problem.state_v_first
-    return (
-        is_plain
-        and problem.key_dim <= KEY_DIM
-        and problem.h.numel() > 0
-        and is_aligned(problem.k, problem.w, problem.u)
-    )
+    fits = problem.key_dim <= KEY_DIM and problem.key_dim % 8 == problem.value_dim % 8 == 0
+    return is_plain and fits and problem.h.numel() > 0 and is_aligned(problem.k, problem.w, problem.u)
 
 
 def choose_warpgroups(states: int, value_dim: int, sm_count: int) -> int:
@@ -34,18 +29,10 @@ def choose_warpgroups(states: int, value_dim: int, sm_count: int) -> int:
 
 def run(problem: Recurrence, sm_count: int) -> None:
     states, key_dim, value_dim = problem.sequences * problem.heads, problem.key_dim, problem.value_dim
-    warpgroups = TUNE.get("WARPGROUPS") or choose_warpgroups(states, value_dim, sm_count)
+    warpgroups = choose_warpgroups(states, value_dim, sm_count)
     stages, shared_bytes = _shared_memory(warpgroups)
     variant = Variant.of(
-        "delta_rule",
-        **{
-            "WARPGROUPS": warpgroups,
-            "STAGES": stages,
-            "IS_FP16": problem.k.dtype == torch.float16,
-            "BOUNDED_WAITS": 1,
-            "PRODUCER_FENCE": 1,
-        }
-        | TUNE,
+        "delta_rule", WARPGROUPS=warpgroups, STAGES=stages, IS_FP16=problem.k.dtype == torch.float16
     )
     grid = (states * ceil_div(value_dim, COLUMNS * warpgroups), 1, 1)
     h, bounds = problem.h, problem.cu_seqlens
@@ -68,7 +55,7 @@ def _shared_memory(warpgroups: int) -> tuple[int, int]:
     key_slabs = KEY_DIM // 64
     outboxes = 2 * warpgroups * (key_slabs + 1) * _SLAB_BYTES
     stage = (2 * key_slabs + warpgroups) * _SLAB_BYTES + _DECAY_BYTES + 2 * BARRIER_BYTES
-    stages = TUNE.get("STAGES") or (MAX_SHARED_BYTES - outboxes) // stage
+    stages = (MAX_SHARED_BYTES - outboxes) // stage
     return stages, outboxes + stages * stage
 
 

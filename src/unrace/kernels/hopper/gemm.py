@@ -1,4 +1,4 @@
-"""Plans and launches the two persistent GEMM kernels, half_gemm.cu and fp8_gemm.cu."""
+"""Plans and launches the persistent GEMM kernels, whose shared parts are the gemm_*.cuh files."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,10 +14,11 @@ from unrace.kernels.hopper.launching import BARRIER_BYTES, MAX_SHARED_BYTES, lau
 from unrace.kernels.hopper.parameters import Field, Int64, Parameter, Tiles, aligned, divisor, empty_aligned
 
 BLOCK_M = 128
-ROW_BYTES = 128  # of K, in a stage
+ROW_BYTES = 128  # of K in a stage, and of a slab of results
 THREADS = 384
 MAX_GROUPS = 16  # in one launch
-MAX_STAGES = 8
+BAND_TILES = 16
+OUTBOX_BYTES = 2 * BLOCK_M * ROW_BYTES
 
 Layout = Literal["K_MAJOR", "MN_MAJOR", "SHUFFLED"]
 TUNE: dict = {}
@@ -29,195 +30,135 @@ class Tiling:
 
     block_n: int
     cluster_m: int
-    cluster_n: int = 1
 
-    def clusters_in(self, m: int, n: int) -> int:
-        return ceil_div(m, BLOCK_M * self.cluster_m) * ceil_div(n, self.block_n * self.cluster_n)
+    def clusters_in(self, m: int, n: int) -> tuple[int, int]:
+        """Rows and columns."""
+        return ceil_div(m, BLOCK_M * self.cluster_m), ceil_div(n, self.block_n)
 
 
 WIDE, NARROW = Tiling(256, 2), Tiling(128, 1)
-TILINGS = (WIDE, NARROW)
 
 
 def choose_tiling(groups: int, m: int, n: int, sm_count: int) -> Tiling:
-    """The tiling whose busiest SM finishes first. All of them add the same numbers in the same order."""
+    """The tiling whose busiest SM finishes first. Both add the same numbers in the same order."""
 
     def cost(tiling: Tiling) -> int:
-        waves = ceil_div(groups * tiling.clusters_in(m, n), sm_count // tiling.cluster_m)
+        rows, columns = tiling.clusters_in(m, n)
+        waves = ceil_div(groups * rows * columns, sm_count // tiling.cluster_m)
         return waves * (tiling.block_n + 32)  # A narrow tile loads more for each product.
 
-    return min((tiling for tiling in TILINGS if tiling.cluster_m <= sm_count), key=cost)
+    return min((tiling for tiling in (WIDE, NARROW) if tiling.cluster_m <= sm_count), key=cost)
 
 
 class Operand(NamedTuple):
-    """One matrix for each group, indexed [row, k] whatever its order in memory."""
+    """One matrix for each group, indexed [row, k] whatever its order in memory.
+
+    FP8 has `scales`, indexed [row or block of rows, K block], with the groups' K blocks back to back.
+    """
 
     matrices: Sequence[torch.Tensor]
     layout: Layout
+    scales: torch.Tensor | None = None
 
-    def slab_rows(self, most: int) -> int:
-        return (
-            64
-            if self.layout == "MN_MAJOR"
-            else min(
-                most,
-                TUNE.get("CHUNK_N", 128)
-                if self.layout == "SHUFFLED"
-                else most // 2
-                if 128 < most < 256
-                else 128,
-            )
-        )
+    @property
+    def slab_rows(self) -> int:
+        return 64 if self.layout == "MN_MAJOR" else 128
 
-    def tiles(self, group: int, slab_rows: int) -> Tiles | None:
+    def k_block_starts(self) -> list[int]:
+        blocks = (ceil_div(matrix.shape[1] * matrix.element_size(), ROW_BYTES) for matrix in self.matrices)
+        return list(itertools.accumulate(blocks, initial=0))
+
+    def groups(self, first: int, count: int) -> "Operand":
+        scales = None if self.scales is None else self.scales[:, self.k_block_starts()[first] :]
+        return Operand(self.matrices[first : first + count], self.layout, scales)
+
+    def tiles(self, group: int) -> Tiles | None:
+        if group >= len(self.matrices) or self.matrices[group].numel() == 0:
+            return None
         matrix = self.matrices[group]
         rows, k = matrix.shape
-        if k == 0:
-            return None
-        if self.layout == "SHUFFLED":
-            return Tiles(matrix, (256, rows // 16, k // 16), (16 * k, 256), (256, slab_rows // 16, 8), 0)
-        block_k = ROW_BYTES // matrix.element_size()
+        if self.layout == "SHUFFLED":  # in tiles of 16 rows by 16 bytes
+            box = (256, self.slab_rows // 16, ROW_BYTES // 16)
+            return Tiles(matrix, (256, rows // 16, k // 16), (16 * k, 256), box, swizzle_bytes=0)
         if self.layout == "K_MAJOR":
-            return _matrix_tiles(aligned(matrix), slab_rows, block_k)
-        return _matrix_tiles(aligned(matrix.T), block_k, slab_rows)
+            return _slabs(aligned(matrix), self.slab_rows)
+        return _slabs(aligned(matrix.T), ROW_BYTES // matrix.element_size())
 
 
-class Scales(NamedTuple):
-    """FP32 factors indexed [row, K block], with the groups' K blocks back to back. Each of b's spans `b_rows`."""
-
-    a: torch.Tensor
-    b: torch.Tensor
-    b_rows: int
-
-
-def multiply(
-    a: Operand, b: Operand, dtype: torch.dtype, sm_count: int, scales: Scales | None = None
-) -> torch.Tensor:
+def multiply(a: Operand, b: Operand, dtype: torch.dtype, sm_count: int) -> torch.Tensor:
     """a b^T for a single group, in a 16-bit type."""
-    m, n = a.matrices[0].shape[0], b.matrices[0].shape[0]
-    d = empty_aligned(m, n, dtype, a.matrices[0].device)
-    _launch(a, b, scales, d, lambda _: [_matrix_tiles(d, 16, 64)], sm_count)
+    d = empty_aligned(len(a.matrices[0]), len(b.matrices[0]), dtype, a.matrices[0].device)
+    _launch("half_gemm" if a.scales is None else "blockscale_gemm", a, b, d, [_slabs(d, BLOCK_M)], sm_count)
     return d.contiguous()
 
 
-def accumulate(
-    a: Operand,
-    b: Operand,
-    c: torch.Tensor | None,
-    d: torch.Tensor,
-    sm_count: int,
-    scales: Scales | None = None,
-) -> None:
-    """d[g] = c[g] + a[g] b[g]^T, in FP32. c and d are contiguous and aligned."""
+def accumulate(a: Operand, b: Operand, c: torch.Tensor | None, d: torch.Tensor, sm_count: int) -> None:
+    """d[g] = c[g] + a[g] b[g]^T, in FP32. TMA must be able to reach c and d as they are."""
+    kernel = "half_gemm" if a.scales is None else "k_grouped_fp8_gemm"
     for first in range(0, len(d), MAX_GROUPS):
-        part = slice(first, first + MAX_GROUPS)
-        some_a, some_b = (operand._replace(matrices=operand.matrices[part]) for operand in (a, b))
-        _accumulate_groups(some_a, some_b, None if c is None else c[part], d[part], sm_count, scales)
-        if scales is not None:
-            done = _k_block_starts(some_a)[-1]
-            scales = scales._replace(a=scales.a[:, done:], b=scales.b[:, done:])
+        addend, result = (each[first : first + MAX_GROUPS] for each in (d if c is None else c, d))
+        output = _slabs(addend, BLOCK_M), _slabs(result, BLOCK_M), int(c is not None)
+        _launch(kernel, a.groups(first, MAX_GROUPS), b.groups(first, MAX_GROUPS), result, output, sm_count)
 
 
-def _accumulate_groups(a, b, c, d, sm_count, scales) -> None:
-    groups, m, n = d.shape
-    _launch(
-        a,
-        b,
-        scales,
-        d,
-        lambda tiling: [
-            Tiles(d if c is None else c, (n, m, groups), (n, m * n), (tiling.block_n, 8, 1), 0),
-            c,
-            d,
-        ],
-        sm_count,
-    )
-
-
-def _launch(a, b, scales, d, output, sm_count) -> None:
-    groups, (m, n), is_grouped = len(a.matrices), d.shape[-2:], d.ndim == 3
+def _launch(
+    kernel: str, a: Operand, b: Operand, d: torch.Tensor, output: Sequence[Field], sm_count: int
+) -> None:
+    groups, (m, n) = len(a.matrices), d.shape[-2:]
     tiling = TUNE.get("tiling") or choose_tiling(groups, m, n, sm_count)
-    capacity = MAX_GROUPS if is_grouped else 1
-    b_slab_rows = b.slab_rows(tiling.block_n // tiling.cluster_m)
-    stages, shared_bytes = _shared_memory(tiling, scales, is_grouped)
-    macros = {
-        "BLOCK_N": tiling.block_n,
-        "CLUSTER_M": tiling.cluster_m,
-        "CLUSTER_N": tiling.cluster_n,
-        "STAGES": stages,
-        "MAX_GROUPS": capacity,
-        "A_LAYOUT": a.layout,
-        "B_LAYOUT": b.layout,
-        "B_SLAB_ROWS": b_slab_rows,
-        "OUTPUT_IS_FP32": is_grouped,
-        "IS_FP16": d.dtype == torch.float16,
-        "BAND_ROWS": 16 // tiling.cluster_m,
-        "PREFETCH_C": 1,
-        "SEND0": 1,
-        "SEND1": 3,
-        "BOUNDED_WAITS": 1,
-    }
-    maps = [(a.tiles(group, 64), b.tiles(group, b_slab_rows)) for group in range(groups)]
-    unused = Tiles(d, (4, 1, 1), (4, 4), (4, 1, 1), 0)
-    starts = _k_block_starts(a)
-    rows, columns = ceil_div(m, BLOCK_M * tiling.cluster_m), ceil_div(n, tiling.block_n * tiling.cluster_n)
-    band = TUNE.get("BAND_ROWS", 16 // tiling.cluster_m)
-    parameters: dict[str, Parameter] = {
-        "operands": [each or unused for pair in maps for each in pair] + [unused] * 2 * (capacity - groups),
-        "output": output(tiling),
-        "schedule": [
-            *map(divisor, (rows * columns, band * columns, rows % band or band)),
-            rows,
-            columns,
-            groups * rows * columns,
-            *starts,
-            *starts[-1:] * (capacity - groups),
-        ],
-        "m": m,
-        "n": n,
-    }
-    if scales is not None:
-        macros |= {
-            "B_SCALE_ROWS": scales.b_rows,
-            "CHUNK_N": 128,
-            "SCRATCH": 1,
-            "A_IN_REGISTERS": 0,
-            "AHEAD": 1,
-            "ORDER": 0,
-            "FORM": 0,
-            "EARLY": 2,
-            "MATH_REGISTERS": 232,
-            "PRODUCER_FENCE": 1,
-        }
-        parameters |= {"a_scales": _strided(scales.a), "b_scales": _strided(scales.b)}
-    macros |= {key: value for key, value in TUNE.items() if key.isupper()}
-    size = tiling.cluster_m * tiling.cluster_n
-    clusters = min(groups * tiling.clusters_in(m, n), sm_count // size)
-    shape = Shape((clusters * size, 1, 1), (THREADS, 1, 1), shared_bytes, (size, 1, 1))
-    launch(Variant.of("half_gemm" if scales is None else "fp8_gemm", **macros), shape, [d], **parameters)
-
-
-def _shared_memory(tiling: Tiling, scales: Scales | None, is_grouped: bool) -> tuple[int, int]:
-    """How many stages fit, and the bytes then needed. Mirrors the layout in gemm_pipeline.cuh."""
-    staging = (
-        0 if is_grouped else BLOCK_M * ROW_BYTES * min(4 if TUNE.get("FULL") else 2, tiling.block_n // 64)
+    capacity, outbox_bytes = (MAX_GROUPS, 0) if d.ndim == 3 else (1, OUTBOX_BYTES)
+    scale_count = {
+        "half_gemm": 0,
+        "blockscale_gemm": BLOCK_M + 4,
+        "k_grouped_fp8_gemm": BLOCK_M + tiling.block_n,
+    }[kernel]
+    stage_bytes = (BLOCK_M + tiling.block_n) * ROW_BYTES + 4 * scale_count + 3 * BARRIER_BYTES
+    stages = (MAX_SHARED_BYTES - outbox_bytes - BARRIER_BYTES) // stage_bytes
+    band_rows = BAND_TILES // tiling.cluster_m
+    variant = Variant.of(
+        kernel,
+        **dict(
+            BLOCK_N=tiling.block_n,
+            CLUSTER_M=tiling.cluster_m,
+            BAND_ROWS=band_rows,
+            MAX_GROUPS=capacity,
+            STAGES=stages,
+            A_LAYOUT=a.layout,
+            B_LAYOUT=b.layout,
+            B_SLAB_ROWS=b.slab_rows,
+            OUTBOX_BYTES=outbox_bytes,
+            SCALE_BYTES=4 * scale_count,
+            IS_FP16=d.dtype == torch.float16,
+            PREFETCH_C=1,
+            DIAG=0,
+            EARLY=2,
+        )
+        | {k: v for k, v in TUNE.items() if k.isupper()},
     )
-    stage = (BLOCK_M + tiling.block_n) * ROW_BYTES + 2 * BARRIER_BYTES
-    if scales is not None:
-        stage += 16 * ceil_div(BLOCK_M + ceil_div(tiling.block_n, scales.b_rows), 4)
-    stages = min(MAX_STAGES, (MAX_SHARED_BYTES - staging) // stage)
-    return stages, staging + stages * stage
+    rows, columns = tiling.clusters_in(m, n)
+    divisors = map(divisor, (rows * columns, band_rows * columns, rows % band_rows or band_rows))
+    total, starts = groups * rows * columns, a.k_block_starts()
+    parameters: dict[str, Parameter] = {
+        # Any valid map will do for a group that loads nothing.
+        "operands": [operand.tiles(group) or output[0] for group in range(capacity) for operand in (a, b)],
+        "output": output,
+        "schedule": [*divisors, rows, columns, total, *starts, *starts[-1:] * (capacity - groups)],
+    }
+    for name, scales in (("a_scales", a.scales), ("b_scales", b.scales)):
+        if scales is not None:
+            parameters[name] = [scales, *map(Int64, scales.stride()), len(scales)]
+    grid = (min(total, sm_count // tiling.cluster_m) * tiling.cluster_m, 1, 1)
+    shared_bytes = stages * stage_bytes + outbox_bytes + BARRIER_BYTES
+    launch(variant, Shape(grid, (THREADS, 1, 1), shared_bytes, (tiling.cluster_m, 1, 1)), [d], **parameters)
 
 
-def _k_block_starts(a: Operand) -> list[int]:
-    blocks = (ceil_div(matrix.shape[1] * matrix.element_size(), ROW_BYTES) for matrix in a.matrices)
-    return list(itertools.accumulate(blocks, initial=0))
-
-
-def _matrix_tiles(matrix: torch.Tensor, box_rows: int, box_columns: int) -> Tiles:
-    rows, columns = matrix.shape
-    return Tiles(matrix, (columns, rows, 1), (matrix.stride(0),) * 2, (box_columns, box_rows, 1))
-
-
-def _strided(scales: torch.Tensor) -> list[Field]:
-    return [scales, *map(Int64, scales.stride())]
+def _slabs(tensor: torch.Tensor, box_rows: int) -> Tiles:
+    """A matrix, or a stack of them, in boxes that are 128 bytes wide."""
+    rows, columns = tensor.shape[-2:]
+    shape = (columns, rows, len(tensor) if tensor.ndim == 3 else 1)
+    return Tiles(
+        tensor,
+        shape,
+        (tensor.stride(-2), tensor.stride(0)),
+        (ROW_BYTES // tensor.element_size(), box_rows, 1),
+    )

@@ -17,7 +17,7 @@ MAX_SHARED_BYTES = 227 * 1024
 BARRIER_BYTES = 8
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType, by size
 _SWIZZLES = {0: 0, 128: 3}  # CUtensorMapSwizzle, by bytes
-PROMOTION = 3
+_FETCH_256_BYTES = 3  # CUtensorMapL2promotion
 
 
 def launch(variant: Variant, shape: Shape, outputs: Sequence[torch.Tensor], **parameters: Parameter) -> None:
@@ -98,7 +98,7 @@ def _tensor_map(
         narrow(*box),
         narrow(*[1] * len(box)),
     )
-    settings = 0, _SWIZZLES[swizzle], PROMOTION, 0
+    settings = 0, _SWIZZLES[swizzle], _FETCH_256_BYTES, 0
     _driver().call(
         "cuTensorMapEncodeTiled", start, _UNSIGNED_TYPES[element_bytes], len(box), address, *layout, *settings
     )

@@ -11,7 +11,7 @@ static_assert(4 * K_WARPS * RESULTS <= RING_BYTES && 2 * STAGE_BLOCKS % K_WARPS 
 
 struct Operands {
     TensorMap a, b;
-    int evicted_percent;
+    int streams_a;
 };
 
 struct Stage {
@@ -25,13 +25,12 @@ struct Stage {
 };
 
 DEVICE void load_blocks(const Operands& operands, const Work& work) {
-    const u64 policy = evict_first(operands.evicted_percent / 100.0f);
 #pragma unroll 1
     for (int turn = 0; turn * STAGE_BLOCKS < work.blocks; ++turn) {
         const Stage stage(work, turn);
         const int count = min(STAGE_BLOCKS, work.blocks - turn * STAGE_BLOCKS);
         if (turn >= STAGES) {
-            mbarrier_wait<true>(stage.empty, stage.parity ^ 1);
+            mbarrier_wait(stage.empty, stage.parity ^ 1);
             fence_async_proxy();  // The math warps read through the other proxy.
         }
         mbarrier_arrive_expecting(stage.full, count * BLOCK_BYTES);
@@ -39,8 +38,12 @@ DEVICE void load_blocks(const Operands& operands, const Work& work) {
         for (int i = 0; i < STAGE_BLOCKS; ++i) {
             const int block = work.first_block + turn * STAGE_BLOCKS + i;
             if (i >= count) break;
-            tma_load(stage.blocks + i * BLOCK_BYTES, operands.a, block * BLOCK_K, work.first_row, 0, stage.full, policy);
-            tma_load(stage.blocks + i * BLOCK_BYTES + A_BYTES, operands.b, 0, work.first_column, 2 * block, stage.full);
+            const u32 target = stage.blocks + i * BLOCK_BYTES;
+            if (operands.streams_a)
+                tma_load_streaming(target, operands.a, block * BLOCK_K, work.first_row, 0, stage.full);
+            else
+                tma_load(target, operands.a, block * BLOCK_K, work.first_row, 0, stage.full);
+            tma_load(target + A_BYTES, operands.b, 0, work.first_column, 2 * block, stage.full);
         }
     }
 }
@@ -63,7 +66,7 @@ DEVICE void accumulate_blocks(Sums& sums, const Work& work, int warp) {
 #pragma unroll 1
     for (int turn = 0; turn * STAGE_BLOCKS < work.blocks; ++turn) {
         const Stage stage(work, turn);
-        mbarrier_wait<true>(stage.full, stage.parity);
+        mbarrier_wait(stage.full, stage.parity);
 #pragma unroll
         for (int i = 0; i < 2 * STAGE_BLOCKS; i += K_WARPS) {
             const int step = i + warp / ROW_WARPS;

@@ -25,6 +25,13 @@ struct Divisor {
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
+// Nothing computed from this is hoisted out of a loop, where it would take up registers throughout.
+DEVICE int fresh_lane_index() {
+    int lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
+
 // The shuffle tells the compiler that the value is uniform, so descriptors stay in uniform registers.
 DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
@@ -76,32 +83,19 @@ DEVICE void mbarrier_arrive(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-DEVICE void mbarrier_arrive_in_cta(u32 barrier, int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(barrier, rank)) : "memory");
+DEVICE void mbarrier_arrive_in_cta(u32 barrier, int rank, int count = 1) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(address_in_cta(barrier, rank)), "r"(count)
+                 : "memory");
 }
 
 DEVICE void mbarrier_arrive_expecting(u32 barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-#define BOUNDED_WAIT(LIMIT, GIVE_UP)                                                                     \
-    asm volatile("{ .reg .pred p, late; .reg .u32 start, spent;\n"                                        \
-                 "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE; mov.u32 start, %%clock;\n" \
-                 "AGAIN: mov.u32 spent, %%clock; sub.u32 spent, spent, start; setp.gt.u32 late, spent, " LIMIT ";\n" \
-                 "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;" GIVE_UP "; @!p bra AGAIN; DONE: }"   \
-                 ::"r"(barrier), "r"(parity) : "memory")
-
-template <bool IS_LOADER = false>
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
-#if BOUNDED_WAITS
-    // Math warps only give up, since a trap costs them registers. The loader waits for them, and traps first.
-    if (IS_LOADER) BOUNDED_WAIT("0x40000000", "@late trap"); else BOUNDED_WAIT("0x80000000", "or.pred p, p, late");
-#else
-    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
-                     barrier),
-                 "r"(parity)
+    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
+                 ::"r"(barrier), "r"(parity)
                  : "memory");
-#endif
 }
 
 // ---- Asynchronous copies
@@ -111,27 +105,16 @@ DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 DEVICE void tma_load(u32 target, const TensorMap& map, int x, int y, int z, u32 barrier) {
-#if LOAD_HINT
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
-        ::"r"(target), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(0x12F0000000000000ull)
-        : "memory");
-#else
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
         ::"r"(target), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
         : "memory");
-#endif
 }
 
-// Marks that share of the lines as the first to leave L2.
-DEVICE u64 evict_first(float share) {
+// For data that is read once: its lines are the first to leave L2.
+DEVICE void tma_load_streaming(u32 target, const TensorMap& map, int x, int y, int z, u32 barrier) {
     u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, %1;" : "=l"(policy) : "f"(share));
-    return policy;
-}
-
-DEVICE void tma_load(u32 target, const TensorMap& map, int x, int y, int z, u32 barrier, u64 policy) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4}], [%5], %6;"
@@ -152,15 +135,9 @@ DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z) {
 }
 
 DEVICE void tma_store(const TensorMap& map, int x, int y, int z, u32 source) {
-#if STORE_HINT
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
-                 ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(source), "l"(0x12F0000000000000ull)
-                 : "memory");
-#else
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
                  ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(source)
                  : "memory");
-#endif
 }
 
 DEVICE void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
@@ -215,6 +192,10 @@ DEVICE uint4 load_shared_chunk(u32 address) {
 
 DEVICE void store_shared(u32 address, float value) {
     asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
+DEVICE void store_shared_pair(u32 address, float2 pair) {
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(pair.x), "f"(pair.y) : "memory");
 }
 
 DEVICE void store_shared_in_cta(u32 address, int rank, float value) {

@@ -40,8 +40,6 @@ struct Descriptor {
 #define OPERANDS_32 \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
     ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define OPERANDS_40 OPERANDS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define OPERANDS_80 OPERANDS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define OPERANDS_48 OPERANDS_32 \
     ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define OPERANDS_64 OPERANDS_48 \
@@ -55,8 +53,6 @@ struct Descriptor {
 #define BIND_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define BIND_16(d, i) BIND_4(d, i), BIND_4(d, i + 4), BIND_4(d, i + 8), BIND_4(d, i + 12)
 #define BIND_32(d, i) BIND_16(d, i), BIND_16(d, i + 16)
-#define BIND_40(d, i) BIND_32(d, i), BIND_4(d, i + 32), BIND_4(d, i + 36)
-#define BIND_80(d, i) BIND_64(d, i), BIND_16(d, i + 64)
 #define BIND_48(d, i) BIND_32(d, i), BIND_16(d, i + 32)
 #define BIND_64(d, i) BIND_32(d, i), BIND_32(d, i + 32)
 #define BIND_128(d, i) BIND_64(d, i), BIND_64(d, i + 64)
@@ -94,8 +90,6 @@ struct Descriptor {
     }
 
 DEFINE_WGMMAS(64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
-DEFINE_WGMMAS(80, 40, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
-DEFINE_WGMMAS(160, 80, "%80", "%81", "%82", "%83", "%84", "%85", "%86")
 DEFINE_WGMMAS(96, 48, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
 DEFINE_WGMMAS(128, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 DEFINE_WGMMAS(256, 128, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
