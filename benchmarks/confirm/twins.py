@@ -6,10 +6,11 @@ Also runs every plan on the fixed twins, and compares each fixed twin with its k
 """
 
 import argparse
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
+import math
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from unrace import Buffer, Finding, Launch, UnraceError
 from unrace.codes import lookup
 from unrace.gpu.confirming import Confirmer
 from unrace.gpu.plans import plans_for
-from unrace.gpu.replay import Digests, Trial
+from unrace.gpu.replay import Replay, Trial
 from unrace.gpu.rewriting import rewrite
 from unrace.gpu.safety import require_bounded
 from unrace.gpu.session import Session
@@ -28,22 +29,26 @@ from unrace.repair.listing import Listing
 
 RUNS = 200
 FIXED_RUNS = 20
-_GPU = threading.Lock()
 
 
 class Alone(Session):
-    """Sessions assemble side by side, but take turns on the GPU."""
+    """A session in the worker's own process. Workers assemble side by side, but take turns on the GPU."""
+
+    turn: ClassVar[Any] = None
 
     def __init__(self, launch: Launch) -> None:
-        super().__init__(launch, time.monotonic() + 300, {})
+        super().__init__(launch, math.inf, {})
+        with self.turn:
+            self.replay = Replay(launch)
 
-    def run(self, trial: Trial, runs: int) -> list[Digests]:
-        self.load(trial)
-        with _GPU:
-            return super().run(trial, runs)
+    def _call(self, method: str, *arguments: Any) -> Any:
+        if method == "run":
+            self.replay.function(arguments[0])
+        with self.turn:
+            return getattr(self.replay, method)(*arguments)
 
     def floats(self, slot: int) -> np.ndarray:
-        return np.frombuffer(self._call("contents", slot), np.float32)
+        return np.frombuffer(self.replay.contents(slot), np.float32)
 
 
 @dataclass
@@ -102,13 +107,17 @@ def measure_fixed(twin: Twin, row: Row) -> None:
         (expected,) = session.run(Trial(rewrite(listing)), 1)
         assert twin.answer
         answer = np.ravel(twin.answer(session.floats(0)))
-        row.is_right = np.allclose(session.floats(1)[: len(answer)], answer, rtol=2e-3, atol=2e-5)
+        tolerance = 4e-3 if any("tf32" in each.parts for each in listing.kernel.body) else 1e-5
+        row.is_right = np.allclose(
+            session.floats(1)[: len(answer)], answer, rtol=0, atol=tolerance * np.abs(answer).max()
+        )
         for plan in plans:
             row.fixed_changed += set(session.run(Trial(rewrite(listing, plan)), FIXED_RUNS)) != {expected}
             row.fixed_plans += 1
 
 
-def measure(twin: Twin) -> Row:
+def measure(name: str) -> Row:
+    twin = next(each for each in TWINS if each.name == name)
     row = Row(twin.name, is_race(twin))
     for part in (measure_fixed, measure_broken)[: 1 + row.is_race]:
         try:
@@ -127,11 +136,14 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=8)
     options = parser.parse_args()
     twins = [each for each in TWINS if each.answer and each.name in (options.names or [each.name])]
-    print(f"{f'wrong launches of {RUNS}':34} plain threadsteer confirm changed right  plan")
+    print(f"{f'wrong launches of {RUNS}':34} plain threadsteer confirm changed right  plan", flush=True)
     with ThreadPoolExecutor(options.jobs) as pool:
         sources = {(each.source, fixed) for each in twins for fixed in (False, True)}
         list(pool.map(lambda each: compile_twins(each[0], fixed=each[1]), sources))
-        rows = list(pool.map(measure, sorted(twins, key=is_race, reverse=True)))
+    forking = multiprocessing.get_context("fork")  # The workers inherit the compiled twins and the lock.
+    Alone.turn = forking.Lock()
+    with ProcessPoolExecutor(options.jobs, forking) as workers:
+        rows = list(workers.map(measure, [each.name for each in sorted(twins, key=is_race, reverse=True)]))
     races = [row for row in rows if row.is_race]
     for method in ("plain", "steered", "confirmed"):
         print(f"{method}: {sum(getattr(row, method) > 0 for row in races)} of {len(races)} race twins")

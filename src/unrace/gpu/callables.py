@@ -28,7 +28,7 @@ class _Inputs:
     """The tensors that a call can reach, each with a copy to restore it from."""
 
     def __init__(self, args: Sequence[Any], others: Sequence[torch.Tensor], outputs: Sequence[int]) -> None:
-        named = [each for each in tensor_bits.named_tensors(args, "args") if _holds(args, each[1])]
+        named = list(tensor_bits.named_tensors(args, "args", numbers=False))
         rest = {id(each): each for each in others if not any(each is tensor for _, tensor in named)}
         named += [(f"captured tensor {number}", each) for number, each in enumerate(rest.values())]
         self.tensors = {name: each for name, each in named if each.layout == torch.strided}
@@ -56,11 +56,6 @@ class _Inputs:
                 yield name, each
             if each.requires_grad and each.is_leaf and each.grad is not None:
                 yield f"{name}.grad", each.grad
-
-
-def _holds(value: Any, tensor: torch.Tensor) -> bool:
-    """Numbers among the arguments become tensors on the way, and those cannot change."""
-    return any(each is tensor for _, each in tensor_bits.named_tensors(value, ""))
 
 
 class Host:

@@ -18,9 +18,10 @@ MAX_ACCESSES = 1024
 _ODD = 0xAAAAAAAA
 _SLEEPS_NS = (8_000, 128_000)
 _SHORTEST_SLEEP_NS = 1_000
-_CROWDS = (64, 512)
 
 Verb = Literal["delay", "defer", "warm", "crowd-shared", "crowd-global"]
+# Shared stores work best, but need 4 KiB that a kernel may not have to spare.
+_CROWDS: tuple[tuple[Verb, int], ...] = (("crowd-shared", 8), ("crowd-shared", 64), ("crowd-global", 16))
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,8 @@ def plans_for(finding: Finding, launch: Launch, listing: Listing) -> list[Plan]:
     verb: Verb = "defer" if can_defer(listing, first) and not is_store else "delay"
     crowds: list[Plan] = [
         (at(first, "delay", threads, _SLEEPS_NS[0]), at(first, crowd, threads, amount))
-        for amount in _CROWDS
-        for crowd in ("crowd-global", "crowd-shared")
-        for threads in (Threads(), groups[0])
+        for crowd, amount in _CROWDS
+        for threads in (groups[0], Threads())
         if listing[first].parts[0] in ("st", "stmatrix")
     ]
     delays: list[Plan] = []

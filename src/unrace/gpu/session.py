@@ -18,9 +18,6 @@ class Session:
     def device(self) -> Device:
         return self._call("device")
 
-    def load(self, trial: Trial) -> None:
-        self._call("function", trial)
-
     def run(self, trial: Trial, runs: int) -> list[Digests]:
         return self._call("run", trial, runs)
 

@@ -21,18 +21,18 @@ _KEY, _FIRST, _SECOND = (
 )
 
 
-def named_tensors(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors and numbers in nested tuples, lists, dicts and dataclasses."""
+def named_tensors(value: Any, name: str, *, numbers: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in nested tuples, lists, dicts and dataclasses; with `numbers`, those become tensors."""
     if isinstance(value, torch.Tensor):
         yield name, value
-    elif isinstance(value, np.ndarray | np.generic | float | int):
+    elif numbers and isinstance(value, np.ndarray | np.generic | float | int):
         yield name, torch.from_numpy(np.array(value))
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from named_tensors(item, f"{name}[{key!r}]")
+            yield from named_tensors(item, f"{name}[{key!r}]", numbers=numbers)
     elif hasattr(value, "__dataclass_fields__"):
         for field in value.__dataclass_fields__:
-            yield from named_tensors(getattr(value, field), f"{name}.{field}")
+            yield from named_tensors(getattr(value, field), f"{name}.{field}", numbers=numbers)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -25,8 +25,8 @@ class Record:
 def compare_runs(device: str, runs: Sequence[Sequence[Record]]) -> Stress:
     """Launches are paired by their inputs, not their position: an autotuner's launches vary in number.
 
-    A struct's padding holds whatever was on the stack. So a launch also pairs with the one of another run that
-    has the same inputs apart from structs, and that as many such launches came before.
+    A struct's padding holds whatever was on the stack. So a launch also pairs with one of another run
+    whose inputs are the same apart from structs, if as many such launches came before each.
     """
     groups: dict[tuple[bytes, bytes | int], list[Record]] = defaultdict(list)
     entries = []

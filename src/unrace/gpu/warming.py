@@ -1,7 +1,7 @@
 """Reading an access's address early, so that a cache holds the old value when the access comes.
 
-The early read's value is thrown away. In a correct kernel an acquire or a fence comes after it, and the access
-does not see the stale line.
+The early read's value is thrown away. In a correct kernel an acquire or a fence comes after it, and the
+access does not see the stale line.
 """
 
 from unrace.ptx.syntax import Address, Instruction

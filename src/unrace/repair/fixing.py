@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from unrace.findings import Report, Result
+from unrace.interpreter.engine import check_launch
 from unrace.launch import Launch
 from unrace.machine_code.judge import judge
 from unrace.ptx.parser import parse
@@ -34,8 +35,12 @@ def repair(launches: Sequence[Launch], *, strict: bool = False, allow_gaps: bool
     steps: Steps = ()
     try:
         for launch, result in zip(launches, before, strict=True):
-            if faults_of(result, strict=strict):
-                steps += Search(launch, steps, strict=strict).run()
+            if faults := faults_of(result, strict=strict):
+                # Only a register hazard is worth assembling every try for.
+                by_engine = set(faults) <= set(faults_of(check_launch(launch), strict=strict))
+                steps += Search(
+                    launch, steps, strict=strict, checker=check_launch if by_engine else judge
+                ).run()
     except NoRepair as error:
         return Fix(None, (), before, before, str(error))
     ptx, after = launches[0].ptx, before

@@ -1,6 +1,6 @@
 """From findings to the fewest steps that remove them. Each proposal is tried by another check."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from unrace.errors import InputError
@@ -15,6 +15,7 @@ from unrace.repair.steps import Step
 
 MAX_CHECKS = 200
 Steps = tuple[Step, ...]
+Checker = Callable[[Launch], Result]
 Fault = tuple[str, int, int]  # a code and two PTX lines
 
 
@@ -43,9 +44,12 @@ def faults_of(result: Result, *, strict: bool) -> tuple[Finding, ...]:
 class Search:
     """The repair of one launch, on top of the `given` steps that other launches of its PTX need."""
 
-    def __init__(self, launch: Launch, given: Steps = (), *, strict: bool = False) -> None:
+    def __init__(
+        self, launch: Launch, given: Steps = (), *, strict: bool = False, checker: Checker = check_launch
+    ) -> None:
         self._launch = resolve(launch)
         self._given = given
+        self._checker = checker
         self._strict = strict
         self._listing = Listing(launch.ptx, self._launch.kernel, launch.ptx_name)
         self._remedies = Remedies(self._listing, has_cluster=self._launch.cluster not in (None, (1, 1, 1)))
@@ -65,7 +69,7 @@ class Search:
         self._checks += 1
         try:
             text = edited(self._listing.text, self._given + steps, keep_lines=True)
-            result = check_launch(replace(self._launch, ptx=text))
+            result = self._checker(replace(self._launch, ptx=text))
         except (ValueError, InputError):
             if not steps:
                 raise
