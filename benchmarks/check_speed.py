@@ -8,6 +8,7 @@ Neither Triton nor unrace is charged for its imports, except in the column for t
 """
 
 import argparse
+import compileall
 import importlib.util
 import itertools
 import json
@@ -243,6 +244,7 @@ def main() -> None:
         parser.error(f"there is no part {unknown.pop()!r}")
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{processor[1] if processor else platform.machine()}, Python {platform.python_version()}")
+    compileall.compile_dir(Path(unrace.__file__).parent, quiet=1)  # as an install does
     if chosen != ["peer"]:
         compile_cold(recurrence(90, 32, 2, 1))  # loads the compiler
     for name in chosen:

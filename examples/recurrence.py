@@ -1,5 +1,7 @@
 """An ordinary CUDA program: the state of a delta rule, updated a chunk of 64 tokens at a time."""
 
+import sys
+
 import torch
 import triton
 import triton.language as tl
@@ -19,6 +21,11 @@ def delta_rule(k, w, v, out, chunks):
         state += tl.dot(tl.load(k + at).T, update)
     tl.store(out + tl.program_id(0) * 4096 + tile, state)
 
+
+if "--fixed" in sys.argv:
+    import unrace
+
+    unrace.fix_triton()
 
 heads, chunks = 32, 8
 k, w, v = (torch.randn(heads, chunks, 64, 64, device="cuda", dtype=torch.bfloat16) / 64 for _ in range(3))

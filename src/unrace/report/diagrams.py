@@ -96,7 +96,7 @@ def waits_diagram(waits: Sequence[Wait]) -> Diagram:
     waiters = {wait.waiter for wait in waits}
     absent = dict.fromkeys(name for wait in waits for name in wait.awaited if name not in waiters)
     parties = [
-        *((wait.waiter, [f"blocked on {wait.barrier}", wait.missing], "marked") for wait in waits),
+        *((wait.waiter, _wait_details(wait), "marked") for wait in waits),
         *((name, [], "absent") for name in absent),
     ]
     boxes: list[Box] = []
@@ -108,13 +108,21 @@ def waits_diagram(waits: Sequence[Wait]) -> Diagram:
         boxes.append(Box(_GAP, y, _width(_WAIT_CHARACTERS), lines, style, len(title)))
         named.setdefault(name, boxes[-1])
     edges = [(box, named[name]) for box, wait in zip(boxes, waits, strict=False) for name in wait.awaited]
+    # The arrows to one party share a trunk.
+    targets = dict.fromkeys(target for _, target in edges)
+    trunks = {target: target.right + lane * _ARC_SPACING for lane, target in enumerate(targets, 2)}
     arrows = tuple(
-        f"M{source.right} {source.middle - 6}h{lane * _ARC_SPACING}V{target.middle + 6}H{target.right + 2}"
-        for lane, (source, target) in enumerate(edges, 2)
+        f"M{source.right} {source.middle - 6}H{trunks[target]}V{target.middle + 6}H{target.right + 2}"
+        for source, target in edges
     )
     return Diagram(
-        boxes[0].right + (len(edges) + 2) * _ARC_SPACING, boxes[-1].bottom + _GAP, tuple(boxes), (), arrows
+        boxes[0].right + (len(trunks) + 2) * _ARC_SPACING, boxes[-1].bottom + _GAP, tuple(boxes), (), arrows
     )
+
+
+def _wait_details(wait: Wait) -> list[str]:
+    awaited = [f"waiting for {', '.join(wait.awaited)}"] if wait.awaited else []
+    return [f"blocked on {wait.barrier}", wait.missing, *awaited]
 
 
 def _width(characters: int) -> int:
