@@ -23,6 +23,7 @@ KS = Buffer(size_bytes=8, data=b"\x80\0\0\0\0\x01\0\0")
         ("i32:128,256", KS),
         ("i32: 128, 256,", KS),
         ({"i32": [128, 256]}, KS),
+        ({"i32": ["128", 256.0]}, KS),
         (np.array([128, 256], ">i4"), KS),
         (np.zeros(4, np.float32), Buffer(size_bytes=16)),
         ("buffer:x+64", Buffer("x", 64)),

@@ -53,6 +53,13 @@ def test_a_binary_gives_the_source_lines_that_its_ptx_had(built, name, kernel):
     assert places(built(name), kernel) == expected
 
 
+def test_the_ptx_from_a_cubin_assembles_again(built, tmp_path):
+    (tmp_path / "again.ptx").write_text(unrace.load_launch(built("lines.cubin"), kernel="again").ptx)
+    command = ["nvcc", "-arch=sm_90", "-cubin", "-lineinfo", "again.ptx"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(("arch", "target"), [("sm_86", "sm_80"), ("sm_90", "sm_90"), ("sm_100", "sm_90")])
 def test_the_newest_ptx_that_the_card_runs_is_chosen(built, arch, target):
     assert parse(unrace.load_launch(built("two.fatbin"), arch=arch, kernel="again").ptx, "").target == target

@@ -119,12 +119,13 @@ def test_a_wrong_launch_names_the_cause(saved, keys, cause):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"schema": 1,\n "grid": 4,}', "not valid JSON at line 2"),
+        ('{"schema": 1,\n "grid": 4,}', "not valid JSON at line 2.*comma"),
+        ('// mine\n{"schema": 1}', "JSON has no comments"),
         ('{"schema": 1, "grid": 4, "grid": 8}', "'grid' is given twice"),
         ('{"grid": 4}', 'needs "schema": 1'),
         ('{"args": ' + "[" * 100_000, "nested too deeply"),
     ],
-    ids=["comma", "twice", "schema", "deep"],
+    ids=["comma", "comment", "twice", "schema", "deep"],
 )
 def test_broken_json_names_the_cause(tmp_path, text, cause):
     (tmp_path / "launch.json").write_text(text)

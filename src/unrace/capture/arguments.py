@@ -67,7 +67,7 @@ def _from_text(text: str, folder: Path) -> Argument:
         name, _, offset = rest.partition("+")
         return Buffer(name, fields.integer(offset or 0, minimum=0))
     if form in _SCALAR_TYPES:
-        return _filled(_pack(form, [_number(item) for item in rest.split(",") if item.strip()]))
+        return _filled(_pack(form, [item for item in rest.split(",") if item.strip()]))
     if form == "map":
         return _tensor_map(_map_table(rest))
     if form == "hex":
@@ -135,6 +135,8 @@ def _from_table(value: object, folder: Path) -> Argument:
 
 def _pack(type_name: str, values: object) -> bytes:
     dtype = _SCALAR_TYPES[type_name]
+    if isinstance(values, list):
+        values = [_number(item) if isinstance(item, str) else item for item in values]
     if not isinstance(values, list) or not all(isinstance(item, int | float) for item in values):
         raise fields.expected("a list of numbers", values)
     try:

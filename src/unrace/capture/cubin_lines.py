@@ -63,11 +63,11 @@ def _frames(row: Row | None) -> Iterator[tuple[str, int]]:
 def _blocks(lines: list[str]) -> Iterator[tuple[int, range]]:
     """The index of each blank line, and the numbers of the lines from there to the next."""
     depths = itertools.accumulate(line.count("{") - line.count("}") for line in lines)
-    # An inner scope is inline assembly. Its blank lines, and the one before it, held no `.loc`.
+    # Depth 1 is a function's body. An inner scope is inline assembly: no `.loc` was in it or just before it.
     blanks = [
         index
         for index, (line, following, depth) in enumerate(zip(lines, lines[1:], depths, strict=False))
-        if depth <= 1 and not line.strip() and not following.lstrip().startswith("{")
+        if depth == 1 and not line.strip() and not following.lstrip().startswith("{")
     ]
     for blank, following in zip(blanks, [*blanks[1:], len(lines)], strict=False):
         yield blank, range(blank + 2, following + 1)

@@ -35,9 +35,12 @@ def parse_json(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        raise InputError(
-            f"not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
-        ) from None
+        cause = error.msg
+        if text.startswith(("//", "/*", "#"), error.pos):
+            cause = 'JSON has no comments; use a "comment" key'
+        elif text.startswith(("}", "]"), error.pos) and text[: error.pos].rstrip().endswith(","):
+            cause = "JSON allows no comma before a closing bracket"
+        raise InputError(f"not valid JSON at line {error.lineno}, column {error.colno}: {cause}") from None
     except RecursionError:
         raise InputError("the JSON is nested too deeply") from None
     except ValueError:
