@@ -6,6 +6,7 @@ import pytest
 
 import unrace
 from unrace import Buffer, Launch
+from unrace.api.on_gpu import stress_fixture
 from unrace.gpu.replay import LaunchFault, Trial
 from unrace.gpu.rewriting import rewrite
 from unrace.gpu.session import Session
@@ -148,3 +149,57 @@ def test_a_programs_first_unstable_launch_is_named(cli, root, tmp_path, racy_tri
     assert outcome.code == 1 and "shared_operand on a grid of 528x1x1, in parameter 2" in outcome.stdout, (
         outcome
     )
+
+
+def test_the_fixture_takes_a_compiled_function_and_a_kernel_of_this_module():
+    import torch
+    import triton
+    import triton.language as tl
+
+    @triton.autotune([triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], key=[])
+    @triton.jit
+    def add_one(x, BLOCK: tl.constexpr):
+        places = x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(places, tl.load(places) + 1)
+
+    def function(x):
+        add_one[lambda meta: (x.numel() // meta["BLOCK"],)](x)
+        return torch.compile(lambda y: y.sin().sum(-1))(x)
+
+    outcome = stress_fixture()(function, torch.ones(64, 256, device="cuda"), runs=4)
+    assert [cell.distinct for cell in outcome.cells] == [1] * 5
+
+
+def test_the_switch_works_under_an_autotuner_and_in_a_cuda_graph(racy_triton):
+    import torch
+    import triton
+
+    from tests.cases.kernels import shared_operand
+
+    a, b, out = gluon_inputs(528, 32)
+    tuned = triton.autotune([triton.Config({}, num_warps=8, maxnreg=each) for each in (96, 128)], key=[])(
+        shared_operand
+    )
+    graph = torch.cuda.CUDAGraph()
+    with unrace.fix_triton():
+        tuned[(528,)](a, b, out, 32)
+        with torch.cuda.graph(graph):
+            tuned[(527,)](a, b, out, 32)
+    out[:-1].zero_()
+    graph.replay()
+    torch.testing.assert_close(out, gluon_reference(a, b, out), atol=0.01, rtol=0)
+
+
+def test_a_launch_recorded_in_a_graph_is_captured_and_the_graph_still_runs(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import torch\n"
+        "from tests.gpu.test_on_hardware import gluon_call, gluon_inputs\n"
+        "inputs, graph = gluon_inputs(2), torch.cuda.CUDAGraph()\n"
+        "gluon_call(*inputs, 1)\n"
+        "with torch.cuda.graph(graph):\n"
+        "    gluon_call(*inputs, 2)\n"
+        "graph.replay()\n"
+        "torch.cuda.synchronize()\n"
+    )
+    report = unrace.run(tmp_path / "program.py", kernels=["shared_operand"])
+    assert not report.failures and sorted(each.coverage.ctas_total for each in report) == [1, 2]

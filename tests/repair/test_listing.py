@@ -50,7 +50,7 @@ def test_between_follows_the_loop_from_a_late_access_to_an_early_one():
 
 def test_an_address_is_fixed_only_if_nothing_else_sets_its_register():
     listing = kernel("mov.u32 %r1, tile; add.s32 %r2, %r1, 8; mov.u32 %r3, tile; add.s32 %r3, %r3, 8;")
-    assert listing.fixed_address(0, Address("%r2", 16)) == "[tile+24]"
+    assert listing.fixed_address(0, Address("%r2", 16)) == Address("tile", 24)
     assert listing.fixed_address(0, Address("%r3")) is None
 
 

@@ -153,13 +153,13 @@ class Listing:
                 return kind
         return None
 
-    def fixed_address(self, index: int, address: Address) -> str | None:
-        """`[variable+offset]` for an address that is only ever that; unlike a register it holds anywhere."""
+    def fixed_address(self, index: int, address: Address) -> Address | None:
+        """The variable and offset that an address always is. Unlike its register, they hold anywhere."""
         base, offset = address.base, address.offset
         variables = self.module.variables.keys() | self.owners[index].variables.keys()
         for _ in range(_MAX_DEFINITIONS):
             if base in variables:
-                return f"[{written(str(base))}+{offset}]"
+                return Address(base, offset)
             setters = [each for each in self.owners[index].body if base in results(each)]
             if len(setters) != 1 or setters[0].parts[0] not in ("mov", "add", "cvt"):
                 return None

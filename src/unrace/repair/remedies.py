@@ -10,7 +10,7 @@ from unrace.repair.edits import Place
 from unrace.repair.listing import Listing
 from unrace.repair.placing import MAX_PLACES
 from unrace.repair.steps import Proposal, Remedy, replacement
-from unrace.repair.waits import waits
+from unrace.repair.waits import commits, ring_waits, stricter_waits, waits
 
 
 class Remedies:
@@ -25,6 +25,8 @@ class Remedies:
             yield self._barriers.at_exits()
         elif finding.code == "peer-not-started":
             yield self._barriers.at_start()
+        elif finding.accesses[:1] and finding.accesses[0].opcode[:1].isupper():
+            yield from self._for_machine_code(finding)
         elif finding.kind != "hang" and (pair := self._closest_pair(finding)):
             if finding.code.startswith("missing-proxy-fence"):
                 yield from fences.proxy_fences(self._listing, *pair)
@@ -32,6 +34,12 @@ class Remedies:
                 yield from fences.tensor_map_fences(self._listing, *pair)
             else:
                 yield from self._orderings(finding, *pair)
+
+    def _for_machine_code(self, finding: Finding) -> Iterator[Proposal]:
+        """The assembler chose the registers and the write, so only the wgmma has a place in the PTX."""
+        index = self._listing.find(finding.accesses[0].ptx_line, "wgmma.mma_async")
+        if index is not None:
+            yield from ((wait,) for wait, _ in stricter_waits(self._listing, roles.WGMMA, index))
 
     def _closest_pair(self, finding: Finding) -> tuple[int, int] | None:
         """The last of the first accesses and the first of the second ones: a step between them serves all."""
@@ -55,10 +63,12 @@ class Remedies:
     def _orderings(self, finding: Finding, first: int, second: int) -> Iterator[Proposal]:
         completions = list(waits(self._listing, first, second))
         yield from self._strengthened(first, second)
+        yield from ((commit,) for commit in commits(self._listing, first))
         # A wait that is there already only needs a barrier after it, and that costs less than another wait.
         yield from ((wait,) for wait, _ in completions if wait.edits[-1].place == "replace")
         yield from self._barriers.between(finding, first, second)
         yield from ((wait,) for wait, _ in completions if wait.edits[-1].place != "replace")
+        yield from ((wait,) for wait in ring_waits(self._listing, first, second))
         for wait, index in completions:
             place: Place = "before" if wait.edits[-1].place == "before" else "after"
             yield from ((wait, barrier) for barrier in self._barriers.beside(finding, index, place))

@@ -81,13 +81,13 @@ class Search:
     def _extend(self, state: _State) -> _State | None:
         if not state.findings:
             return state
-        # A race that one step removes can be the cause of a hang or a misuse, so races go first.
-        for finding in sorted(state.findings, key=lambda finding: finding.kind != "race"):
+        # A missing step between two accesses can be the cause of the other findings, so those go first.
+        for finding in sorted(state.findings, key=lambda finding: not _is_pair(finding)):
             for better in self._improvements(state, finding):
                 if done := self._extend(better):
                     return done
             self._stuck = self._stuck or finding
-            if finding.kind == "race":
+            if _is_pair(finding):
                 break
         return None
 
@@ -136,6 +136,10 @@ class Search:
                 f"{subject} is a fault in the kernel's own protocol, which no added synchronisation removes"
             )
         return f"no fence, wait or barrier that was tried removes {subject} without causing another fault"
+
+
+def _is_pair(finding: Finding) -> bool:
+    return finding.kind == "race" and len(finding.accesses) > 1
 
 
 def _faults(finding: Finding) -> frozenset[Fault]:

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 from unrace.ptx.syntax import Address
 from unrace.repair import edits, roles
-from unrace.repair.listing import Listing
+from unrace.repair.listing import Listing, written
 from unrace.repair.placing import opening, unguarded
 from unrace.repair.steps import Remedy, Step, insertion, replacement, short_name, spelling, step
 
 _MAX_PENDING_GROUPS = 8
+_MAX_STAGES = 8
+_MBARRIER_BYTES = 8
 
 
 def waits(listing: Listing, first: int, second: int) -> Iterator[tuple[Step, int]]:
@@ -19,14 +22,38 @@ def waits(listing: Listing, first: int, second: int) -> Iterator[tuple[Step, int
     releases += listing.nearest(first, roles.is_release)[:1]
     places = list(dict.fromkeys([opening(listing, second), *releases]))
     if kind := roles.group_kind(operation):
-        for index in listing.nearest(first, kind.is_wait)[:2]:
-            yield from ((each, index) for each in _stricter(listing, index))
+        yield from stricter_waits(listing, kind, first)
         yield from ((_group_wait(listing, kind, first, second, index), index) for index in places)
     elif operation.opcode.startswith(("tcgen05.ld", "tcgen05.st")):
         wait = f"tcgen05.wait::{operation.parts[1]}.sync.aligned;"
         yield insertion(Remedy.TENSOR_MEMORY_WAIT, operation, "after", wait), first
-    elif mbarrier := _completing_mbarrier(listing, first):
-        yield from ((_mbarrier_wait(listing, mbarrier, index), index) for index in places)
+    elif mbarrier := _first_mbarrier(listing, first):
+        yield from ((_mbarrier_wait(listing, mbarrier, 1, index), index) for index in places)
+
+
+def ring_waits(listing: Listing, first: int, second: int) -> Iterator[Step]:
+    """Waits that take a row of mbarriers in turn, one for each stage of a pipeline."""
+    if mbarrier := _first_mbarrier(listing, first):
+        for stages in range(2, _MAX_STAGES + 1):
+            yield _mbarrier_wait(listing, mbarrier, stages, opening(listing, second))
+
+
+def commits(listing: Listing, first: int) -> Iterator[Step]:
+    """A wait covers only what has been committed."""
+    if kind := roles.group_kind(listing[first]):
+        run = takewhile(lambda index: not kind.is_wait(listing[index]), listing.straight_run(first))
+        last = [
+            index
+            for index in (first, *run)
+            if roles.group_kind(listing[index]) is kind or kind.is_commit(listing[index])
+        ][-1]
+        if not kind.is_commit(listing[last]):
+            yield insertion(Remedy.GROUP_WAIT, listing[last], "after", f"{kind.commit};")
+
+
+def stricter_waits(listing: Listing, kind: roles.GroupKind, first: int) -> Iterator[tuple[Step, int]]:
+    for index in listing.nearest(first, kind.is_wait)[:2]:
+        yield from ((each, index) for each in _stricter(listing, index))
 
 
 def _stricter(listing: Listing, index: int) -> Iterator[Step]:
@@ -61,36 +88,44 @@ def _group_wait(listing: Listing, kind: roles.GroupKind, first: int, second: int
     return replace(counts[0], cheaper=tuple(counts[1:]))
 
 
-def _completing_mbarrier(listing: Listing, index: int) -> str | None:
+def _first_mbarrier(listing: Listing, index: int) -> Address | None:
+    """The lowest fixed address on which this operation, or a copy of it that was unrolled, completes."""
     if listing[index].parts[0] == "tcgen05":
-        index = next(
-            iter(listing.nearest(index, lambda each: each.opcode.startswith("tcgen05.commit"))), index
-        )
-    if not any(part.startswith("mbarrier::") for part in listing[index].parts):
+        commits = listing.nearest(index, lambda each: each.opcode.startswith("tcgen05.commit"))
+        index = next(iter(commits), index)
+    operation = listing[index]
+    if not any(part.startswith("mbarrier::") for part in operation.parts):
         return None
-    addresses = [each for each in listing[index].operands if isinstance(each, Address)]
-    return listing.fixed_address(index, addresses[-1])
+    copies = listing.where(
+        lambda each: (each.opcode, each.location) == (operation.opcode, operation.location)
+    )
+    last = ([each for each in listing[copy].operands if isinstance(each, Address)][-1] for copy in copies)
+    return min(filter(None, (listing.fixed_address(index, address) for address in last)), default=None)
 
 
-def _mbarrier_wait(listing: Listing, mbarrier: str, index: int) -> Step:
-    """A wait for the next phase each time that it is reached."""
-    at = listing[index]
+def _mbarrier_wait(listing: Listing, mbarrier: Address, stages: int, index: int) -> Step:
+    """A wait for the next stage's next phase each time that it is reached."""
+    at, base = listing[index], written(str(mbarrier.base))
     name = f"unrace_wait_{at.span[0]}"
+    count, place, phase = (f"{name}_{each}" for each in ("count", "place", "phase"))
+    subject = "the mbarrier" if stages == 1 else f"each in turn of the {stages} mbarriers"
+    declarations = f".reg .pred {name}_done;", f".reg .b32 {count}, {place}, {phase};", f"mov.b32 {count}, 0;"
+    statements = (
+        f"mov.u32 {place}, {base};",
+        f"rem.u32 {phase}, {count}, {stages};",
+        f"mad.lo.u32 {place}, {phase}, {_MBARRIER_BYTES}, {place};",
+        f"div.u32 {phase}, {count}, {stages};",
+        f"and.b32 {phase}, {phase}, 1;",
+        f"add.u32 {count}, {count}, 1;",
+        f"{name}:",
+        f"mbarrier.try_wait.parity.shared::cta.b64 {name}_done, [{place}+{mbarrier.offset}], {phase};",
+        f"@!{name}_done bra {name};",
+    )
     return step(
         Remedy.MBARRIER_WAIT,
         at,
-        f"insert a wait on the mbarrier at {mbarrier} before {short_name(at)}",
+        f"insert a wait on {subject} at {base}+{mbarrier.offset} before {short_name(at)}",
         f"add {spelling(Remedy.MBARRIER_WAIT, at, '')}",
-        edits.on_entry(
-            listing.owners[index],
-            f".reg .pred {name}_done;",
-            f".reg .b32 {name}_phase;",
-            f"mov.b32 {name}_phase, 0;",
-        ),
-        edits.before(
-            at,
-            f"{name}: mbarrier.try_wait.parity.shared::cta.b64 {name}_done, {mbarrier}, {name}_phase;",
-            f"@!{name}_done bra {name};",
-            f"xor.b32 {name}_phase, {name}_phase, 1;",
-        ),
+        edits.on_entry(listing.owners[index], *declarations),
+        edits.before(at, *statements),
     )
