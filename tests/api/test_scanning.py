@@ -14,7 +14,7 @@ import unrace
 from tests.machine_code import samples
 from tests.machine_code.samples import HAZARDOUS, LATENT, PLAIN, SAFE, cubin, fatbin, library
 from tests.machine_code.samples import needs_nvidia_tools as nvidia
-from unrace.machine_code import tools
+from unrace.machine_code import elf, tools
 
 RACY = samples.amd_text("ds_read_b32 v1, v0", "v_mov_b32 v2, v1")
 QUIET = samples.amd_text("v_mov_b32 v2, v1")
@@ -43,6 +43,10 @@ def wheel(members):
     return data.getvalue()
 
 
+def zstd(data):
+    return bytes(cramjam.zstd.compress(data))
+
+
 def static_library(member):
     return b"!<arch>\n" + b"gemm.o/".ljust(48) + str(len(member)).encode().ljust(10) + b"`\n" + member
 
@@ -50,12 +54,14 @@ def static_library(member):
 NVIDIA_CONTAINERS = {
     "cubin": lambda code: code,
     "fatbin": lambda code: fatbin((1, 90, b"ignored beside its cubin"), (2, 90, code)),
-    "zstd": lambda code: fatbin((2, 90, bytes(cramjam.zstd.compress(code)), 0x8000, len(code))),
+    "zstd": lambda code: fatbin((2, 90, zstd(code), 0x8000, len(code))),
     "lz4": lambda code: fatbin(
         (2, 90, bytes(cramjam.lz4.compress_block(code, store_size=False)), 0x2000, len(code))
     ),
     "library": lambda code: library(nv_fatbin=fatbin() + bytes(24) + fatbin((2, 90, code))),
     "array": lambda code: library(rodata=bytes((1 << 20) - 7) + code + b"more"),
+    "resource": lambda code: library(resource=b"odd" + fatbin((2, 90, code)) + b"more"),
+    "frame": lambda code: library(data=b"\x28\xb5\x2f\xfd" * 9 + zstd(code) + bytes(64)),
     "archive": lambda code: static_library(library(nv_fatbin=fatbin((2, 90, code)))),
     "wheel": lambda code: wheel(
         {"x/a.py": "", "x/a.so": library(), "x/b.so": library(nv_fatbin=fatbin((2, 90, code)))}
@@ -76,7 +82,7 @@ def test_a_cubin_is_found_in_every_container(write, container):
 
 
 def compressed(plain, version):
-    payload = zlib.compress(plain) if version == 1 else bytes(cramjam.zstd.compress(plain))
+    payload = zlib.compress(plain) if version == 1 else zstd(plain)
     layout = {1: "I", 2: "II", 3: "QQ"}[version]
     sizes = (16 + struct.calcsize(layout) + len(payload), len(plain))[-len(layout) :]
     return b"CCOB" + struct.pack(f"<HH{layout}8x", version, version > 1, *sizes) + payload
@@ -109,6 +115,13 @@ def test_a_real_listing_with_one_wait_removed_or_one_register_changed_is_an_erro
     fragment = listing.partition("HGMMA")[2].split(",")[1]
     for edited in (listing.replace(wait, "NOP", 1), listing.replace(wait, f"MOV{fragment}, RZ ;\n{wait}", 1)):
         assert verdicts(unrace.scan(write("edited.sass", edited))) == ["hazard"]
+
+
+@nvidia
+def test_a_cubin_whose_sections_name_no_symbol_is_disassembled_whole(write, monkeypatch):
+    functions = [each._replace(symbol=0) for each in elf.cubin_functions(cubin(HAZARDOUS))]
+    monkeypatch.setattr(elf, "cubin_functions", lambda image: functions)
+    assert verdicts(unrace.scan(write("gemm.cubin", cubin(HAZARDOUS)))) == ["hazard"]
 
 
 @nvidia
@@ -206,7 +219,26 @@ def test_a_triton_cache_gives_each_kernel_once(write, tmp_path):
         write("key/matmul.hsaco", asm["hsaco"]),
         write("key/__grp__matmul.json", "{}"),
     )
-    assert verdicts(unrace.scan(tmp_path)) == ["clean"]
+    report = unrace.scan(tmp_path)
+    assert (verdicts(report), report.notes) == (["clean"], ())
+
+
+@nvidia
+@pytest.mark.parametrize(
+    ("form", "operands"),
+    [
+        ("sync.aligned.m64n16k16.f16.f16.f16", "1, 1, 1, 0"),
+        ("sync.aligned.m64n8k8.f32.tf32.tf32", "1, 1, 1"),
+        ("sync.aligned.m64n8k32.f32.e4m3.e5m2", "1, 1, 1"),
+        ("sync.aligned.m64n8k32.s32.s8.s8", "1"),
+        ("sync.aligned.m64n8k256.s32.b1.b1.and.popc", "1"),
+        ("sp.sync.aligned.m64n8k32.f32.f16.f16", "%b0, 0, 1, 1, 1, 0"),
+    ],
+)
+def test_every_kind_of_gmma_is_recognised_in_a_cubin(write, form, operands):
+    text = HAZARDOUS.replace("sync.aligned.m64n8k16.f32.f16.f16", form).replace("1, 1, 1, 0;", f"{operands};")
+    text = text.replace("LOOP:", f"{samples.load('b', 32)} LOOP:")  # the sparse form's metadata
+    assert verdicts(unrace.scan(write("gemm.cubin", cubin(text)))) == ["hazard"]
 
 
 @pytest.mark.parametrize(

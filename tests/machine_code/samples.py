@@ -142,7 +142,7 @@ def library(**sections):
     for name, data in {**sections, "shstrtab": names}.items():
         kind = 3 if name == "shstrtab" else 1
         table += struct.pack(
-            "<II16xQQ24x", names.index(f".{name}\0".encode()), kind, 64 + len(body), len(data)
+            "<IIQ8xQQ24x", names.index(f".{name}\0".encode()), kind, 2, 64 + len(body), len(data)
         )
         body += data
     fields = (3, 62, 1, 64 + len(body), 64, 64, len(sections) + 2, len(sections) + 1)

@@ -65,17 +65,18 @@ def test_judge_adds_the_register_rule_to_the_engines_result():
 
 
 @needs_nvidia_tools
-def test_a_binary_without_ptx_is_scanned_but_never_clean():
+def test_a_binary_without_ptx_is_scanned():
     image = samples.fatbin((2, 80, samples.cubin(PLAIN, "sm_80")), (2, 90, samples.cubin(HAZARDOUS)))
     assert judge_binary(image, "kernel").verdict == "hazard"
-    assert judge_binary(samples.cubin(SAFE), "kernel").verdict == "incomplete"
-    assert "could not be scanned" in judge_binary(image[:100], "kernel").gaps[1].reason
+    assert judge_binary(samples.cubin(SAFE), "kernel").verdict == "clean"
+    assert judge_binary(samples.cubin(SAFE), "other").verdict == "incomplete"
+    assert "could not be scanned" in judge_binary(image[:100], "kernel").gaps[0].reason
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_a_triton_kernel_for_amd_is_clean_until_its_waits_go(arch):
     listing = samples.triton_matmul(arch)["amdgcn"]
-    assert judge_amd(listing, "matmul", arch).verdict == "clean"
+    assert judge(Launch(listing, "matmul", arch)).verdict == "clean"
     broken = judge_amd(listing.replace("s_waitcnt", "; s_waitcnt"), "matmul", arch)
     assert kinds(broken) >= {("missing-waitcnt", "error"), ("lds-pending-at-barrier", "error")}
     assert broken.errors[0].accesses[0].file.endswith("triton_corpus.py")

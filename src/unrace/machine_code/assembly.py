@@ -25,11 +25,12 @@ _INJECTED = re.compile(r"\((C75\d\d)\)[^\n]*warpgroup\.wait is injected")
 
 
 class Build(NamedTuple):
-    """One kernel as one ptxas assembled it. `remark` is what ptxas said of its wgmmas."""
+    """One kernel as one ptxas assembled it. `remark` is what it did to the wgmmas, and `cause` why."""
 
     version: str
     result: Result
     remark: str
+    cause: str
 
 
 def assemblers(module: Module) -> list[Path]:
@@ -84,7 +85,7 @@ def build(ptx: str, name: str, kernel: str, ptxas: Path) -> Build:
         raise ToolError(f"ptxas {version} made no code for {kernel}")
     findings = tuple(finding for result in results for finding in result.findings)
     gaps = tuple(gap for result in results for gap in result.gaps)
-    return Build(version, replace(results[0], kernel=kernel, findings=findings, gaps=gaps), _remark(log))
+    return Build(version, replace(results[0], kernel=kernel, findings=findings, gaps=gaps), *_remark(log))
 
 
 def _tritons_options(ptx: str, ptxas: Path) -> list[str]:
@@ -94,23 +95,26 @@ def _tritons_options(ptx: str, ptxas: Path) -> list[str]:
     return [_TRITONS_OPTION] if is_tritons and _TRITONS_OPTION.encode() in backend.read_bytes() else []
 
 
-def _remark(log: str) -> str:
+def _remark(log: str) -> tuple[str, str]:
     if serialised := _SERIALISED.search(log):
-        return f"it serialises the wgmmas because of {serialised[2]} ({serialised[1]})"
+        return f"serialises the wgmmas ({serialised[1]})", " ".join(serialised[2].split())
     injected = _INJECTED.search(log)
-    return f"it adds a wait ({injected[1]})" if injected else ""
+    return f"adds a wait ({injected[1]})" if injected else "", ""
 
 
 def settled(latent: Sequence[Finding], built: Build) -> Result:
     """The build's errors if it has any. Otherwise the source's findings, as notes if the build is clean."""
     result, assembler = built.result, f"ptxas {built.version}"
-    remark = f": {built.remark}" if built.remark else ""
+    remark = f", which {built.remark}" if built.remark else ""
+    cause = (
+        f"; ptxas {built.version} blames {built.cause}" if built.cause else f", in the build by {assembler}"
+    )
     if result.errors:
         findings = [
             _added(_at_source(each, latent), f", in the build by {assembler}") for each in result.errors
         ]
     else:
-        findings = [_added(each, f", in the build by {assembler}{remark}") for each in result.findings]
+        findings = [_added(each, cause) for each in result.findings]
         absent = f"; latent in the source, not present in the build by {assembler}{remark}"
         findings += (
             each if result.gaps else replace(_added(each, absent), severity="note") for each in latent

@@ -61,10 +61,10 @@ def _check_code_object(image: Image, name: str, wanted: Wanted) -> Iterator[Resu
 
 @contextmanager
 def sass_of(cubin: bytes, functions: Sequence[elf.CubinFunction]) -> Iterator[IO[str]]:
-    symbols = ",".join(str(each.symbol) for each in functions)
-    with _disassembled(
-        "nvdisasm", ["--print-code", "--print-line-info-inline", "-fun", symbols], cubin
-    ) as lines:
+    options = ["--print-code", "--print-line-info-inline"]
+    if all(each.symbol for each in functions):  # cuBLAS's own assembler leaves the symbol out
+        options += ["-fun", ",".join(str(each.symbol) for each in functions)]
+    with _disassembled("nvdisasm", options, cubin) as lines:
         yield lines
 
 

@@ -33,6 +33,11 @@ class Entry(NamedTuple):
         return unpack(payload, method, self.unpacked_bytes) if method else payload
 
 
+def extent(header: bytes) -> int:
+    """The length of the fatbin that starts with these bytes."""
+    return sum(_HEADER.unpack_from(header)[1:])
+
+
 def containers(file: IO[bytes], start: int, end: int) -> Iterator[list[Entry]]:
     """The entries of each fatbin in this part of the file; a linker lays several end to end."""
     while start < end:

@@ -7,14 +7,19 @@ from typing import IO, NamedTuple
 
 from unrace.errors import InputError
 from unrace.machine_code import bundle, elf, fatbin
-from unrace.machine_code.packing import read_at
+from unrace.machine_code.packing import ZSTD_MAGIC, read_at, zstd_frame
 
 _ARCHIVE = b"!<arch>\n"
 MAGICS = (elf.MAGIC, fatbin.MAGIC, *bundle.MAGICS, _ARCHIVE)
 _MEMBER_HEADER_BYTES = 60
-# A whole cubin or code object, as libraries keep them in an array: 64 bits, an OS of CUDA's or HSA's, the
-# machine.
-_EMBEDDED = re.compile(rb"\x7fELF\x02\x01\x01[\x33\x41\x40].\0{7}[\x01-\x03]\0[\xbe\xe0]\0", re.DOTALL)
+# Libraries keep code in arrays too: 64-bit ELF with a GPU's OS and machine, in a fatbin or Zstandard or not.
+_GPU_ELF = re.compile(rb"\x7fELF\x02\x01\x01[\x33\x41\x40].\0{7}[\x01-\x03]\0[\xbe\xe0]\0", re.DOTALL)
+_EMBEDDED = (
+    _GPU_ELF,
+    re.compile(re.escape(fatbin.MAGIC + b"\x01\0\x10\0")),
+    re.compile(re.escape(ZSTD_MAGIC)),
+)
+_ALLOCATED, _EXECUTABLE = 2, 4
 _CHUNK_BYTES = 1 << 20
 
 
@@ -80,26 +85,42 @@ def _in_host_binary(file: IO[bytes], arch: str | None) -> Iterator[Image | Input
         sections = [
             (section.name, section["sh_offset"], section["sh_offset"] + section["sh_size"])
             for section in host.iter_sections("SHT_PROGBITS")
+            if section["sh_flags"] & (_ALLOCATED | _EXECUTABLE) == _ALLOCATED
         ]
     for name, start, end in sections:
         if name in fatbin.SECTIONS:
             yield from _in_fatbins(file, start, end, arch)
         elif name in bundle.SECTIONS:
             yield from map(_code_object, bundle.code_objects(file, start, end))
-        elif name.startswith((".rodata", ".data", ".lrodata", ".ldata")):
-            yield from _embedded(file, start, end)
+        else:
+            yield from _in_data(file, start, end, arch)
 
 
-def _embedded(file: IO[bytes], start: int, end: int) -> Iterator[Image | InputError]:
+def _in_data(file: IO[bytes], start: int, end: int, arch: str | None) -> Iterator[Image | InputError]:
+    taken = start
+    for position in _signatures(file, start, end):
+        if position < taken or end - position < elf.HEADER_BYTES:
+            continue
+        header = read_at(file, position, elf.HEADER_BYTES)
+        if header.startswith(ZSTD_MAGIC):
+            if _GPU_ELF.match(unpacked := zstd_frame(file, position, end)):
+                yield _code_object(unpacked)
+            continue
+        is_fatbin = header.startswith(fatbin.MAGIC)
+        size = fatbin.extent(header) if is_fatbin else elf.extent(header)
+        if elf.HEADER_BYTES < size <= end - position:
+            taken = position + size
+            if is_fatbin:
+                yield from _in_fatbins(file, position, taken, arch)
+            else:
+                yield _code_object(read_at(file, position, size))
+
+
+def _signatures(file: IO[bytes], start: int, end: int) -> Iterator[int]:
     for chunk_start in range(start, end, _CHUNK_BYTES):
         chunk = read_at(file, chunk_start, min(_CHUNK_BYTES + elf.HEADER_BYTES, end - chunk_start))
-        for match in _EMBEDDED.finditer(chunk):
-            header, position = chunk[match.start() :][: elf.HEADER_BYTES], chunk_start + match.start()
-            is_whole = (
-                len(header) == elf.HEADER_BYTES and elf.HEADER_BYTES < elf.extent(header) <= end - position
-            )
-            if match.start() < _CHUNK_BYTES and is_whole:
-                yield _code_object(read_at(file, position, elf.extent(header)))
+        offsets = sorted(match.start() for pattern in _EMBEDDED for match in pattern.finditer(chunk))
+        yield from (chunk_start + offset for offset in offsets if offset < _CHUNK_BYTES)
 
 
 def _members(file: IO[bytes], end: int) -> Iterator[bytes]:

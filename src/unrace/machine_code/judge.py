@@ -18,7 +18,9 @@ SOURCE_CHECK = "registers of wgmmas in flight"
 
 
 def judge(launch: Launch, *, global_memory: Literal["auto", "full", "off"] = "auto") -> Result:
-    """Check one launch."""
+    """Check one launch. For an AMD target, its `ptx` is the AMDGCN listing."""
+    if launch.arch and launch.arch.startswith("gfx"):
+        return judge_amd(launch.ptx, launch.kernel or "", launch.arch)
     from unrace.interpreter.engine import check_launch
 
     result = check_launch(launch, global_memory=global_memory)
@@ -73,13 +75,11 @@ def judge_amd(listing: str, kernel: str, arch: str) -> Result:
 def judge_binary(image: bytes, kernel: str) -> Result:
     """Apply the SASS rules to one kernel of a cubin or fatbin that carries no PTX.
 
-    The verdict is never clean, since the checks on memory and barriers need PTX.
+    The checks on memory and barriers need PTX; it is for the caller to report that they did not run.
     """
     from unrace.machine_code import binaries, elf, images, summary
 
-    gaps = [
-        Gap("the kernel has no PTX, so its memory and barriers were not checked; build it with -lineinfo")
-    ]
+    gaps = []
     results: list[Result] = []
     for found in images.images(io.BytesIO(image)):
         try:
@@ -89,6 +89,8 @@ def judge_binary(image: bytes, kernel: str) -> Result:
                 results += binaries.check_image(found, f"{kernel} (machine code)", kernel.__eq__)
         except UnraceError as error:
             gaps.append(Gap(f"its machine code could not be scanned: {error}"))
+    if not results and not gaps:
+        gaps.append(Gap(f"it has no machine code for {summary.TARGETS[0]} to scan"))
     return merged(Result(kernel, results[0].arch if results else "", gaps=tuple(gaps)), *results)
 
 

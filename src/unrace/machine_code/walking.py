@@ -53,10 +53,11 @@ def walk(path: Path) -> Iterator[Found | InputError]:
 
 
 def _is_triton_repeat(path: Path) -> bool:
+    """A file of a Triton cache that is a step on the way to a kernel beside it, or a copy of that kernel."""
+    if not path.with_name(f"__grp__{path.stem.removeprefix('__grp__')}.json").exists():
+        return False
     twin = _TRITON_REPEATS.get(path.suffix)
-    return bool(
-        twin and path.with_suffix(twin).exists() and path.with_name(f"__grp__{path.stem}.json").exists()
-    )
+    return path.with_suffix(twin).exists() if twin else not _promises_code(path)
 
 
 def _file(path: Path, is_named: bool) -> Iterator[Found | InputError]:
