@@ -43,7 +43,7 @@ def clone(tmp_path_factory):
 def test_check_works_from_an_install(clone, tmp_path, origin):
     source = f"git+{clone.as_uri()}"
     if origin == "wheel":
-        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, clone)
+        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, clone)
         (source,) = tmp_path.glob("*.whl")
     site = tmp_path / "site"
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--no-cache-dir"]
