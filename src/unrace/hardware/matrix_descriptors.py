@@ -26,6 +26,7 @@ class Descriptor(NamedTuple):
     stride: int
     span: int
     atom: int = 16
+    base_offset: int = 0
 
 
 def decode(bits: int, *, tcgen05: bool) -> Descriptor:
@@ -36,9 +37,7 @@ def decode(bits: int, *, tcgen05: bool) -> Descriptor:
         span, atom = _TCGEN05_SPANS[bits >> 61], 32 if bits >> 61 == 1 else 16
     else:
         raise Unsupported("the matrix descriptor has an absolute leading address or an undefined swizzle")
-    if span and (bits >> 49 & 7) * 128 % (span * 8):
-        raise Unsupported("the matrix descriptor has a base offset")
-    return Descriptor(start, leading, stride, span, atom)
+    return Descriptor(start, leading, stride, span, atom, bits >> 49 & 7)
 
 
 @lru_cache(maxsize=1024)
@@ -46,7 +45,7 @@ def operand_chunks(
     descriptor: Descriptor, rows: range, k_bytes: int, element_bytes: int, mn_major: bool
 ) -> NDArray[np.int64]:
     """The address of each 16-byte chunk in `rows` (along M or N), each `k_bytes` long."""
-    start, leading, stride, span, atom = descriptor
+    start, leading, stride, span, atom, base_offset = descriptor
     if mn_major:
         across = np.arange(rows.start * element_bytes // 16 * 16, rows.stop * element_bytes, 16)[:, None]
         k, k_rows = np.arange(k_bytes // element_bytes), 4 if atom == 32 else 8
@@ -60,8 +59,19 @@ def operand_chunks(
             offsets = row % 8 * span + row // 8 * stride + along % span + along // span * leading
         else:
             offsets = row % 8 * 16 + row // 8 * stride + along // 16 * leading
-    return swizzle((start + offsets).ravel(), span, atom)
+    return swizzle((start + offsets).ravel(), span, atom, base_offset)
 
 
-def swizzle(addresses: NDArray[np.int64], span: int, atom: int = 16) -> NDArray[np.int64]:
-    return addresses ^ (addresses >> 7 & span // atom - 1) * atom if span else addresses
+def first_rows(rows: range, k_bytes: int, element_bytes: int, mn_major: bool) -> NDArray[np.int64]:
+    """For each of `operand_chunks`, the first row that it holds a part of."""
+    if mn_major:
+        return np.repeat(
+            np.arange(rows.start, rows.stop, CHUNK_BYTES // element_bytes), k_bytes // element_bytes
+        )
+    return np.repeat(np.arange(rows.start, rows.stop), k_bytes // CHUNK_BYTES)
+
+
+def swizzle(
+    addresses: NDArray[np.int64], span: int, atom: int = 16, base_offset: int = 0
+) -> NDArray[np.int64]:
+    return addresses ^ ((addresses >> 7) - base_offset & span // atom - 1) * atom if span else addresses

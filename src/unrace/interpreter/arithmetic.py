@@ -17,6 +17,14 @@ COMPARISONS: dict[str, Function] = {
     name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 } | {"lo": operator.lt, "ls": operator.le, "hi": operator.gt, "hs": operator.ge}
 LOGIC: dict[str, Function] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+_PERMUTE_MODES = {
+    "f4e": (0x3210, 0x4321, 0x5432, 0x6543),
+    "b4e": (0x5670, 0x6701, 0x7012, 0x0123),
+    "rc8": (0x0000, 0x1111, 0x2222, 0x3333),
+    "ecl": (0x3210, 0x3211, 0x3222, 0x3333),
+    "ecr": (0x0000, 0x1110, 0x2210, 0x3210),
+    "rc16": (0x1010, 0x3232, 0x1010, 0x3232),
+}
 _FLOAT_TYPE = re.compile(r"\.(?:[bt]?f\d\d|u?e\dm\d)")
 
 
@@ -53,16 +61,33 @@ def integer_operation(opcode: str) -> Function | None:
     """None if this is not plain integer arithmetic."""
     name, *modifiers = opcode.split(".")
     types = [part for part in modifiers if part in INTEGER_BITS]
-    if not types or _FLOAT_TYPE.search(opcode):
+    if not types or _FLOAT_TYPE.search(opcode) or "cc" in modifiers:
         return None
     if name == "cvt":
         return _convert(types, modifiers)
-    if "cc" in modifiers and name not in ("add", "sub", "mad"):
-        return None
+    if name == "set":
+        compare, ones = comparison(modifiers[0], types[-1]), mask_of(INTEGER_BITS[types[0]])
+        return None if modifiers[1] in LOGIC else lambda a, b: compare(a, b) * ones
     bits, signed = INTEGER_BITS[types[-1]], types[-1][0] == "s"
     if "sat" in modifiers or "relu" in modifiers:
         return _clamped(name, bits, modifiers)
     return _vector(name, bits, signed, modifiers) or _scalar(name, bits, signed, modifiers)
+
+
+@cache
+def with_carry(opcode: str) -> Function:
+    """For add.cc, addc and their kin. Takes the operands, the carry in, and 0 for the sum or 1 for the carry out."""
+    name, *modifiers = opcode.split(".")
+    bits = INTEGER_BITS[modifiers[-1]]
+    product, mask = _multiply("mul", bits, modifiers[-1][0] == "s", modifiers), mask_of(bits)
+
+    def compute(*operands: int) -> int:
+        *factors, last, carry, wants_carry = operands
+        first = product(*factors) if name.startswith("mad") else factors[0] & mask
+        total = first - (last & mask) - carry if name.startswith("sub") else first + (last & mask) + carry
+        return total >> bits & 1 if wants_carry else total & mask
+
+    return _each(compute)
 
 
 def _vector(name: str, bits: int, signed: bool, modifiers: list[str]) -> Function | None:
@@ -182,6 +207,15 @@ def _scalar(name: str, bits: int, signed: bool, modifiers: list[str]) -> Functio
     def product24(a: int, b: int, c: int = 0) -> int:
         return ((number(a, 24) * number(b, 24) >> 16 * ("hi" in modifiers)) + c) & mask
 
+    def dot_product(a: int, b: int, c: int) -> int:
+        size, skipped = 8 if name == "dp4a" else 16, 16 * ("hi" in modifiers)
+        a_signed, b_signed = (kind[0] == "s" for kind in modifiers[-2:])
+        terms = (
+            extend(a >> size * i, size, a_signed) * extend(b >> skipped + 8 * i, 8, b_signed)
+            for i in range(32 // size)
+        )
+        return (sum(terms) + c) & mask
+
     def width(count: int) -> int:
         return min(count & mask, 32) if "clamp" in modifiers else count & 31
 
@@ -196,11 +230,13 @@ def _scalar(name: str, bits: int, signed: bool, modifiers: list[str]) -> Functio
         "bmsk": lambda a, b: mask_of(width(b)) << width(a) & mask,
         "szext": lambda a, b: number(a, width(b)) & mask if width(b) else 0,
         "fns": _nth_set_bit,
-        "prmt": _permute,
+        "prmt": lambda a, b, c: _permute(
+            a, b, _PERMUTE_MODES[modifiers[-1]][c & 3] if len(modifiers) > 1 else c
+        ),
+        "dp4a": dot_product,
+        "dp2a": dot_product,
     }
-    if name not in functions or (name == "prmt" and len(modifiers) > 1):
-        return None
-    return _each(functions[name])
+    return _each(functions[name]) if name in functions else None
 
 
 def _permute(a: int, b: int, selector: int) -> int:

@@ -26,7 +26,7 @@ class Branch:
         self.key = itemgetter(*self.reads)
         self.plans = self.machine.memo(self._plan)
         self._exploring = 0
-        self._visits = self.machine.memo(lambda *_: [0])
+        self._visits = self.machine.memo(lambda *_: [0], stateful=True)
 
     def finish(self, group: Group, _: Segment) -> Segment | None:
         plan = self.plans[self.key(group.registers)]

@@ -42,11 +42,12 @@ def float_operation(opcode: str) -> Function | None:
 
 
 def float_comparison(name: str, type_name: str) -> Function | None:
-    if type_name not in _FLOATS or name[:2] not in COMPARISONS:
+    if type_name not in _FLOATS or name.removesuffix("u") not in ("nan", "num", *COMPARISONS):
         return None
 
     def compare(a: Any, b: Any) -> Any:
-        return np.where(np.isnan(a) | np.isnan(b), name.endswith("u"), COMPARISONS[name[:2]](a, b))
+        ordered = COMPARISONS[name[:2]](a, b) if name[:2] in COMPARISONS else name == "num"
+        return np.where(np.isnan(a) | np.isnan(b), name.endswith(("u", "nan")), ordered)
 
     return _on_bits(compare, type_name, "u32")
 

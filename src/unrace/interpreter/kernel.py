@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from math import prod
+from typing import Any
 
 from unrace.interpreter.arguments import Allocation, Arguments
 from unrace.interpreter.flow import Flow
@@ -33,7 +34,7 @@ class Kernel:
         self.patterns = Patterns()
         self.arguments = Arguments(launch, self.program, self.pointers, self.pool)
 
-    def cta_number(self, cluster: int, rank: int) -> int:
+    def cta_number(self, cluster: Any, rank: int) -> Any:
         """x + grid_x * (y + grid_y * z)."""
         at = zip(
             coordinates(cluster, self.cluster_grid),
@@ -68,6 +69,8 @@ class Kernel:
 
     def _buffers(self, address: Address) -> set[Allocation | Root]:
         roots, targets = self.pointers.roots(address.base), self.arguments.targets
+        if address.coordinates and (place := self.pointers.parameter_place(address)) in targets:
+            return {targets[place]}
         if address.coordinates:  # a map anywhere in a struct
             names = {name for name, _ in roots}
             return {target for root, target in targets.items() if root[0] in names} or {LOADED}
@@ -76,6 +79,6 @@ class Kernel:
         )
 
 
-def coordinates(number: int, sizes: tuple[int, ...]) -> tuple[int, int, int]:
-    """Also takes an array of numbers."""
+def coordinates(number: Any, sizes: tuple[int, ...]) -> tuple[Any, Any, Any]:
+    """Takes a number or an array of them."""
     return number % sizes[0], number // sizes[0] % sizes[1], number // (sizes[0] * sizes[1])

@@ -33,6 +33,33 @@ class Cta:
     peers: list["Cta"] = field(default_factory=list)
 
 
+class RunMemo(Memo):
+    """A memo for what may sort clusters, guess or report. Such entries go when the run ends; the rest stay."""
+
+    __slots__ = ("machine", "passing")
+
+    def __init__(self, compute: Callable[..., Any], machine: "Machine") -> None:
+        super().__init__(compute)
+        self.machine = machine
+        self.passing: list[Any] = []
+
+    def __missing__(self, key: Any) -> Any:
+        reports = self.machine.reports
+        value = super().__missing__(key)
+        for part in key if type(key) is tuple else (key,):
+            if type(part) is Unknown or (type(part) is Varying and part.by_cluster):
+                reports = -1
+        if reports != self.machine.reports:
+            self.passing.append(key)
+            if len(self.passing) > 2 * len(self):
+                self.passing = [key for key in self.passing if key in self]
+        return value
+
+    def end_run(self) -> None:
+        while self.passing:
+            self.pop(self.passing.pop(), None)
+
+
 class Machine:
     """It outlives a run, so that events and chunks are shared between runs. `start` begins the next one.
 
@@ -49,7 +76,9 @@ class Machine:
         self.resident_clusters = 0
         self._chunks: dict[tuple[Batch, ...], Chunk] = {}
         self._events: dict[tuple[Any, ...], Any] = {}
-        self._run_memos: list[Memo] = []
+        self.reports = 0
+        self._shared_memos: dict[object, Memo] = {}
+        self._run_memos: list[Callable[[], None]] = []
         self._units: dict[type, Any] = {}
         self.agree = self.memo(lambda value, lanes: self.group.agree(value, lanes))
         self.true_in = self.memo(self._true_in)
@@ -61,9 +90,9 @@ class Machine:
         self._guessed_sources: set[Source] = set()
         self.pending.clear()
         self.ctas.clear()
-        self.run = Run(Trace(self._chunks, pending=self.pending), group.clusters)
-        for memo in self._run_memos:
-            memo.clear()
+        self.run = Run(Trace(self._chunks, pending=self.pending))
+        for end_run in self._run_memos:
+            end_run()
         for unit in self._units.values():
             unit.reset()
         return self.run
@@ -77,10 +106,17 @@ class Machine:
         unit: Unit = self._units[kind]
         return unit
 
-    def memo(self, compute: Callable[..., Any]) -> Memo:
-        """A memo that lasts for one run, as anything that sorts clusters or guesses must."""
-        self._run_memos.append(Memo(compute))
-        return self._run_memos[-1]
+    def memo(self, compute: Callable[..., Any], *, stateful: bool = False) -> Memo:
+        """A `stateful` one also depends on the run's memory, so nothing in it outlasts the run."""
+        memo = Memo(compute) if stateful else RunMemo(compute, self)
+        self._run_memos.append(memo.end_run if isinstance(memo, RunMemo) else memo.clear)
+        return memo
+
+    def shared_memo(self, name: object, compute: Callable[..., Any]) -> Memo:
+        """One memo for all the instructions that compute the same."""
+        if name not in self._shared_memos:
+            self._shared_memos[name] = self.memo(compute)
+        return self._shared_memos[name]
 
     def event(
         self, kind: type[AnyEvent], instruction: Instruction, lanes: Lanes, *fields: Any, **named: Any
@@ -92,9 +128,11 @@ class Machine:
         return event
 
     def gap(self, instruction: Instruction | None, reason: str) -> None:
+        self.reports += 1
         self.run.gaps.setdefault(instruction, reason)
 
     def misuse(self, code: str, message: str, instruction: Instruction, lanes: Lanes, *others: Party) -> None:
+        self.reports += 1
         party = Party(instruction, lanes.cta, lanes.mask)
         if lanes.maybe:
             self.gap(instruction, f"unknown data decides whether this happens: {message}")

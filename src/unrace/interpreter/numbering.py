@@ -1,7 +1,8 @@
 """Decides whether two racing stores write the same value, by giving every unknown value an identity.
 
 A register gets a number for each thread: its value where that is known, and otherwise a hash of how it was
-computed. Equal numbers mean equal values.
+computed. Bit operations and float comparisons then run on the hashes as if they were data, so packing, and a
+maximum written as a select, keep their meaning. Equal numbers mean equal values.
 """
 
 import zlib
@@ -12,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from unrace.interpreter import arithmetic
+from unrace.interpreter.floats import float_comparison
 from unrace.interpreter.instructions.addressing import shape_of
 from unrace.interpreter.instructions.warps import source_lanes
 from unrace.interpreter.kernel import Kernel
@@ -20,14 +22,16 @@ from unrace.interpreter.program import items_of, results_of, sources_of
 from unrace.interpreter.special_registers import is_special, special_register
 from unrace.interpreter.values import MASK64, Array, Unknown, Value, Varying
 from unrace.ordering.threads import WARP, Indices
+from unrace.ptx.declarations import type_bytes
 from unrace.ptx.syntax import Address, Instruction, Operand, Vector
 
 Verdict = Literal["same", "unknown", "different"]
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
-# These can map different inputs to one output, so different hashes no longer mean different values.
+# These map different inputs to one output, which the hash of a loop's variable does not show.
 _MERGING = ("and", "or", "rem", "div", "shr", "bfe", "setp", "min", "max")
 _WARP_WIDE = ("mma", "wmma", "movmatrix", "ldmatrix", "vote", "redux", "match")
 _PASSES = 3
+_NEVER_NAN = 0xBFFF_BFFF_BFFF_BFFF
 
 
 class Number(NamedTuple):
@@ -61,7 +65,7 @@ class Numbering:
         values = self._evaluate(items_of(data))
         if name == "st":
             mask = arithmetic.mask_of(8 * shape_of(store.parts).element_bytes)
-            arrays = [value.array & mask if value.exact else value.array for value in values]
+            arrays = [value.array & mask for value in values]
             is_zero = all(value.exact for value in values) and not any(array.any() for array in arrays)
             return _combined(arrays[0] if is_zero else _mix(*arrays), values, exact=is_zero)
         if name == "tcgen05":
@@ -143,42 +147,29 @@ class Numbering:
         if name == "shfl" and inputs[1].exact and inputs[2].exact:
             lanes = source_lanes(instruction.parts, self.thread % WARP, inputs[1].array, inputs[2].array)
             source = np.minimum(self.thread.astype(np.int64) // WARP * WARP + lanes % WARP, len(lanes) - 1)
-            return [
-                inputs[0]._replace(array=inputs[0].array[source]),
-                Number((lanes < WARP).astype(np.uint64), True),
-            ][:count]
-        if name in ("mov", "cvta") and len(inputs) == count:
-            return inputs
-        if name == "selp" and inputs[2].exact:
-            chosen = np.where(inputs[2].array, inputs[0].array, inputs[1].array)
-            return [_combined(chosen, inputs, exact=inputs[0].exact and inputs[1].exact)]
-        function = _exact_function(instruction) if count == 1 else None
-        if function and all(each.exact for each in inputs):
-            return [Number(np.asarray(function(*(each.array for each in inputs)), np.uint64), exact=True)]
-        arrays = [each.array for each in inputs]
-        if name in _COMMUTATIVE and len(arrays) == 2:
-            arrays = [np.minimum(*arrays), np.maximum(*arrays)]
-        digest = _mix(self.thread * 0 + zlib.crc32(instruction.opcode.encode()), *arrays)
-        number = _combined(digest, inputs)
+            moved = inputs[0]._replace(array=inputs[0].array[source], vague=not inputs[0].exact)
+            return [moved, Number((lanes < WARP).astype(np.uint64), exact=True)][:count]
+        arrays, exact = [each.array for each in inputs], all(each.exact for each in inputs)
+        computed = _compute(instruction, arrays, count, exact)
+        number = _combined(
+            _digest(instruction, arrays or [self.thread * 0]) if computed is None else self.thread, inputs
+        )
+        if name in _MERGING and any(each.timed and (each.array != each.array[0]).any() for each in inputs):
+            number = number._replace(vague=True)
+        if computed is not None:
+            return [number._replace(array=array, exact=exact) for array in computed]
         if name in _WARP_WIDE or name in ("wgmma", "tcgen05", "shfl"):
             # Each lane gets its own part of what the warp, or the warpgroup, computes.
-            place = (
-                self.thread * 0
-                if name in ("vote", "redux")
-                else self.thread % (WARP if name in _WARP_WIDE else 4 * WARP)
+            place = self.thread % (
+                1 if name in ("vote", "redux") else WARP if name in _WARP_WIDE else 4 * WARP
             )
             own_memory = self._identity() if name in ("ldmatrix", "wgmma", "tcgen05", "wmma") else 0
-            number = Number(_mix(self._over(WARP, digest), place, own_memory), vague=True, timed=True)
+            number = Number(_mix(self._over(WARP, number.array), place, own_memory), vague=True, timed=True)
         elif name in ("atom", "bar", "barrier", "mbarrier", "elect", "activemask"):
-            number = Number(
-                _mix(self.thread * (name not in ("bar", "barrier")), self._identity()), vague=True, timed=True
-            )
-        elif (
-            function
-            and name in _MERGING
-            and any(not each.exact and (each.array != each.array[0]).any() for each in inputs)
-        ):
-            number = number._replace(vague=True)
+            apart = self.thread * (name not in ("bar", "barrier"))
+            number = Number(_mix(apart, self._identity()), vague=True, timed=True)
+        elif count == 1:
+            return [number._replace(vague=number.vague or (name == "setp" and not exact))]
         return [number._replace(array=_mix(number.array, index)) for index in range(count)]
 
     def _loaded(self, load: Instruction, address: Number, count: int) -> list[Number]:
@@ -259,12 +250,50 @@ def compare(
     return "unknown" if together and (first.vague or second.vague) else "different"
 
 
-def _exact_function(instruction: Instruction) -> arithmetic.Function | None:
-    parts = instruction.parts
-    if parts[0] == "setp":
-        return arithmetic.comparison(parts[1], parts[2]) if parts[2] in arithmetic.INTEGER_BITS else None
-    has_vector = any(isinstance(operand, Vector) for operand in instruction.operands)
-    return None if has_vector else arithmetic.integer_operation(instruction.opcode)
+def _compute(instruction: Instruction, arrays: list[Array], count: int, exact: bool) -> list[Array] | None:
+    """The real results, where those keep the numbers apart. An integer comparison of hashes would not."""
+    name, parts = instruction.parts[0], instruction.parts
+    if name in ("mov", "cvta") and len(arrays) == count:
+        return arrays
+    if name == "mov":
+        width = 8 * type_bytes(parts[-1]) // max(count, len(arrays))
+        pieces = [(array & arithmetic.mask_of(width)) << index * width for index, array in enumerate(arrays)]
+        whole = reduce(np.bitwise_or, pieces) if count == 1 else arrays[0]
+        return (
+            [whole]
+            if count == 1
+            else [whole >> index * width & arithmetic.mask_of(width) for index in range(count)]
+        )
+    flags = arrays[2:] if name == "selp" else arrays if parts[-1] == "pred" else []
+    if count > 1 or any(flag.max() > 1 for flag in flags):
+        return None
+    if name == "selp":
+        return [np.where(arrays[2], arrays[0], arrays[1])]
+    if name != "setp":
+        function = arithmetic.integer_operation(instruction.opcode)
+    elif parts[2] in arithmetic.INTEGER_BITS:
+        function = arithmetic.comparison(parts[1], parts[2]) if exact else None
+    else:
+        function = float_comparison(parts[1], parts[-1]) if len(arrays) == 2 else None
+    return [np.asarray(function(*arrays), np.uint64).reshape(-1) + arrays[0] * 0] if function else None
+
+
+def _digest(instruction: Instruction, arrays: list[Array]) -> Array:
+    """Packed arithmetic works on each half alone, and gives what the plain instruction would."""
+    name, kind = instruction.parts[0], instruction.parts[-1]
+    is_packed, is_float = (
+        kind.endswith("x2") and name != "cvt",
+        "f" in kind and name not in ("setp", "selp", "cvt"),
+    )
+    width = int(kind.lstrip("bf").removesuffix("x2")) if is_float and kind.lstrip("bf")[:2].isdigit() else 64
+    halves = []
+    for shift in (0, width)[: 1 + is_packed]:
+        operands = [array >> shift & arithmetic.mask_of(width) for array in arrays]
+        if name in _COMMUTATIVE and len(operands) == 2:
+            operands = [np.minimum(*operands), np.maximum(*operands)]
+        digest = _mix(*operands, zlib.crc32(instruction.opcode.removesuffix("x2").encode()))
+        halves.append((digest & arithmetic.mask_of(width)) << shift)
+    return reduce(np.bitwise_or, halves)
 
 
 def _combined(array: Array, inputs: list[Number], *, exact: bool = False) -> Number:
@@ -276,4 +305,4 @@ def _mix(first: Array, *others: Any) -> Array:
         bits = (bits ^ bits >> 31) * 0x9E3779B97F4A7C15 + 0x632BE59BD9B4E019
         return bits ^ bits >> 29
 
-    return reduce(lambda digest, other: stir(digest + other), others, stir(first))
+    return reduce(lambda digest, other: stir(digest + other), others, stir(first)) & _NEVER_NAN

@@ -3,9 +3,6 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from unrace.findings import Wait
 from unrace.ordering.trace import Trace
 from unrace.ptx.syntax import Instruction
@@ -31,14 +28,14 @@ class Misuse(NamedTuple):
 
 @dataclass(eq=False)
 class Run:
-    """`clusters` are those that this run stands for. `cta_numbers` and `cluster_of` place its CTAs in the grid.
+    """`clusters` counts those that this run stands for. `cta_numbers` and `cluster_of` place its CTAs in the grid.
 
     `guessed` holds the outcome taken at each branch on unknown data. If two of them rest on the same data,
     `doubtful` names the second: the path may be impossible.
     """
 
     trace: Trace
-    clusters: NDArray[np.int64]
+    clusters: int = 1
     cta_numbers: dict[int, int] = field(default_factory=dict)
     cluster_of: dict[int, int] = field(default_factory=dict)
     misuses: list[Misuse] = field(default_factory=list)

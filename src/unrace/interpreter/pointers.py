@@ -25,6 +25,7 @@ _CARRIERS = {
     "or": (1, 2),
 }
 _CARRIERS |= {"xor": (1, 2), "cvta": (1,), "mapa": (1,), "min": (1, 2), "max": (1, 2), "cvt": (1,)}
+_MAX_STEPS_TO_A_PARAMETER = 16
 _STORES = ("st", "atom", "red", "multimem", "tensormap")
 
 
@@ -152,18 +153,22 @@ class Pointers:
         return roots, carriers
 
     def _loaded(self, load: Instruction, register: str) -> Root:
-        if space_of(load) != "param":
-            return LOADED
-        address, element = address_of(load), items_of(load.operands[0]).index(register)
-        name = address.base or ""
-        while name not in self.program.variables:
+        place = self.parameter_place(address_of(load)) if space_of(load) in ("param", "") else None
+        return (place[0], place[1] + 8 * items_of(load.operands[0]).index(register)) if place else LOADED
+
+    def parameter_place(self, address: Address) -> Root | None:
+        """The parameter and the offset in it, if the address is a constant one in parameter space."""
+        name, offset = address.base or "", address.offset
+        for _ in range(_MAX_STEPS_TO_A_PARAMETER):
+            if name in self.program.variables:
+                return (name, offset) if self.program.variables[name].space == "param" else None
             writers = [self.program.body[index] for index in self.program.writers.get(name, ())]
-            if (
-                len(writers) != 1
-                or writers[0].parts[0] != "mov"
-                or not isinstance(writers[0].operands[1], str)
-            ):
-                return LOADED
-            if (name := writers[0].operands[1]) == address.base:
-                return LOADED
-        return name, address.offset + 8 * element
+            if len(writers) != 1 or writers[0].parts[0] not in ("mov", "cvta", "add"):
+                return None
+            source, step, *_ = (*writers[0].operands[1:], 0, 0)
+            if isinstance(source, Address):
+                source, step = source.base or "", source.offset
+            if not isinstance(source, str) or not isinstance(step, int):
+                return None
+            name, offset = source, offset + step
+        return None

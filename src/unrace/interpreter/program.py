@@ -11,6 +11,7 @@ from unrace.ptx.syntax import Address, Function, Instruction, Module, Operand, V
 
 MAX_INSTRUCTIONS = 2_000_000
 MAX_CALL_DEPTH = 32
+CARRY = "<carry>"
 _NO_RESULT = frozenset(["bra", "brx", "call", "nanosleep", "pmevent", "setmaxnreg", "stackrestore"])
 _ENDS_THE_KERNEL = ("__assertfail", "__assert_fail", "abort", "__trap")
 _HARMLESS_CALLS = ("vprintf", "malloc", "free")
@@ -29,6 +30,8 @@ def results_of(instruction: Instruction) -> tuple[str, ...]:
         return ()
     if name in ("bar", "barrier"):
         return (first,) if "red" in instruction.parts else ()
+    if "cc" in instruction.parts:
+        return first, CARRY
     if name == "tcgen05":
         return (first,) if instruction.parts[1] == "ld" else ()
     return (first,)

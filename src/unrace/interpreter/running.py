@@ -46,7 +46,6 @@ class Runner:
         except Broken:
             pass
         run.trace.cut()
-        run.clusters = group.clusters[group.alive]
         return run
 
     def _launch(self, starts: Iterable[tuple[Known, int]]) -> Iterator[list[Group]]:

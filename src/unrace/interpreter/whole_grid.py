@@ -2,13 +2,14 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from math import prod
 
 import numpy as np
 
 from unrace.hardware.targets import usual_sm_count
 from unrace.interpreter.classes import Class
 from unrace.interpreter.instructions.tiles import Duplicate, Tiles
-from unrace.interpreter.kernel import Kernel
+from unrace.interpreter.kernel import Kernel, coordinates
 from unrace.interpreter.outcomes import OutOfSteps, Run, Widen
 from unrace.interpreter.running import Runner
 from unrace.interpreter.values import MAX_ELEMENTS, TooWide
@@ -52,34 +53,45 @@ class _Explorer:
         self.runner, self.rows = runner, rows
         self.kernel, self.machine = runner.kernel, runner.machine
         self.found = Exploration(tracked=self.machine.tracked, skips_loops=runner.slice.skips_loops)
+        self.weight = 1
         self.tiles = self.machine.unit(Tiles)
 
     def explore(self) -> Exploration:
         kernel, found = self.kernel, self.found
-        if kernel.clusters > self.rows > 1 and not self._tells_clusters_apart():
-            found.covered = self._cover(range(1)) * kernel.clusters
-        else:
-            found.covered = self._cover(range(kernel.clusters))
+        sizes = self._distinct_sizes()
+        self.weight = kernel.clusters // prod(sizes)
+        found.covered = self._cover(sizes) * self.weight
         found.duplicate = self.tiles.duplicate()
         if kernel.program.has("try_cancel") and kernel.clusters > 1:
             fitting = (kernel.launch.sm_count or usual_sm_count(kernel.arch)) // kernel.cluster_size
             self.machine.resident_clusters = max(1, min(fitting, kernel.clusters // 3))
-            self._cover(range(self.machine.resident_clusters))
+            self._cover((self.machine.resident_clusters,))
             self.machine.assume(
                 "work stealing is checked with no cluster cancelled, and with them taken in turn"
             )
         found.assumptions = list(self.machine.assumptions)
         return found
 
-    def _tells_clusters_apart(self) -> bool:
-        names = self.runner.slice.lowering.readers
-        by_number = any(name.startswith(("%ctaid", "%clusterid")) for name in names)
-        return by_number or self.kernel.program.has("atom.") or self.kernel.program.has("try_cancel")
+    def _distinct_sizes(self) -> tuple[int, ...]:
+        """The grid in clusters, cut to one along each axis whose index the slice never reads."""
+        kernel, names = self.kernel, self.runner.slice.lowering.readers
+        if (
+            self.rows == 1
+            or kernel.program.has("atom.")
+            or kernel.program.has("try_cancel")
+            or self.tiles.is_wanted
+        ):
+            return kernel.cluster_grid
+        is_read = (any(stem + axis in names for stem in ("%ctaid.", "%clusterid.")) for axis in "xyz")
+        return tuple(size if read else 1 for size, read in zip(kernel.cluster_grid, is_read, strict=True))
 
-    def _cover(self, clusters: range) -> int:
-        covered = 0
-        for first in range(0, clusters.stop, self.rows):
-            numbers = np.arange(first, min(first + self.rows, clusters.stop))
+    def _cover(self, sizes: tuple[int, ...]) -> int:
+        covered, (width, height, _) = 0, self.kernel.cluster_grid
+        for first in range(0, prod(sizes), self.rows):
+            numbers = np.arange(first, min(first + self.rows, prod(sizes)))
+            if not self.machine.resident_clusters:
+                x, y, z = coordinates(numbers, sizes)
+                numbers = x + width * (y + height * z)
             remaining = np.ones(len(numbers), bool)
             while remaining.any():
                 if isinstance(self.runner.stop, OutOfSteps):
@@ -111,7 +123,9 @@ class _Explorer:
 
     def _run(self, group: Class, plan: list[bool]) -> Run:
         self.runner.scheduler.budget -= _STEPS_TO_START_A_RUN
-        return self.runner.run(group, plan)
+        run = self.runner.run(group, plan)
+        run.clusters = int(group.alive.sum()) * self.weight
+        return run
 
 
 def _other_paths(run: Run, fixed: int) -> list[list[bool]]:

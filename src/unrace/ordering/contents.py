@@ -27,23 +27,28 @@ def unwritten_reads(trace: Trace) -> Iterator[Fault]:
             bits = event.pattern.bits
             if event.kind.writes:
                 written[memory] |= bits << event.base
-            elif (
-                event.kind.role == Role.DATA
-                and not event.maybe
-                and written[memory] >> event.base & bits != bits
-            ):
-                yield Fault("unwritten", None, event, trace, Position(chunk_index, index), 0, event.mask)
+            elif event.kind.role == Role.DATA and not event.maybe:
+                found = written[memory] >> event.base & bits
+                # A load takes whole groups of tensor-memory lanes, and a tile of 64 rows fills half of them.
+                if not found or (found != bits and event.kind.space == Space.SHARED):
+                    yield Fault("unwritten", None, event, trace, Position(chunk_index, index), 0, event.mask)
 
 
 def overwritten_since(first: Access, second: Access, earlier_events: Iterable[Event]) -> bool:
-    """Whether writes between the two replaced every byte that they share. Those writes then answer for them."""
+    """Whether accesses between the two answer for every byte that they share.
+
+    A write does, as it replaces the byte. So does an ordinary read if `second` overwrites: the data is dead.
+    """
     base = max(first.base, second.base)
     shared = first.pattern.common_bytes(second.pattern, second.base - first.base)
     end = base + shared.bit_length()
+    reads_count = first.kind.writes and second.kind.writes
     for event in earlier_events:
         if event is first:
             break
-        if not isinstance(event, Access) or not event.kind.writes or event.maybe:
+        if not isinstance(event, Access) or event.maybe:
+            continue
+        if not event.kind.writes and not (reads_count and not event.kind.async_proxy):
             continue
         if event.base < end and event.base + event.pattern.span > base and same_memory(event, first):
             bits, distance = event.pattern.bits, event.base - base

@@ -140,7 +140,8 @@ class Signal(Event):
 
     If `follows_round`, an earlier round exists that it could fall into. One that `holds_open` only delays
     the round, so it must come before an arrival. One that `replaces` discards what the channel held.
-    `reach` is as in MemoryFence, for the fences that a FENCED signal draws on.
+    `reach` is as in MemoryFence, for the fences that a FENCED signal draws on. `twin` is the use of another
+    barrier that the same warps make in the same instruction: to know of one is to know of both.
     """
 
     channel: Channel
@@ -151,6 +152,7 @@ class Signal(Event):
     holds_open: bool = False
     replaces: bool = False
     reach: int = 1
+    twin: Access | None = None
 
 
 @dataclass(eq=False, slots=True)

@@ -15,6 +15,9 @@ class Pattern:
         self.threads = threads
         self.starts = starts
         self.size = size
+        self.rows: Indices | None = (
+            None  # for an MMA's A: the thread, or lane, that gets each piece's results
+        )
         self.span = int(starts.max()) + size if len(starts) else 0
 
     @cached_property

@@ -198,5 +198,5 @@ def _strip(event: Event, kept: Mapping[Access, Access]) -> Event | None:
         return kept.get(event)
     if isinstance(event, Signal):
         carried = tuple(kept[access] for access in event.carried if access in kept)
-        return replace(event, use=None, carried=carried, follows_round=False, holds_open=False)
+        return replace(event, use=None, carried=carried, follows_round=False, holds_open=False, twin=None)
     return replace(event, use=None, follows_round=False) if isinstance(event, Observe) else event

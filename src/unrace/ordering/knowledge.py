@@ -22,7 +22,7 @@ class Knowledge:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.held = [layout.started[cta] for cta in layout.atoms.ctas]
-        self.live = (1 << layout.token_count) - 1
+        self.live = layout.tokens
         self.private = 0
         self.fresh = 0
         self.overwritten = 0
@@ -91,6 +91,9 @@ class Knowledge:
         self.held[:] = [
             bits ^ old ^ (old & latest) << 1 if (old := bits & both) else bits for bits in self.held
         ]
+
+    def infer(self, premises: int, conclusion: int) -> None:
+        self.held[:] = [bits | conclusion if bits & premises == premises else bits for bits in self.held]
 
     def snapshot(self) -> Snapshot:
         self.settle()

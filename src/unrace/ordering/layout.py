@@ -58,6 +58,7 @@ class Site:
 class Layout:
     def __init__(self, events: list[Event]) -> None:
         uses = [event.use for event in events if isinstance(event, Signal | Observe) and event.use]
+        uses += [event.twin for event in events if isinstance(event, Signal) and event.twin]
         self.atoms = Atoms(events)
         self.started = {cta: 1 << index for index, cta in enumerate(self.atoms.in_cta)}
         self.grid_waited = 1 << len(self.started)
@@ -67,6 +68,7 @@ class Layout:
             if isinstance(event, Signal | Observe) and event.follows_round:
                 self._add_tokens(event.channel)
         self.token_count = self.width
+        self.tokens = (1 << self.width) - 1
         self.queue_depth = 2 + max([0, *(event.keep for event in events if isinstance(event, Drain))])
         self.sites: dict[Access, Site] = {}
         self.mine = [0] * len(self.atoms)
@@ -80,7 +82,7 @@ class Layout:
         self._index_intervals()
         self._wanted: dict[Kind, int] = {}
         self.instant = self.select(done=(Done.AT_ONCE,)) | self.select(done=_ISSUE_MATTERS) << 1
-        self.control = (1 << self.token_count) - 1 | self.select(role=(Role.BARRIER_USE,))
+        self.control = self.tokens | self.select(role=(Role.BARRIER_USE,))
 
     def select(self, **allowed: tuple[object, ...]) -> int:
         """The "finished" bits of the sites whose kind has one of the given values in each given field."""

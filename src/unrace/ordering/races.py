@@ -113,7 +113,7 @@ class RaceCheck:
         issuer_knows = all(self.knowledge.known_to(atom) >> earlier.bit(atom) & 1 for atom in issuers)
         if self.report(rule, first, second, first_mask & first.mask, second_mask & second.mask, issuer_knows):
             finished = earlier.plane(0) << earlier.first_bit
-            site.conflicts &= ~(earlier.bits if rule == "race" else earlier.bits ^ finished)
+            site.conflicts &= ~(earlier.bits ^ finished if rule == "fence" else earlier.bits)
 
     def _meet(self, first: Access, second: Access) -> Meetings:
         distance = second.base - first.base

@@ -99,9 +99,18 @@ class _Replay:
         final = {cta: knowledge.joined(tuple(atoms)) for cta, atoms in layout.atoms.in_cta.items()}
         finished = layout.select(space=(ev.Space.SHARED, ev.Space.TENSOR)) & knowledge.live
         unseen = {cta: finished & ~known for cta, known in final.items()}
+        work = layout.select(done=(ev.Done.PIPE,), role=(ev.Role.DATA,))
         for access, site in layout.sites.items():
-            if unseen.get(access.owner, finished) & site.bits:
-                self._report("outlives-owner", None, access, 0, access.mask, False)
+            if (theirs := unseen.get(access.owner, finished)) & site.bits:
+                is_idle = access.kind.done == ev.Done.PIPE and not theirs & work & layout.mine[site.team[0]]
+                self._report(
+                    "only-a-commit-is-left" if is_idle else "outlives-owner",
+                    None,
+                    access,
+                    0,
+                    access.mask,
+                    False,
+                )
 
     def _report(
         self,

@@ -6,6 +6,7 @@ from operator import or_
 
 from unrace.ordering.atoms import Team
 from unrace.ordering.events import (
+    Access,
     Channel,
     Commit,
     Done,
@@ -60,9 +61,9 @@ class Synchroniser:
         self.openers: dict[Channel, int] = defaultdict(int)
         for event in events:
             if isinstance(event, Observe) and event.use:
-                self.waits[event.channel] |= self._finished(event)
+                self.waits[event.channel] |= self._finished(event.use)
             elif isinstance(event, Signal) and event.holds_open:
-                self.openers[event.channel] |= self._finished(event)
+                self.openers[event.channel] |= self._finished(event.use)
 
     def meet(self, event: Meet) -> None:
         knowledge = self.knowledge
@@ -125,13 +126,13 @@ class Synchroniser:
 
     def signal(self, event: Signal) -> None:
         knowledge, held, channel = self.knowledge, self.held, event.channel
-        if event.use:
-            self.races.run(event.use)
-        knowledge.settle()
         team = self.team(event.cta, event.mask)
+        if event.use:
+            self._note_contribution(event)
+        knowledge.settle()
         if event.follows_round and (late := self._lacking(team, self.layout.round_tokens[channel])):
             self.report("may-join-earlier-round", None, event, 0, late, False)
-        bits = self._published(event, team)
+        bits = self._published(event, team) | self._finished(event.twin)
         if channel.family == "flag" and channel.owner < 0:
             self._check_stores_landed(event, bits)
         slot = knowledge.slot(("open", channel))
@@ -153,6 +154,9 @@ class Synchroniser:
         held[closed] = held[opened] | token
         if channel.family != "mbarrier":
             held[opened] = 0
+        elif token:
+            members, last = knowledge.slot(("members", channel)), knowledge.slot(("last members", channel))
+            held[members], held[last] = 0, held[members]
         if event.unaided:
             knowledge.teach(self.team(event.cta, event.mask), token, 0)
 
@@ -173,7 +177,7 @@ class Synchroniser:
         knowledge.teach(team, bits, self.own(team))
         if event.use:
             # The lanes of a warp that wait together pass together.
-            passed = self._finished(event)
+            passed = self._finished(event.use)
             for warp in self.units(team, WARP):
                 knowledge.teach(warp, passed & self.own(warp), passed)
 
@@ -184,6 +188,21 @@ class Synchroniser:
     def needs_grid_wait(self, event: NeedsGridWait) -> None:
         if early := self._lacking(self.team(event.cta, event.mask), self.layout.grid_waited):
             self.report("before-grid-wait", None, event, 0, early, False)
+
+    def _note_contribution(self, event: Signal) -> None:
+        """Whoever knows of every contribution to a phase knows that it has ended, without waiting for it."""
+        knowledge, held, token = self.knowledge, self.held, self.layout.round_tokens.get(event.channel)
+        assert event.use
+        knowledge.settle()
+        last = knowledge.slot(("last members", event.channel)) if token else 0
+        if token and held[last]:
+            members, held[last] = held[last] & ~self.layout.tokens, 0
+            if members:
+                knowledge.infer(members, token)
+        self.races.run(event.use)
+        knowledge.settle()
+        if token:
+            held[knowledge.slot(("members", event.channel))] |= self._finished(event.twin or event.use)
 
     def _published(self, event: Signal, team: Team) -> int:
         layout, knowledge = self.layout, self.knowledge
@@ -196,13 +215,12 @@ class Synchroniser:
         issued = knowledge.live & self.own(team)
         if publishes == Publishes.PIPE:
             return known | issued & self.queue((Done.PIPE,))
-        bits = known & layout.control | self._finished(event)
+        bits = known & layout.control | self._finished(event.use)
         if publishes == Publishes.COPIES:
             copies = issued & self.queue((Done.COPY_GROUP,))
             return bits | copies | known & self._overwritten_by(copies)
         for access in event.carried:
-            site = layout.sites[access]
-            bits |= site.plane(0) << site.first_bit | known & layout.nearby(access)
+            bits |= self._finished(access) | known & layout.nearby(access)
         return bits
 
     def _overwritten_by(self, bits: int) -> int:
@@ -234,8 +252,8 @@ class Synchroniser:
         """The threads that hold none of the tokens."""
         return sum(self.layout.atoms.masks[atom] for atom in team if not self.held[atom] & tokens)
 
-    def _finished(self, event: Signal | Observe) -> int:
-        if event.use is None:
+    def _finished(self, access: Access | None) -> int:
+        if access is None:
             return 0
-        site = self.layout.sites[event.use]
+        site = self.layout.sites[access]
         return site.plane(0) << site.first_bit

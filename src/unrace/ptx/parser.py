@@ -18,7 +18,7 @@ _COMMENT_OR_STRING = re.compile(r'//[^\n]*|"[^"\n]*"|/\*.*?(?:\*/|\Z)', re.DOTAL
 _STATEMENT = re.compile(
     rf"""\s*+(?:
       (?P<label>{NAME})\s*:(?!:)
-    | (?P<instruction>(?:@\s*(?P<not>!?)\s*(?P<guard>{NAME})\s+)?(?P<opcode>[a-z][\w.:]*+)(?P<operands>[^;\x01\x02]*+);)
+    | (?P<instruction>(?:@\s*(?P<not>!?)\s*(?P<guard>{NAME})\s+)?(?P<opcode>[a-z][\w.:]*+(?:\s++\.[A-Za-z][\w.:]*+)*+)(?P<operands>[^;\x01\x02]*+);)
     | (?P<loc>\.loc\s[^\n]*)
     | (?P<mark>[{{}};\x01\x02])
     | (?P<setting>\.(?P<key>version|target|address_size)\s+(?P<value>[\w.]+)(?:\s*,\s*\w+)*)
@@ -106,7 +106,7 @@ class _Parser:
         return self.function
 
     def _instruction(self, match: re.Match[str]) -> None:
-        opcode = match["opcode"]
+        opcode = "".join(match["opcode"].split())
         function = self._current(opcode)
         operands = parse_operands(match["operands"].strip(), "d" if opcode.endswith("f64") else "f")
         instruction = Instruction(

@@ -80,7 +80,9 @@ class Collector:
                 self.gap(run.doubtful, _DOUBT + message)
             elif key in alike or len(alike) < MAX_FINDINGS or is_error:
                 alike[key].append((fault, run))
-        for (ruling, _), found in alike.items():
+        for (ruling, places), found in alike.items():
+            if ruling.severity == "note" and (ruling._replace(severity=None), places) in alike:
+                continue
             self.add(describe_faults(self.kernel, ruling, [fault for fault, _ in found], found[0][1]))
 
     def add_duplicate(self, duplicate: Duplicate) -> None:

@@ -43,7 +43,7 @@ def describe_misuse(kernel: Kernel, misuse: Misuse, runs: list[Run]) -> Finding:
         detail = party.detail or f"run by {words.threads(party.mask)}{_in_cta(kernel, run, party.cta)}"
         return named(party.instruction, detail, party.mask, (run.cta_numbers[party.cta],))
 
-    message, others = misuse.message, sum(len(each.clusters) for each in runs if not any(each.guessed)) - 1
+    message, others = misuse.message, sum(each.clusters for each in runs if not any(each.guessed)) - 1
     if misuse.waits and others > 0:
         unit = "cluster" if kernel.cluster_size > 1 else "CTA"
         message += f" (and likewise in {others} more {unit}{'s' * (others > 1)})"

@@ -6,11 +6,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from unrace.codes import Severity
+from unrace.interpreter.findings.unused_rows import UnusedRows
 from unrace.interpreter.kernel import Kernel
 from unrace.interpreter.numbering import Numbering, Verdict, compare
 from unrace.interpreter.outcomes import Run
 from unrace.interpreter.program import results_of, sources_of
-from unrace.ordering.events import Access, Commit, Done, Drain, Role, Signal, Space, Strength
+from unrace.ordering.events import Access, Commit, Done, Drain, Observe, Role, Signal, Space, Strength
 from unrace.ordering.faults import Fault
 from unrace.ordering.races import racing_threads
 from unrace.ptx.syntax import Instruction
@@ -49,6 +50,7 @@ class Judge:
         self._numbering = cache(lambda cluster, rank: Numbering(kernel, cluster, rank))
         self._stored = cache(lambda cluster, rank, store: self._numbering(cluster, rank).stored(store))
         self._position = cache(lambda instruction: _position_of(kernel, instruction))
+        self._unused_rows = UnusedRows(kernel)
         self._is_used_at_once = cache(self._used_before_release)
 
     def rule(self, fault: Fault, run: Run) -> Ruling | None:
@@ -60,6 +62,12 @@ class Judge:
         if isinstance(second, Signal):
             return Ruling("early-phase" if second.channel.family == "mbarrier" else "mixed-barrier-rounds")
         assert isinstance(second, Access)
+        if fault.rule == "only-a-commit-is-left":
+            # FlashAttention-4 ends so: back-to-back commits, of which the peer waits for the first.
+            message = (
+                "a CTA can exit before this commit arrives, although the work that it covers has finished"
+            )
+            return Ruling("exit-while-in-use", message, "warning") if second.owner != second.cta else None
         if fault.rule == "outlives-owner":
             return _at_exit(second)
         assert isinstance(first, Access)
@@ -76,6 +84,13 @@ class Judge:
 
     def _race(self, fault: Fault, first: Access, second: Access, run: Run) -> Ruling | None:
         kinds = first.kind, second.kind
+        if first is second and first.kind.role == Role.BARRIER_SETUP:
+            return None  # threads that set a barrier up alike, at one instruction
+        if first.kind.done == Done.PIPE and second.origin.parts[1:2] == ("inval",):
+            # Triton's warp-specialised kernels do this. Nothing reads the result, and reuse of the bytes is an error.
+            return Ruling(
+                "mbarrier-misuse", "this commit can arrive after its mbarrier is invalidated", "warning"
+            )
         if any(kind.role in (Role.BARRIER_SETUP, Role.BARRIER_USE) for kind in kinds):
             return Ruling("mbarrier-misuse", _barrier_problem(first, second))
         if first.kind.space == Space.TENSOR and any(kind.role == Role.ALLOCATION for kind in kinds):
@@ -103,9 +118,16 @@ class Judge:
                 else "global-race"
             )
         if first.kind.done in (Done.AT_ONCE, Done.TENSOR_LOAD):
-            return Ruling(
-                "write-write-race" if first.kind.writes and second.kind.writes else "read-write-race"
-            )
+            code = "write-write-race" if first.kind.writes and second.kind.writes else "read-write-race"
+            if self.kernel.program.has("cluster.arrive.relaxed") and _crosses_relaxed_barrier(
+                fault, first, second
+            ):
+                return Ruling(
+                    code, "only a relaxed cluster barrier orders these two accesses of one CTA", "warning"
+                )
+            return Ruling(code)
+        if self._unused_rows.cover(fault, first, second):
+            return None
         if _was_left_pending(fault, first):
             return Ruling("wrong-wait-count")
         return Ruling("unfinished-write" if first.kind.writes else "operand-overwritten")
@@ -168,6 +190,26 @@ def _barrier_problem(first: Access, second: Access) -> str:
     if names:
         return "the mbarrier can be used before this initialisation has taken effect"
     return "an mbarrier's bytes can be overwritten while it is in use"
+
+
+def _crosses_relaxed_barrier(fault: Fault, first: Access, second: Access) -> bool:
+    """The manual gives such a barrier no memory order. Inside one CTA, DeepGEMM relies on its having it."""
+    if not first.cta == first.owner == second.cta:
+        return False
+    waited, arrived = 0, 0
+    for event in fault.trace.before(fault.position):
+        if event is first:
+            break
+        if (
+            isinstance(event, Signal | Observe)
+            and event.channel.family == "cluster"
+            and event.cta == first.cta
+        ):
+            if isinstance(event, Observe):
+                waited |= event.mask
+            elif not fault.second_mask & ~waited:
+                arrived |= event.mask
+    return not fault.first_mask & ~arrived
 
 
 def _was_left_pending(fault: Fault, first: Access) -> bool:

@@ -32,7 +32,10 @@ class Operation(NamedTuple):
 
 
 class Arrival(NamedTuple):
-    """`threads` is the count that the instruction states; 0 means the whole CTA."""
+    """`threads` is the count that the instruction states; 0 means every live thread.
+
+    Only that form is released by exits: an exited warp never counts towards a stated number.
+    """
 
     group: Group
     operation: Operation
@@ -53,15 +56,24 @@ class Barrier:
     waiting: list[Arrival] = field(default_factory=list)
     stragglers: list[Arrival] = field(default_factory=list)
 
+    def empty(self) -> None:
+        self.warps, self.present, self.first, self.waiting = 0, 0, None, []
+
 
 class Barriers:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.scheduler = machine, machine.unit(Scheduler)
         self.scheduler.exit_hooks.append(self._after_exit)
         self.all_threads = -(-machine.kernel.threads // WARP) * WARP
+        self.barriers: dict[int, dict[int, Barrier]] = defaultdict(dict)
 
     def reset(self) -> None:
-        self.barriers: dict[int, dict[int, Barrier]] = defaultdict(dict)
+        for barrier in (barrier for barriers in self.barriers.values() for barrier in barriers.values()):
+            barrier.empty()
+            barrier.rounds, barrier.was_partial, barrier.stragglers = 0, False, []
+
+    def is_partial(self, threads: int) -> bool:
+        return 0 < threads != self.all_threads
 
     def get(self, cta: int, number: int) -> Barrier:
         if number not in self.barriers[cta]:
@@ -122,7 +134,7 @@ class Barriers:
             instruction, lanes = arrival.operation.instruction, arrival.group.lanes
             barrier.first = barrier.first or (arrival, machine.party(instruction, lanes))
             self._check_agreement(barrier.first, arrival)
-            checked = barrier.rounds > 0 and (bool(arrival.threads) or barrier.was_partial)
+            checked = barrier.rounds > 0 and (self.is_partial(arrival.threads) or barrier.was_partial)
             machine.emit(self.whole_round(instruction, lanes, barrier.channel, checked)[:1])
             barrier.present |= lanes.mask
         barrier.warps += len(warps_of(reduce(or_, (arrival.group.lanes.mask for arrival in party))))
@@ -132,7 +144,7 @@ class Barriers:
 
     def _check_agreement(self, first: tuple[Arrival, Party], arrival: Arrival) -> None:
         earlier, instruction = first[0], arrival.operation.instruction
-        if earlier.threads != arrival.threads:
+        if (earlier.threads or self.all_threads) != (arrival.threads or self.all_threads):
             counts = " and ".join(str(each.threads or self.all_threads) for each in (earlier, arrival))
             problem = f"one round of a barrier is given two thread counts, {counts}"
         elif (earlier.operation.vote is None) != (arrival.operation.vote is None):
@@ -163,8 +175,8 @@ class Barriers:
             if (twin := resumed.setdefault((resume, group.joins), group)) is not group:
                 del self.scheduler.blocked[group]
                 self.scheduler.merge(twin, group, resume)
-        barrier.warps, barrier.present, barrier.first, barrier.waiting = 0, 0, None, []
-        barrier.rounds, barrier.was_partial = barrier.rounds + 1, bool(first.threads)
+        barrier.empty()
+        barrier.rounds, barrier.was_partial = barrier.rounds + 1, self.is_partial(first.threads)
         self.scheduler.wake(list(resumed.values()))
 
     def _reduce(self, arrivals: list[Arrival]) -> Value:
@@ -220,7 +232,6 @@ def lower_barrier(lowering: Lowering, instruction: Instruction) -> None:
                     f"barrier {number} with {threads} threads: ids run to 15, and counts are multiples of 32"
                 )
                 machine.fail("barrier-misuse", problem, instruction, some)
-            threads = 0 if threads == barriers.all_threads else threads
             barrier = barriers.get(lanes.cta, number)
             is_all = some.fills[WARP] and some.count == threads if threads else some.is_everyone
             rounds = tuple(
@@ -240,8 +251,9 @@ def lower_barrier(lowering: Lowering, instruction: Instruction) -> None:
             return segment.next
         lanes, barrier, threads, rounds = planned[0]
         if rounds and lanes is group.registers[LANES] and not barrier.warps and not barrier.stragglers:
-            append(rounds[barrier.rounds > 0 and (threads > 0 or barrier.was_partial)])
-            barrier.rounds, barrier.was_partial = barrier.rounds + 1, threads > 0
+            is_partial = 0 < threads != barriers.all_threads
+            append(rounds[barrier.rounds > 0 and (is_partial or barrier.was_partial)])
+            barrier.rounds, barrier.was_partial = barrier.rounds + 1, is_partial
             return segment.next
         idle = group.lanes.mask ^ sum(part[0].mask for part in planned)
         if idle:

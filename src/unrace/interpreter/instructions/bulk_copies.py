@@ -1,6 +1,7 @@
 """cp.async.bulk and cp.reduce.async.bulk, plain and through a tensor map."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +18,9 @@ from unrace.interpreter.lanes import Lanes
 from unrace.interpreter.lowering import Effect, Lowering
 from unrace.interpreter.pointers import address_of
 from unrace.interpreter.segments import LANES, Group, Segment
-from unrace.interpreter.values import MASK64, Unknown, Value
+from unrace.interpreter.values import MASK64, Sameness, Unknown, Value, sameness_of
 from unrace.ordering.events import Access, Done, Kind, Publishes, Space, Strength
-from unrace.ordering.threads import Indices, ones
+from unrace.ordering.threads import WARP, Indices, ones
 from unrace.ptx.syntax import Address, Instruction
 
 _FLOAT_TYPES = ("f16", "bf16", "f32", "f64")
@@ -66,18 +67,19 @@ class _Copy:
         coordinates = self.far.coordinates if self.follows_global or self.tiles else ()
         slots = [*map(lowering.read, (*operands, self.far if needs_far else 0, *coordinates))]
         self.reads = (LANES, lowering.guard(), *slots)
+        self.operands = itemgetter(*self.reads)
         self.active = lowering.active(Effect.SYNC)
         self.plans = machine.memo(self._plan)
         lowering.stop(self.finish, self.reads)
 
     def finish(self, group: Group, segment: Segment) -> Segment | None:
         registers = group.registers
-        lanes, guard, near, barrier, mask, size, far, *corner = (registers[slot] for slot in self.reads)
+        lanes, guard, near, barrier, mask, size, far, *corner = self.operands(registers)
         lanes = self.active[lanes, guard]
         if lanes is None:
             return segment.next
         deliveries = []
-        for thread in [lanes] if lanes.count == 1 else lanes.units(1):
+        for thread in [lanes] if lanes.count == 1 else self._issuers(lanes, near, far, size, *corner):
             tensor_map = self.maps.read(self.instruction, thread, self.far, far) if self.is_tensor else None
             about_far = (
                 tensor_map and (tensor_map.box, tensor_map.home),
@@ -85,7 +87,7 @@ class _Copy:
             )
             delivery = self.plans[thread, near, barrier, mask, size, *about_far]
             if self.tiles and tensor_map:
-                self.tiles.fill(delivery, thread, (tensor_map.tensor, *corner), self.multicasts)
+                self.tiles.fill(delivery, thread, (tensor_map.tensor, *corner))
             if self.follows_global:
                 delivery = self._with_global(delivery, thread, tensor_map, far, size, corner)
             deliveries.append(delivery)
@@ -93,6 +95,11 @@ class _Copy:
             accesses = tuple(access for each in deliveries for access in each.accesses)
             delivery = Delivery(accesses, [made for each in deliveries for made in each.contributions])
         return self.phases.deliver(group, segment, delivery)
+
+    def _issuers(self, lanes: Lanes, *operands: Value) -> list[Lanes]:
+        """Each thread starts a copy of its own, but a warp's identical stores are as good as one."""
+        alike = all(sameness_of(operand) >= Sameness.WARP for operand in operands)
+        return lanes.units(WARP if alike and self.is_store and "reduce" not in self.instruction.parts else 1)
 
     def _plan(self, thread: Lanes, *values: Value) -> Delivery:
         machine, instruction, shared = self.machine, self.instruction, self.shared

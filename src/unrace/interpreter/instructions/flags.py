@@ -268,6 +268,7 @@ def lower_flag_read(lowering: Lowering, instruction: Instruction, spaces: set[st
         if not polled or running.maybe:
             return segment.next
         repeats = flags.has_stalled(instruction, running, (address, group.registers[target]))
+        group.earlier = None  # it is not endless: another thread may yet set the flag
         if repeats > _PATIENCE:
             raise Undecided(instruction, "a loop keeps reading a flag that nothing changes")
         if repeats < 2:

@@ -73,11 +73,12 @@ def lower_loaded_value(lowering: Lowering, instruction: Instruction) -> None:
             )
         return
     spaces = {space for space in ("shared", "local") if may_use(lowering, instruction, space)}
-    if may_use(lowering, instruction, "global") and kernel.may_be_written(address):
+    is_flag = strength_of(instruction.parts) != Strength.WEAK
+    if may_use(lowering, instruction, "global") and (is_flag or kernel.may_be_written(address)):
         spaces |= {"global"} if machine.sees_global else set()
         loader.sees_writes = True
     lowering.wants_values_of(*spaces)
-    if strength_of(instruction.parts) != Strength.WEAK and spaces - {"local"} and shape.elements == 1:
+    if is_flag and spaces - {"local"} and shape.elements == 1:
         lower_flag_read(lowering, instruction, spaces - {"local"})
         return
     negated = instruction.negated
@@ -90,7 +91,7 @@ def lower_loaded_value(lowering: Lowering, instruction: Instruction) -> None:
         )
         return loader.load(lanes.only(mask), place) if mask else (UNDEFINED,) * shape.elements
 
-    changes = spaces or loader.sees_writes or strength_of(instruction.parts) != Strength.WEAK
+    changes = spaces or loader.sees_writes
     table = Action(load) if changes else machine.memo(load)
     lowering.define_each(targets, table, LANES, lowering.guard(), lowering.read(address))
 

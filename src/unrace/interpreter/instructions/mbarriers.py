@@ -15,6 +15,7 @@ from unrace.interpreter.program import results_of
 from unrace.interpreter.segments import Group, Segment
 from unrace.interpreter.values import Value
 from unrace.ordering.events import Channel, Done, Event, Kind, Observe, Publishes, Role, Space, Strength
+from unrace.ordering.threads import warps_of
 from unrace.ptx.syntax import Instruction
 
 _SETUP = Kind(Space.SHARED, True, role=Role.BARRIER_SETUP)
@@ -86,7 +87,11 @@ def _lower_arrival(lowering: Lowering, instruction: Instruction) -> None:
 
     def build(lanes: Lanes, *values: Value) -> Delivery:
         found = channels(lowering, instruction, lanes, *values)
-        return Delivery((), [contribution(some, channel, number) for some, channel, (number,) in found])
+        first, *others = (contribution(some, channel, number) for some, channel, (number,) in found)
+        for other in others:
+            if warps_of(other.lanes.mask) == warps_of(first.lanes.mask):
+                other.twin = phases.use(instruction, first.lanes, first.channel)
+        return Delivery((), [first, *others])
 
     plans, key, reads = lowering.plan(build, lowering.read(operands[0]), lowering.read((*operands, 1)[1]))
     state = lowering.result_slot(instruction.operands[0]) if results_of(instruction) else None

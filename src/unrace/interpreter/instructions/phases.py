@@ -35,6 +35,7 @@ class Contribution:
     lands: int = 0
     drops: bool = False
     carried: tuple[Access, ...] = ()
+    twin: Access | None = None
     signals: dict[bool, tuple[Event, ...]] = field(default_factory=dict)
 
 
@@ -140,7 +141,9 @@ class Phases:
         holds_open = not contribution.arrivals and not contribution.lands
         fields = channel, contribution.publishes, use, contribution.carried, later, holds_open
         reach = int(channel.owner != lanes.cta)
-        contribution.signals[later] = (self.machine.event(Signal, instruction, lanes, *fields, reach=reach),)
+        contribution.signals[later] = (
+            self.machine.event(Signal, instruction, lanes, *fields, reach=reach, twin=contribution.twin),
+        )
         return contribution.signals[later]
 
     def _obstacle(self, channel: Channel, cta: int) -> Obstacle:

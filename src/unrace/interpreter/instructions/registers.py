@@ -9,21 +9,22 @@ from unrace.interpreter import arithmetic
 from unrace.interpreter.arguments import WINDOW_SHIFT, WINDOWS
 from unrace.interpreter.arithmetic import INTEGER_BITS, LOGIC, Function, mask_of
 from unrace.interpreter.floats import float_comparison, float_operation
+from unrace.interpreter.lanes import Lanes
 from unrace.interpreter.lowering import Effect, Lowering
 from unrace.interpreter.outcomes import Undecided
 from unrace.interpreter.pointers import space_of
-from unrace.interpreter.program import Program, items_of, results_of, sources_of
+from unrace.interpreter.program import CARRY, Program, items_of, results_of, sources_of
 from unrace.interpreter.segments import LANES
 from unrace.interpreter.special_registers import is_special
 from unrace.interpreter.values import (
     MASK64,
     Action,
     Memo,
-    Pool,
     Sameness,
     Source,
     Unknown,
     Value,
+    Varying,
     unknown_from,
 )
 from unrace.ptx.declarations import type_bytes
@@ -44,12 +45,15 @@ def lower_value(lowering: Lowering, instruction: Instruction) -> None:
         chosen, other, condition = map(lowering.read, instruction.operands[1:])
         table = pool.memo("select", lambda: lowering.select)
         lowering.define(instruction.operands[0], table, LANES, condition, chosen, other)
-    elif instruction.parts[-1] == "pred" and name in ("not", *LOGIC):
-        table = _logic(pool, name) if name in LOGIC else pool.memo("not.pred", lambda: lowering.negate)
-        lowering.define(
-            instruction.operands[0], table, *(_flag(lowering, o) for o in instruction.operands[1:])
-        )
-    elif name in ("addc", "subc", "madc") or name in _MAKES_DATA:
+    elif instruction.opcode == "not.pred":
+        table = pool.memo("not.pred", lambda: lowering.negate)
+        lowering.define(instruction.operands[0], table, _flag(lowering, instruction.operands[1]))
+    elif instruction.parts[-1] == "pred" and name in LOGIC:
+        flags = (_flag(lowering, operand) for operand in instruction.operands[1:])
+        lowering.define(instruction.operands[0], _logic(lowering, name), LANES, *flags)
+    elif name in ("addc", "subc", "madc") or "cc" in instruction.parts:
+        _lower_with_carry(lowering, instruction)
+    elif name in _MAKES_DATA:
         lower_opaque(lowering, instruction)
     elif name == "setp":
         _lower_comparison(lowering, instruction)
@@ -134,6 +138,17 @@ def _lower_function(lowering: Lowering, instruction: Instruction, function: Func
     lowering.define(items_of(instruction.operands[0])[0], table, *slots)
 
 
+def _lower_with_carry(lowering: Lowering, instruction: Instruction) -> None:
+    pool, takes_carry = lowering.pool, instruction.parts[0].endswith("c")
+    table = pool.memo(
+        instruction.opcode, lambda: partial(pool.apply, arithmetic.with_carry(instruction.opcode))
+    )
+    slots = [lowering.read(operand) for operand in (*instruction.operands[1:], CARRY if takes_carry else 0)]
+    results = [lowering.compute(table, *slots, lowering.read(part)) for part in (0, 1)]
+    for register, result in zip(results_of(instruction), results, strict=False):
+        lowering.define(register, pool.memo("mov", lambda: lambda value: value), result)
+
+
 def _value(lowering: Lowering, operand: Operand) -> int:
     if not isinstance(operand, Address):
         return lowering.read(operand)
@@ -194,19 +209,24 @@ def _lower_comparison(lowering: Lowering, instruction: Instruction) -> None:
         return
     holds = lowering.compute(table, *slots)
     fails = lowering.compute(pool.memo("not.pred", lambda: lowering.negate), holds)
-    combine = _logic(pool, parts[2] if parts[2] in LOGIC else "and")
+    combine = _logic(lowering, parts[2] if parts[2] in LOGIC else "and")
     third = lowering.compute(
-        _logic(pool, "and"), _flag(lowering, (*instruction.operands, 1)[3]), lowering.read(1)
+        _logic(lowering, "and"), LANES, _flag(lowering, (*instruction.operands, 1)[3]), lowering.read(1)
     )
     for target, flag in zip(targets, (holds, fails), strict=False):
-        lowering.define(target, combine, flag, third)
+        lowering.define(target, combine, LANES, flag, third)
 
 
-def _logic(pool: Pool, name: str) -> Memo:
+def _logic(lowering: Lowering, name: str) -> Memo:
     """Keeps what is known of a predicate when it is combined with an unknown one."""
-    operation = LOGIC[name]
+    operation, machine, pool = LOGIC[name], lowering.machine, lowering.pool
 
-    def combine(first: Value, second: Value) -> Value:
+    def combine(lanes: Lanes, first: Value, second: Value) -> Value:
+        if isinstance(first, Varying) and isinstance(second, Varying) and first.by_thread != second.by_thread:
+            # Sorting the clusters now is far cheaper than a flag for each thread of each.
+            first, second = (
+                flag if flag.by_thread else machine.agree[flag, lanes] for flag in (first, second)
+            )
         if name == "xor" or not (isinstance(first, Unknown) or isinstance(second, Unknown)):
             return pool.apply(operation, first, second)
         for known, other in ((first, second), (second, first)):
@@ -221,7 +241,7 @@ def _logic(pool: Pool, name: str) -> Memo:
         sameness = unknown_from([first, second]).sameness
         return Unknown(unknown.sources, sameness, low, high)
 
-    return pool.memo(name + ".pred", lambda: combine)
+    return machine.shared_memo(name + ".pred", combine)
 
 
 def _address_operation(instruction: Instruction) -> Function | None:

@@ -165,7 +165,7 @@ def _lower_product(lowering: Lowering, instruction: Instruction) -> None:
                 )
 
     def read_operands(thread: Lanes, owner: int, shape: MmaShape, a: int, b: int) -> Iterator[Access]:
-        sides = [(b, shape.b_rows, shape.b_bytes, shape.b_mn_major)]
+        sides = [(b, shape.b_rows, shape.b_bytes, shape.b_mn_major, False)]
         if isinstance(operands[1], Address):
             rows = LANES if "cta_group::2" in parts or "ws" in parts else shape.rows
             yield from touch(
@@ -175,11 +175,17 @@ def _lower_product(lowering: Lowering, instruction: Instruction) -> None:
                 _PIPE_READ,
             )
         else:
-            sides.insert(0, (a, shape.rows, shape.a_bytes, shape.a_mn_major))
-        for bits, rows, k_bytes, mn_major in sides:
+            sides.insert(0, (a, shape.rows, shape.a_bytes, shape.a_mn_major, shape.rows == LANES))
+        for bits, rows, k_bytes, mn_major, row_is_lane in sides:
             reader = thread.first, matrices.decode(instruction, bits), range(rows)
             yield from matrices.read(
-                instruction, thread, [reader], (k_bytes, shape.element_bytes, mn_major), _OPERAND, owner
+                instruction,
+                thread,
+                [reader],
+                (k_bytes, shape.element_bytes, mn_major),
+                _OPERAND,
+                owner,
+                is_a=row_is_lane,
             )
 
     def touch(thread: Lanes, owner: int, block: Block, how: Kind) -> list[Access]:

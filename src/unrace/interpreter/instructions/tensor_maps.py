@@ -45,7 +45,7 @@ class Map(NamedTuple):
 class TensorMaps:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.globals = machine, machine.unit(GlobalMemory)
-        self._maps = machine.memo(self._decode)
+        self._maps = machine.memo(self._decode, stateful=True)
 
     def reset(self) -> None:
         self.version = 0

@@ -3,7 +3,7 @@
 No ordering rule sees that fault. Its sign is two CTAs that multiply the very same pair of tiles.
 """
 
-from collections import defaultdict
+from operator import ne
 from typing import NamedTuple
 
 import numpy as np
@@ -13,17 +13,15 @@ from unrace.interpreter.instructions.shared_memory import SharedMemory
 from unrace.interpreter.lanes import Lanes
 from unrace.interpreter.lowering import Lowering
 from unrace.interpreter.machine import Machine
-from unrace.interpreter.values import Action, Array, Unknown, Value, Varying
+from unrace.interpreter.values import Action, Array, Memo, Unknown, Value, Varying
 from unrace.ordering.events import Access, Event, Space
 from unrace.ptx.syntax import Instruction
 
 _MIX = 0x9E3779B97F4A7C15
 
 
-class Fill(NamedTuple):
-    end: int
-    tile: tuple[Value, ...]
-    multicast: Instruction | None
+# The write, its thread, the tensor and coordinates that it copied, and whether it was a multicast.
+Fill = tuple[Access, Lanes, tuple[Value, ...], bool]
 
 
 class Duplicate(NamedTuple):
@@ -39,37 +37,44 @@ class Tiles:
         self._products: list[tuple[Array, Array, Instruction, Instruction]] = []
 
     def reset(self) -> None:
-        self._fills: dict[int, dict[int, Fill]] = defaultdict(dict)
+        self._fills: dict[tuple[int, int], Fill] = {}
         self._seen: dict[tuple[int, tuple[Value, ...]], tuple[Instruction, Instruction]] = {}
+        self._sources = Memo(self._find_sources)
+        self._last: dict[tuple[int, int], tuple[list[Value], list[bool]]] = {}
 
-    def fill(self, delivery: Delivery, thread: Lanes, tile: tuple[Value, ...], multicasts: bool) -> None:
-        tile = tuple(self.shared.of_thread(value, thread.first) for value in tile)
-        for access in delivery.accesses:
-            if isinstance(access, Access) and access.kind.writes:
-                multicast = access.origin if multicasts and len(delivery.contributions) > 1 else None
-                self._fills[access.owner][access.base] = Fill(
-                    access.base + access.pattern.span, tile, multicast
-                )
+    def fill(self, delivery: Delivery, thread: Lanes, tile: tuple[Value, ...]) -> None:
+        for made in delivery.contributions:
+            write = made.carried[-1] if made.carried else None
+            if write and write.kind.writes:
+                self._fills[write.owner, write.base] = write, thread, tile, len(delivery.contributions) > 1
 
     def multiply(self, *events: Event) -> None:
-        """`events` are one MMA's accesses."""
-        operands = [e for e in events if isinstance(e, Access) and e.kind.space == Space.SHARED]
-        key: list[Value] = []
-        multicast = None
-        for operand in operands:
+        """`events` are one MMA's accesses. A step along K changes the same coordinates as the step before,
+        so only the first products of each output tile are kept."""
+        sources = self._sources[events, len(self._fills)]
+        if not sources:
+            return
+        fills = [self._fills[place] for place, _ in sources]
+        values = [value for fill in fills for value in fill[2]]
+        who = events[0].cta, events[0].mask
+        before, moved_before = self._last.get(who, ([], []))
+        moved = list(map(ne, values, before))
+        self._last[who] = values, moved
+        multicast = next((fill[0].origin for fill in fills if fill[3]), None)
+        if multicast and (moved != moved_before or not moved):
+            key = [self.shared.of_thread(value, fill[1].first) for fill in fills for value in fill[2]]
+            if not any(isinstance(value, Unknown) for value in key):
+                self._seen[who[0], (*key, *(offset for _, offset in sources))] = multicast, events[0].origin
+
+    def _find_sources(self, events: tuple[Event, ...], _: int) -> list[tuple[tuple[int, int], int]]:
+        """The fills that the operands lie in, and how far into each. Empty unless both operands have some."""
+        found = []
+        for operand in (e for e in events if isinstance(e, Access) and e.kind.space == Space.SHARED):
             low, high = operand.base, operand.base + operand.pattern.span
-            fills = [
-                (start, fill)
-                for start, fill in self._fills[operand.owner].items()
-                if start < high and fill.end > low
-            ]
-            if not fills:
-                return
-            for start, fill in sorted(fills, key=lambda pair: pair[0]):
-                key += [abs(low - start), *fill.tile]
-                multicast = multicast or fill.multicast
-        if multicast and len(operands) > 1 and not any(isinstance(value, Unknown) for value in key):
-            self._seen[operands[0].cta, tuple(key)] = multicast, operands[0].origin
+            writes = (fill[0] for (owner, _), fill in self._fills.items() if owner == operand.owner)
+            starts = sorted(w.base for w in writes if w.base < high and w.base + w.pattern.span > low)
+            found.append([((operand.owner, start), abs(low - start)) for start in starts])
+        return [source for sources in found for source in sources] if len(found) > 1 and all(found) else []
 
     def end_run(self) -> None:
         """Spreads the run's products over the clusters of its class."""

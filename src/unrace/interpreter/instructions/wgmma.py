@@ -11,6 +11,7 @@ from unrace.hardware.matrix_descriptors import (
     Descriptor,
     Unsupported,
     decode,
+    first_rows,
     operand_chunks,
 )
 from unrace.interpreter.instructions.copies import lower_commit, lower_group_wait
@@ -56,19 +57,28 @@ class Operands:
         layout: tuple[int, int, bool],
         kind: Kind,
         owner: int | None = None,
+        *,
+        is_a: bool = False,
     ) -> list[Access]:
         """`layout` is the bytes along K, the bytes of an element, and whether it is MN-major."""
         origin = min(descriptor.start for _, descriptor, _ in readers) // REPEAT_BYTES * REPEAT_BYTES
         moved = tuple((thread, d._replace(start=d.start - origin), rows) for thread, d, rows in readers)
-        pattern, base = self._placed[moved, layout]
+        pattern, base = self._placed[moved, layout, is_a and kind.done]
         return self.shared.pieces(
             instruction, lanes, pattern, origin + base, kind, align=CHUNK_BYTES, owner=owner
         )
 
-    def _place(self, readers: Sequence[Reader], layout: tuple[int, int, bool]) -> tuple[Pattern, int]:
+    def _place(
+        self, readers: Sequence[Reader], layout: tuple[int, int, bool], a_of: Done | bool
+    ) -> tuple[Pattern, int]:
         chunks = [operand_chunks(descriptor, rows, *layout) for _, descriptor, rows in readers]
         threads = np.repeat([thread for thread, _, _ in readers], [len(each) for each in chunks])
-        return self.machine.kernel.patterns.place(threads, np.concatenate(chunks), CHUNK_BYTES)
+        pattern, base = self.machine.kernel.patterns.place(threads, np.concatenate(chunks), CHUNK_BYTES)
+        if a_of:
+            # A's pattern carries its rows, so it must not be shared with a B of the same shape.
+            pattern = Pattern(pattern.threads, pattern.starts, pattern.size)
+            pattern.rows = threads if a_of == Done.MMA_GROUP else first_rows(readers[0][2], *layout)
+        return pattern, base
 
 
 def lower_wgmma(lowering: Lowering, instruction: Instruction) -> None:
@@ -107,7 +117,9 @@ def _lower_product(lowering: Lowering, instruction: Instruction) -> None:
 
     def build(lanes: Lanes, a: Value, b: Value) -> Iterator[Access]:
         if not a_in_registers:
-            yield from matrices.read(instruction, lanes, list(readers(lanes, a, True)), a_layout, _READ)
+            yield from matrices.read(
+                instruction, lanes, list(readers(lanes, a, True)), a_layout, _READ, is_a=True
+            )
         yield from matrices.read(instruction, lanes, list(readers(lanes, b, False)), b_layout, _READ)
 
     slots = lowering.read(0 if a_in_registers else operands[1]), lowering.read(operands[2])
