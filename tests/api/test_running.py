@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,11 +66,12 @@ def test_a_cuda_program_and_what_hangs_on_uncomputed_outputs():
         doubled = torch.empty_like(counts)
         double[1,](counts, doubled, int(counts.max()))
         n = doubled.max().item()
-        double[1,](counts, doubled, n + 2)
+        square[n + 1,](a, out, False)
         double[n,](counts, doubled, 5)
         double[1,](counts, doubled, 7)
     """, save="saved")  # fmt: skip
     assert [result.verdict for result in report] == ["clean", "incomplete", "incomplete", "clean"]
+    assert [finding.severity for finding in report[1].findings] == ["warning"]
     assert "depends on a made-up value" in report[1].gaps[0].reason
     assert (Path(report[1].gaps[0].file).name, report[1].gaps[0].line) == ("main.py", 10)
     assert report.notes[0].endswith("main.py:10 reads the output of double")
@@ -99,12 +101,18 @@ def test_a_dask_cluster_does_the_checking():
     assert verdicts(report) == [("square", "clean"), ("square", "hazard")]
 
 
+def test_a_parameter_that_nothing_has_cannot_be_varied():
+    Path("idle.py").touch()
+    report = unrace.run("idle.py", arch="sm_90", jobs=1, vary={"num_warp": [4]})
+    assert report.failures[0].startswith("num_warp could not be varied")
+
+
 def test_no_launch_is_no_pass_and_the_programs_own_sitecustomize_runs(project, monkeypatch, capfd):  # noqa: F811
     monkeypatch.setenv("PYTHONPATH", str(project), prepend=os.pathsep)
     Path("sitecustomize.py").write_text("MARK = 'own'")
     Path("idle.py").write_text(
         "import sys, sitecustomize\nprint(sitecustomize.MARK, 'triton' in sys.modules)"
     )
-    report = unrace.run(module="idle", arch="sm_90", jobs=1)
+    report = unrace.run(sys.executable, ["idle.py"], arch="sm_90", jobs=1)
     assert capfd.readouterr().out == "own False\n"
     assert report.exit_code() == 3 and "launched no kernel" in report.notes[-1]

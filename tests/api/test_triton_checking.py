@@ -1,3 +1,4 @@
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -5,7 +6,7 @@ import triton
 
 import unrace
 from tests.programs.case_sources import agrees, call_of, cases
-from tests.programs.support import shared_cache  # noqa: F401
+from tests.programs.support import FOLDER, shared_cache  # noqa: F401
 from tests.programs.tiles import double, tuned_square
 from unrace import TensorSpec
 
@@ -30,6 +31,18 @@ def test_an_autotuned_kernel_prints_as_a_matrix():
         report = unrace.check(tuned_square(False, True), 1, *TILES, arch="sm_90", executor=executor)
     assert [finding.code for finding in report[0].errors] == ["missing-proxy-fence"]
     assert "  FENCE  verdict\n  False  hazard\n  True   clean\n" in unrace.render(report)
+
+
+def test_a_comment_in_the_kernel_suppresses(tmp_path):
+    line = "tile.store(gl.load(a + offsets))"
+    source = (
+        (FOLDER / "tiles.py")
+        .read_text()
+        .replace(line, f"{line}  # unrace: ignore[missing-proxy-fence] known")
+    )
+    (path := tmp_path / "tiles é.py").write_text(source)
+    (result,) = unrace.check(runpy.run_path(str(path))["square"], 1, *TILES, False)
+    assert result.verdict == "clean" and len(result.suppressed) == 1
 
 
 def test_several_targets_amd_included():

@@ -13,7 +13,7 @@ from unrace.capture.listening import describe
 from unrace.capture.saved import save_launch
 from unrace.capture.writing import write_text
 from unrace.errors import UnraceError
-from unrace.findings import Gap, Report, Result
+from unrace.findings import Finding, Gap, Report, Result
 from unrace.launch import Launch
 from unrace.report.wording import count
 
@@ -87,6 +87,10 @@ class Ledger:
     def launches(self) -> int:
         return sum(entry.future is not None for entry in self._entries.values())
 
+    def has_tried(self, name: str, value: object) -> bool:
+        """Whether any launch had this value of a tuning parameter."""
+        return any((name, value) in entry.launch.config.items() for entry in self._entries.values())
+
     def is_checking(self) -> bool:
         return any(entry.future and not entry.future.done() for entry in self._entries.values())
 
@@ -148,14 +152,20 @@ def _result(entry: _Entry) -> Result:
         try:
             result = outcome(future)
         except UnraceError as error:
-            if not entry.is_binary:
+            if not gaps:
                 raise
-            gaps = (*gaps, Gap(f"its machine code was not read: {error}"))
+            gaps = (*gaps, Gap(str(error)))
+        if gaps and not entry.is_binary:  # The real program may never make this launch.
+            result = dataclasses.replace(result, findings=tuple(map(_at_most_warning, result.findings)))
     elif entry.dropped:
         gaps = (Gap(f"no configuration can be launched: {entry.dropped}"),)
     elif future or not gaps:
         gaps = (Gap("the run ended before this launch was checked"),)
     return dataclasses.replace(result, gaps=(*gaps, *result.gaps), config=launch.config, source=launch.source)
+
+
+def _at_most_warning(finding: Finding) -> Finding:
+    return dataclasses.replace(finding, severity="warning") if finding.severity == "error" else finding
 
 
 def _save(launch: Launch, folder: Path, key: str) -> None:

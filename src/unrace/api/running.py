@@ -3,6 +3,7 @@
 import dataclasses
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -55,7 +56,7 @@ def run(
     stdout: IO[Any] | int | None = None,
     verbose: bool = False,
 ) -> Report:
-    """Run a script, or a module as `python -m` does, in a new process, and check each distinct launch.
+    """Run a script, a command or a module in a new process, and check each distinct launch.
 
     The keywords are the options of `unrace run`; those left out come from `[tool.unrace]`. `executor`
     checks in place of `jobs` processes. `progress` is told how many launches are done, and of how many. A
@@ -70,7 +71,7 @@ def run(
         global_memory=global_memory,
         jobs=jobs,
     )
-    command = [sys.executable, *_program(script, module), *map(str, args)]
+    command = [*_program(script, module), *map(str, args)]
     policy = Policy() if baseline is False else Policy.load(baseline, settings)
     targets, notes = plans(settings, prune=prune, cache=cache)
     if halt and targets[0].arch:
@@ -85,6 +86,7 @@ def run(
                 if (status := watch.run(command, orders, stdout)) and not ledger.halted:
                     failures.append(_failure(status, plan.arch if len(targets) > 1 else None, ledger))
             watch.finish()
+            failures += _untried(settings.vary, ledger) if vary and not failures else ()
         except KeyboardInterrupt:
             checker.stop()
             failures.append(f"interrupted, so these are the results so far{watch.ending()}")
@@ -107,9 +109,11 @@ class _Watch:
     def run(self, command: list[str], orders: recording.Orders, stdout: IO[Any] | int | None) -> int:
         with tempfile.TemporaryDirectory(prefix="unrace-", ignore_cleanup_errors=True) as folder:
             spool = SpoolReader(Path(folder))
-            process = subprocess.Popen(
-                command, env=recording.environment(orders, Path(folder)), stdout=stdout
-            )
+            environment = recording.environment(orders, Path(folder))
+            try:
+                process = subprocess.Popen(command, env=environment, stdout=stdout)
+            except OSError as error:
+                raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
             try:
                 while process.poll() is None:
                     self._read(spool)
@@ -180,12 +184,15 @@ def _prepare_worker() -> None:
 
 def _program(script: PathLike | None, module: str | None) -> list[str]:
     if module is not None and script is None:
-        return ["-m", module]
+        return [sys.executable, "-m", module]
     if script is None or module is not None:
         raise InputError("give a script, or a module with -m")
-    if not os.path.exists(script):
-        raise InputError(f"cannot run {script}: no such file; for a module, use -m {script}")
-    return ["--", os.fspath(script)]
+    name = os.fspath(script)
+    if not name.endswith(".py") and (command := shutil.which(name)):  # such as python, pytest or torchrun
+        return [command]
+    if not os.path.exists(name):
+        raise InputError(f"cannot run {name}: no such file or command; for a module, use -m")
+    return [sys.executable, "--", name]
 
 
 def _folder(save: PathLike | None) -> Path | None:
@@ -208,6 +215,13 @@ def _failure(status: int, arch: str | None, ledger: Ledger) -> str:
     where = f" on {arch}" if arch else ""
     hint = "; it had read made-up values, which may be why" if ledger.reads else ""
     return f"the program {_fate(status)}{where}{hint}"
+
+
+def _untried(vary: Mapping[str, Iterable[Any]], ledger: Ledger) -> Iterator[str]:
+    """A misspelt name would otherwise read as a workaround that can go."""
+    for name, values in vary.items():
+        if not all(ledger.has_tried(name, value) for value in values):
+            yield f"{name} could not be varied: no selected kernel is tuned by a parameter of that name"
 
 
 def _closing_notes(ledger: Ledger, checker: Checker, verbose: bool) -> Iterator[str]:

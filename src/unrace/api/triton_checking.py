@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import Executor
 from typing import Any, get_args
 
+from unrace.adoption.policy import Policy
 from unrace.api.checker import Checker, outcome
 from unrace.api.checking import GlobalMemory
 from unrace.capture import fields
@@ -48,4 +49,4 @@ def check_triton(
         for launch, source, future in started
     )
     notes = (f"an autotuner would drop {reason}" for each in compilations for reason in each.skipped)
-    return Report(tuple(results), notes=tuple(notes))
+    return Policy().apply(Report(tuple(results), notes=tuple(notes)))

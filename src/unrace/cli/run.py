@@ -23,7 +23,7 @@ CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
 def command(
     program: Annotated[
-        list[str], typer.Argument(metavar="SCRIPT.py [ARG...]", help="Or, after -m, a module.")
+        list[str], typer.Argument(metavar="SCRIPT.py [ARG...]", help="Or a command; or, after -m, a module.")
     ],
     as_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     arch: Annotated[
