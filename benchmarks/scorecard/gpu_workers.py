@@ -13,6 +13,8 @@ from unrace.interpreter.geometry import resolve
 from unrace.repair.listing import Listing
 
 RUNS = 10
+# Otherwise ptxas may fuse other multiplies and adds in a mutant, which changes bits with no race.
+UNFUSED = ("--fmad=false",)
 
 
 def _bounded(launch: Launch) -> str:
@@ -23,12 +25,13 @@ def compare(original: str, *mutants: str) -> None:
     """Whether each mutant ever gives other bits than the original, alone or beside a competing kernel."""
     launch = resolve(load_launch(original))
     replay = Replay(launch)
-    expected = set(replay.run(Trial(_bounded(launch)), RUNS))
+    expected = set(replay.run(Trial(_bounded(launch), ptxas_options=UNFUSED), RUNS))
     if len(expected) > 1:
         sys.exit(f"{original} does not repeat its own result")
     for path in mutants:
         ptx = _bounded(load_launch(path))
-        seen = {each for condition in ("default", "load") for each in replay.run(Trial(ptx, condition), RUNS)}
+        trials = (Trial(ptx, condition, ptxas_options=UNFUSED) for condition in ("default", "load"))
+        seen = {each for trial in trials for each in replay.run(trial, RUNS)}
         print(json.dumps([path, seen != expected]), flush=True)
 
 

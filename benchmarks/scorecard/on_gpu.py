@@ -25,7 +25,7 @@ SUBJECTS = (
     "triton/sm90-attention-backward-3.6.0",
     "deepgemm/sm90-bf16-128x2112x7168",
     "deepgemm/sm90-prenorm-137x7680-split",
-    "flash_attn/sm90-window",
+    "inductor/sm90-matmul.1-triton_mm",
 )
 GLUON_PROGRAMS = (
     *("shared-operand", "store-tile", "omit-nothing", "omit-copy-wait"),
@@ -92,7 +92,10 @@ def _racecheck(*paths: str) -> dict:
     tool = ("compute-sanitizer", "--tool=racecheck", "--print-limit=0", "--kernel-name=kns=subject_")
     seconds, log = _worker("launch_once", *paths, tool=tool)
     flagged = {paths[int(index)] for index in re.findall(r"^=+ .* at subject_(\d+)_", log, re.MULTILINE)}
-    return {path: ["hazard" if path in flagged else "clean", taken] for path, taken in seconds.items()}
+    answers = {path: ["hazard" if path in flagged else "clean", taken] for path, taken in seconds.items()}
+    if unanswered := paths[len(seconds) :]:  # A kernel that traps ends its process.
+        answers[unanswered[0]] = ["failed", 0.0]
+    return answers | (_racecheck(*unanswered[1:]) if len(unanswered) > 1 else {})
 
 
 def main(folder: Path) -> None:

@@ -117,7 +117,7 @@ TWINS = (
     Twin("lanes_exchange", "read-write-race", lambda x: x[THREAD ^ 1]),
     Twin("arrival_does_not_wait", "read-write-race", first(64)),
     Twin("clear_then_fill", "write-write-race", lambda x: np.ones(128)),
-    Twin("warps_take_turns", "possible-write-write-race", lambda x: np.tile(x[96:128], 4)),
+    Twin("warps_take_turns", "possible-write-write-race", lambda x: np.tile(x[31::-1], 4)),
     Twin("half_filled", "uninitialized-read", reversed_rows()),
     Twin("past_the_end", "out-of-bounds", lambda x: np.roll(x[:128], -1), smem=512, may_stall=True),
     Twin(
@@ -187,7 +187,7 @@ TWINS = (
     Twin("never_freed", "tensor-memory-misuse"),
     Twin("allocation_address_unpublished", "read-write-race"),
     Twin("no_columns_left", "hang"),
-    Twin("pair_operands_not_awaited", "read-write-race", ctas=2),
+    Twin("pair_operands_not_awaited", "operand-overwritten", ctas=2),
     Twin("pair_accumulator_read_early", "unfinished-write", ctas=2),
     Twin("work_stealing_answer_reused", "read-write-race", ctas=8),
 )

@@ -13,7 +13,7 @@ SHAPE, WIDTH = (1, 4096, 16), 128
 
 def step(module: str, function: str, *gates: str, packed: bool = False, tilelang: bool = False) -> None:
     """Each of `gates` is per `head` or per `key`."""
-    os.environ["FLA_TILELANG"] = str(int(tilelang))
+    os.environ.update(FLA_TILELANG=str(int(tilelang)), FLA_FLASH_QLA="0")
     operation = getattr(import_module(f"fla.ops.{module}"), function)
     inputs = [tensor(*SHAPE, WIDTH, grad=True) for _ in "qkv"]
     inputs += [tensor(*SHAPE, *([WIDTH] if gate == "key" else []), grad=True) for gate in gates]

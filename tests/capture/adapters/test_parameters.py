@@ -39,6 +39,16 @@ def test_a_tensor_map_is_decoded_from_its_bytes():
     assert found == TensorMap(16, (64, 128, 1, 1), 128, shape, strides, (1,) * 4, buffer=Buffer("x", 0, SIZE))
 
 
+def test_a_map_whose_address_is_in_no_tensor_is_still_a_map():
+    takes_map = kernel(".param .align 64 .b8 p[128]", "cvta.param.u64 %rd2, p;")
+
+    (found,) = arguments(
+        takes_map, [struct.pack("<Q", 4096) + MAP[8:64] + bytes(64)], OneAllocation()
+    ).values()
+
+    assert (found.box, found.buffer) == ((64, 128, 1, 1), Buffer())
+
+
 def test_an_im2col_map_is_not_taken_for_a_tiled_one():
     takes_map = kernel(".param .align 64 .b8 p[128]", "cvta.param.u64 %rd2, p;")
 

@@ -74,11 +74,13 @@ TWIN clear_then_fill(const float*, float* out) {
 }
 
 TWIN warps_take_turns(const float* in, float* out) {
-  __shared__ float tile[32];
+  __shared__ float staged[128], tile[32];
   const int t = threadIdx.x;
+  staged[t] = in[t];
+  __syncthreads();
 #pragma unroll 1
   for (int turn = 0; turn < 4; ++turn) {
-    if (t / 32 == turn) tile[t % 32] = in[t];  // reported
+    if (t / 32 == turn) tile[t % 32] = staged[127 - t];  // reported
     if (FIXED) __syncthreads();
   }
   __syncthreads();

@@ -132,7 +132,7 @@ TWIN another_warps_lanes(const float* in, float* out) {
   STORE(OWN_LANES(accumulator), in[t]);
   PTX("tcgen05.wait::st.sync.aligned");
   __syncthreads();
-  LOAD(value, FIXED ? OWN_LANES(accumulator) : accumulator);  // reported
+  LOAD(value, FIXED ? OWN_LANES(accumulator) : accumulator + (32 << 16));  // reported
   out[t] = value;
   TEAR_DOWN();
 }

@@ -82,8 +82,11 @@ def _struct(data: bytes, align: int, name: str, loads: list[_Load] | None, point
             members[offset], size = (tensor_map, _MAP_BYTES) if tensor_map else (buffer, size)
             plain[offset : offset + size] = bytes(size)  # Addresses differ from run to run.
         offset += size
-    if len(data) == _MAP_BYTES and isinstance(members.get(0), TensorMap):
-        return members[0]
+    if len(data) == _MAP_BYTES and loads is None and align >= _MAP_ALIGN:
+        # A map of ragged rows starts far outside its tensor, and gets there by its coordinates.
+        whole = members.get(0) or _tiled_map(data, Buffer())
+        if isinstance(whole, TensorMap):
+            return whole
     return Struct(bytes(plain), members)
 
 
