@@ -22,6 +22,14 @@ def capability(arch: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def runs_on(target: str, arch: str) -> bool:
+    """Plain PTX runs on every later chip, an `f` target within its family, and an `a` target on its own."""
+    built, chip = capability(target) or 0, capability(arch) or 0
+    if target.endswith("a"):
+        return built == chip
+    return built <= chip and (not target.endswith("f") or built // 10 == chip // 10)
+
+
 def has_rules(arch: str) -> bool:
     return capability(arch) in _SHARED_KIB
 

@@ -190,7 +190,9 @@ class Arguments:
 
 def _scalar_bytes(value: int | float, param: Variable, problem: str) -> bytes:
     size = param.size_bytes
-    if isinstance(value, float) and value.is_integer() and param.type[0] == "s":
+    if isinstance(value, float) and param.type[0] in "su":
+        if not value.is_integer():
+            raise InputError(f"{problem} {value}: it is an integer")
         value = int(value)
     try:
         if isinstance(value, float) or param.type[0] == "f":

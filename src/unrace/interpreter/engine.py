@@ -35,13 +35,16 @@ GLOBAL_CHECK = "races in global memory, inside and between CTAs"
 def check_launch(launch: Launch, *, global_memory: GlobalMemory = "auto", shortcuts: bool = True) -> Result:
     """Without `shortcuts`, every cluster and every iteration is checked on its own; tests compare the two."""
     with _no_cycle_collection():
-        launch = resolve(launch)
-        name, arch = launch.kernel or "", launch.arch or ""
-        if not targets.has_rules(arch):
-            return Result(name, arch, gaps=(Gap(f"there are no rules for {arch}"),), config=launch.config)
-        check = _Check(Kernel(launch), shortcuts)
-        check.global_memory(global_memory)
-        return Result(name, arch, check.found.findings, check.found.gaps, check.coverage(), launch.config)
+        return _check(resolve(launch), global_memory, shortcuts)
+
+
+def _check(launch: Launch, global_memory: GlobalMemory, shortcuts: bool) -> Result:
+    name, arch = launch.kernel or "", launch.arch or ""
+    if not targets.has_rules(arch):
+        return Result(name, arch, gaps=(Gap(f"there are no rules for {arch}"),), config=launch.config)
+    check = _Check(Kernel(launch), shortcuts)
+    check.global_memory(global_memory)
+    return Result(name, arch, check.found.findings, check.found.gaps, check.coverage(), launch.config)
 
 
 class _Check:

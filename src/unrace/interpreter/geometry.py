@@ -18,7 +18,7 @@ def resolve(launch: Launch) -> Launch:
     arch = launch.arch or module.target
     if targets.capability(arch) is None:
         raise InputError(f"{arch!r} is not an NVIDIA architecture; write it like sm_90")
-    if (targets.capability(module.target) or 0) > (targets.capability(arch) or 0):
+    if not targets.runs_on(module.target, arch):
         raise InputError(f"{module.name} is compiled for {module.target}, so it cannot run on {arch}")
     block = _block(kernel, launch.block)
     cluster = _stated(kernel, "reqnctapercluster", launch.cluster, "cluster") or (1, 1, 1)

@@ -16,7 +16,7 @@ from unrace.ordering.faults import Fault, TooLarge
 from unrace.ordering.global_races import find_global_faults
 from unrace.ptx.syntax import Instruction
 
-DEFAULT_STEPS = 60_000
+DEFAULT_STEPS = 40_000
 # Kernels whose CTAs signal one another are what this pass is for, so they get more.
 DEFAULT_STEPS_WITH_FLAGS = 600_000
 FULL_STEPS = 100_000_000

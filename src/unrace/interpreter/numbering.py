@@ -6,7 +6,7 @@ maximum written as a select, keep their meaning. Equal numbers mean equal values
 """
 
 import zlib
-from collections.abc import Iterable
+from collections import defaultdict
 from functools import reduce
 from typing import Any, Literal, NamedTuple
 
@@ -18,11 +18,12 @@ from unrace.interpreter.instructions.addressing import shape_of
 from unrace.interpreter.instructions.warps import source_lanes
 from unrace.interpreter.kernel import Kernel
 from unrace.interpreter.pointers import address_of, space_of
-from unrace.interpreter.program import items_of, results_of, sources_of
+from unrace.interpreter.program import items_of, sources_of
 from unrace.interpreter.special_registers import is_special, special_register
 from unrace.interpreter.values import MASK64, Array, Unknown, Value, Varying
 from unrace.ordering.threads import WARP, Indices
 from unrace.ptx.declarations import type_bytes
+from unrace.ptx.operands import names_in
 from unrace.ptx.syntax import Address, Instruction, Operand, Vector
 
 Verdict = Literal["same", "unknown", "different"]
@@ -51,18 +52,19 @@ class Numbering:
         self.kernel, self.program, self.cluster, self.rank = kernel, kernel.program, cluster, rank
         self.thread = np.arange(kernel.threads, dtype=np.uint64)
         self.numbers: dict[str, Number] = {}
+        self._data: dict[int, list[Number]] = {}
 
-    def stored(self, store: Instruction) -> Number | None:
-        """For each thread, what it writes at its address. None if the instruction's data cannot be named."""
-        name = store.parts[0]
-        if name == "cp" and "bulk" not in store.parts:
-            source = address_of(store, 1)
-            (address,) = self._evaluate([source])
-            return address._replace(array=_mix(address.array, source.offset & MASK64), exact=False)
-        if name not in ("st", "stmatrix", "tcgen05") or "bulk" in store.parts or "mma" in store.parts:
+    def stored(self, position: int) -> Number | None:
+        """For each thread, what a store writes at its address. None if its data cannot be named."""
+        store, block = self.program.body[position], self.kernel.flow.block_of[position]
+        if not _data_of(store):
             return None
-        data = store.operands[-1 if name == "tcgen05" else 1]
-        values = self._evaluate(items_of(data))
+        if position not in self._data:
+            self._evaluate(block, store.parts[0])
+        name, values = store.parts[0], self._data[position]
+        if name == "cp":
+            source = _mix(values[0].array + (address_of(store, 1).offset & MASK64))
+            return values[0]._replace(array=source, exact=False)
         if name == "st":
             mask = arithmetic.mask_of(8 * shape_of(store.parts).element_bytes)
             arrays = [value.array & mask for value in values]
@@ -76,30 +78,64 @@ class Numbering:
         row = rows[np.minimum(lane // 8, len(values) - 1), holder]
         return _combined(_mix(row, self.thread % 8) if "trans" in store.parts else row, values)
 
-    def _evaluate(self, operands: Iterable[Operand]) -> list[Number]:
-        operands = list(operands)
-        cone = self._cone([o.base or "" if isinstance(o, Address) else str(o) for o in operands])
-        carried = any(
-            len(self.program.writers[name]) > 1 for at in cone for name in results_of(self.program.body[at])
+    def _evaluate(self, home: int, name: str) -> None:
+        """Numbers the data of every such store in a block, by walking the blocks that feed them."""
+        flow, body = self.kernel.flow, self.program.body
+        stores = {at: _data_of(body[at]) for at in flow.positions(home) if body[at].parts[0] == name}
+        cone, deciders = self._cone(
+            [n for data in stores.values() for operand in data for n in names_in(operand)]
         )
-        for _ in range(_PASSES if carried else 1):
-            for position in cone:
-                self._execute(position)
-        return [self._read(operand) for operand in operands]
+        steps: dict[int, list[int]] = defaultdict(list)
+        for position in sorted({*cone, *stores}):
+            steps[flow.block_of[position]].append(position)
+        self.numbers = {}
+        leaving: dict[int, dict[str, Number]] = {}
+        for block in [*range(flow.exit)] * (_PASSES if deciders else 1):
+            earlier = [leaving[other] for other in flow.predecessors[block] if other in leaving]
+            for register, names in deciders.items():
+                self._merge(
+                    register, [numbers[register] for numbers in earlier if register in numbers], names
+                )
+            for position in steps.get(block, ()):
+                if position in stores:
+                    self._data[position] = [self._read(operand) for operand in stores[position]]
+                if position in cone:
+                    self._execute(position)
+            leaving[block] = {
+                register: self.numbers[register] for register in deciders if register in self.numbers
+            }
 
-    def _cone(self, names: list[str]) -> list[int]:
-        program, flow, positions, seen = self.program, self.kernel.flow, set(), set(self.numbers)
+    def _merge(self, register: str, arriving: list[Number], deciders: set[str]) -> None:
+        """Where paths meet, threads agree if they agree on every path and on which they took."""
+        if not arriving:
+            self.numbers.pop(register, None)
+        elif all(number is arriving[0] for number in arriving):
+            self.numbers[register] = arriving[0]
+        else:
+            choices = [self._read(name)._replace(vague=False) for name in sorted(deciders)]
+            arrays = (number.array for number in (*arriving, *choices))
+            self.numbers[register] = _combined(_mix(*arrays), arriving)._replace(timed=True)
+
+    def _cone(self, names: list[str]) -> tuple[set[int], dict[str, set[str]]]:
+        """The instructions that feed these registers; and for each register that several blocks write, the
+        predicates that choose among them."""
+        program, block_of = self.program, self.kernel.flow.block_of
+        positions: set[int] = set()
+        deciders: dict[str, set[str]] = {}
+        seen = set()
         while names:
             name = names.pop()
             if name in seen:
                 continue
             seen.add(name)
             writers = program.writers.get(name, ())
-            for position in writers:
-                positions.add(position)
+            for position in set(writers) - positions:
                 names += [*sources_of(program.body[position]), program.body[position].guard or ""]
-                names += self._deciders(position) if len({flow.block_of[at] for at in writers}) > 1 else []
-        return sorted(positions)
+            positions.update(writers)
+            if len({block_of[at] for at in writers}) > 1:
+                deciders[name] = {predicate for at in writers for predicate in self._deciders(at)}
+                names += deciders[name]
+        return positions, deciders
 
     def _deciders(self, position: int) -> list[str]:
         """The predicates of the branches that control an instruction."""
@@ -111,7 +147,7 @@ class Numbering:
         return [branch.guard or str(branch.operands[0]) for branch in branches]
 
     def _execute(self, position: int) -> None:
-        instruction, block_of = self.program.body[position], self.kernel.flow.block_of
+        instruction = self.program.body[position]
         targets = items_of(instruction.operands[0])
         for target, number in zip(targets, self._results(instruction, len(targets)), strict=True):
             if not isinstance(target, str):
@@ -129,13 +165,6 @@ class Numbering:
                     [number, old, guard._replace(vague=False)],
                     exact=guard.exact and number.exact and old.exact,
                 )
-            if len({block_of[at] for at in self.program.writers.get(target, ())}) > 1:
-                history = [
-                    number,
-                    *([old] if old else []),
-                    *(self._read(name) for name in self._deciders(position)),
-                ]
-                number = _combined(_mix(*(each.array for each in history)), history)._replace(timed=True)
             self.numbers[target] = number
 
     def _results(self, instruction: Instruction, count: int) -> list[Number]:
@@ -248,6 +277,16 @@ def compare(
     ):
         return "same"
     return "unknown" if together and (first.vague or second.vague) else "different"
+
+
+def _data_of(store: Instruction) -> tuple[Operand, ...]:
+    """The operands that name what is stored. For cp.async that is the source's address."""
+    name = store.parts[0]
+    if "bulk" in store.parts or len(store.operands) < 2:
+        return ()
+    if name == "tcgen05":
+        return items_of(store.operands[-1]) if store.parts[1] == "st" else ()
+    return items_of(store.operands[1]) if name in ("st", "stmatrix", "cp") else ()
 
 
 def _compute(instruction: Instruction, arrays: list[Array], count: int, exact: bool) -> list[Array] | None:

@@ -48,7 +48,9 @@ class Judge:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self._numbering = cache(lambda cluster, rank: Numbering(kernel, cluster, rank))
-        self._stored = cache(lambda cluster, rank, store: self._numbering(cluster, rank).stored(store))
+        self._stored = cache(
+            lambda cluster, rank, store: self._numbering(cluster, rank).stored(self._position(store))
+        )
         self._position = cache(lambda instruction: _position_of(kernel, instruction))
         self._unused_rows = UnusedRows(kernel)
         self._is_used_at_once = cache(self._used_before_release)

@@ -70,13 +70,17 @@ def _lower_small_copy(lowering: Lowering, instruction: Instruction) -> None:
         raise ValueError
     shared, destination = machine.unit(SharedMemory), address_of(instruction)
     kind = Kind(Space.SHARED, True, Done.COPY_GROUP)
-    lowering.emit(
-        lambda lanes, address: shared.accesses(instruction, lanes, address, destination.offset, size, kind),
-        lowering.read(destination),
-        overwrites=True,
-    )
+    if not machine.sees_global:
+        lowering.emit(
+            lambda lanes, address: shared.accesses(
+                instruction, lanes, address, destination.offset, size, kind
+            ),
+            lowering.read(destination),
+            overwrites=True,
+        )
+        return
     lower_grid_wait_check(lowering)
-    if machine.sees_global and lowering.kernel.may_be_written(address_of(instruction, 1)):
+    if lowering.kernel.may_be_written(address_of(instruction, 1)):
         _lower_source(lowering, instruction, size)
 
 

@@ -28,7 +28,7 @@ from unrace.ptx.syntax import Instruction
 
 def lower_load(lowering: Lowering, instruction: Instruction) -> None:
     machine, space = lowering.machine, space_of(instruction)
-    if space in ("param", "local", "const") or (space == "global" and not machine.sees_global):
+    if space in ("param", "local", "const", "shared" if machine.sees_global else "global"):
         return
     address, position = address_of(instruction), lowering.position
     follows_global = machine.sees_global and space != "shared" and lowering.kernel.may_be_written(address)

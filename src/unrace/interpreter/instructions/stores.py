@@ -36,6 +36,8 @@ def lower_store(lowering: Lowering, instruction: Instruction) -> None:
     elif space != "shared" and stores_to_map(lowering.kernel, instruction):
         lower_map_store(lowering, instruction)
         lowering.wants_values_of("shared")
+    elif machine.sees_global and space == "shared":
+        return  # lowered later, if the slice reads shared memory
     elif may_use(lowering, instruction, "shared"):
         _lower_write(lowering, instruction)
     elif machine.sees_global:
@@ -68,13 +70,16 @@ def follow_stores(lowering: Lowering, space: str) -> None:
             or lowering.flow.block_of[position] in lowering.flow.doomed
         ):
             continue
-        is_plain = instruction.parts[0] == "st" and not {"async", "bulk"}.intersection(instruction.parts)
+        is_bulk = "async" in instruction.parts or "bulk" in instruction.parts
+        if machine.sees_global and space == space_of(instruction) == "shared" and not is_bulk:
+            _lower_write(lowering, instruction)
+        is_plain = instruction.parts[0] == "st"
         is_flag = (
             strength_of(instruction.parts) != Strength.WEAK and shape_of(instruction.parts).elements == 1
         )
         if space == "local":
             _follow_local(lowering, instruction)
-        elif "async" in instruction.parts or "bulk" in instruction.parts:
+        elif is_bulk:
             continue
         elif is_flag and (space == "global" or not is_plain) and atomic_update(instruction):
             if (
@@ -182,6 +187,8 @@ def _lower_fill(lowering: Lowering, instruction: Instruction) -> None:
 def lower_matrix_transfer(lowering: Lowering, instruction: Instruction) -> None:
     """Each of the first lanes gives the address of one 16-byte row."""
     machine, address, parts = lowering.machine, address_of(instruction), instruction.parts
+    if machine.sees_global:
+        return
     shared, writes = machine.unit(SharedMemory), parts[0] == "stmatrix"
     rows = next(int(part[1]) for part in parts if part in ("x1", "x2", "x4")) * (
         16 if "m16n16" in parts else 8

@@ -28,6 +28,8 @@ _A_COLUMN_BYTES = 4
 
 def lower_tcgen05(lowering: Lowering, instruction: Instruction) -> None:
     name, machine = instruction.parts[1], lowering.machine
+    if machine.sees_global and name != "commit":
+        return
     if name in ("alloc", "dealloc"):
         lower_allocation(lowering, instruction)
     elif name == "relinquish_alloc_permit":

@@ -34,11 +34,11 @@ class Tiles:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.shared = machine, machine.unit(SharedMemory)
         self.is_wanted = not machine.sees_global and machine.kernel.program.has("tensor", "multicast")
-        self._products: list[tuple[Array, Array, Instruction, Instruction]] = []
+        self._products: list[tuple[Array, Array, Instruction | None, Instruction]] = []
 
     def reset(self) -> None:
         self._fills: dict[tuple[int, int], Fill] = {}
-        self._seen: dict[tuple[int, tuple[Value, ...]], tuple[Instruction, Instruction]] = {}
+        self._seen: dict[tuple[int, tuple[Value, ...]], tuple[Instruction | None, Instruction]] = {}
         self._sources = Memo(self._find_sources)
         self._last: dict[tuple[int, int], tuple[list[Value], list[bool]]] = {}
 
@@ -60,8 +60,8 @@ class Tiles:
         before, moved_before = self._last.get(who, ([], []))
         moved = list(map(ne, values, before))
         self._last[who] = values, moved
-        multicast = next((fill[0].origin for fill in fills if fill[3]), None)
-        if multicast and (moved != moved_before or not moved):
+        if moved != moved_before or not moved:
+            multicast = next((fill[0].origin for fill in fills if fill[3]), None)
             key = [self.shared.of_thread(value, fill[1].first) for fill in fills for value in fill[2]]
             if not any(isinstance(value, Unknown) for value in key):
                 self._seen[who[0], (*key, *(offset for _, offset in sources))] = multicast, events[0].origin
@@ -96,16 +96,19 @@ class Tiles:
         if not self._products:
             return None
         digests, ctas = (np.concatenate([product[column] for product in self._products]) for column in (0, 1))
+        which = np.repeat(np.arange(len(self._products)), [len(product[0]) for product in self._products])
         order = np.lexsort((ctas, digests))
-        digests, ctas = digests[order], ctas[order]
-        twins = np.flatnonzero((digests[1:] == digests[:-1]) & (ctas[1:] != ctas[:-1]))
+        digests, ctas, which = digests[order], ctas[order], which[order]
+        shared = np.array([product[2] is not None for product in self._products])[which]
+        twins = np.flatnonzero(
+            (digests[1:] == digests[:-1]) & (ctas[1:] != ctas[:-1]) & (shared[1:] | shared[:-1])
+        )
         if not len(twins):
             return None
         first = twins[ctas[twins].argmin()]
-        which = np.searchsorted(
-            np.cumsum([len(product[0]) for product in self._products]), order[first + 1], "right"
-        )
-        return Duplicate(*self._products[which][2:], (int(ctas[first]), int(ctas[first + 1])))
+        *_, multicast, product = self._products[which[first if shared[first] else first + 1]]
+        assert multicast
+        return Duplicate(multicast, product, (int(ctas[first]), int(ctas[first + 1])))
 
 
 def lower_product(lowering: Lowering, events: int) -> None:

@@ -85,6 +85,8 @@ def lower_wgmma(lowering: Lowering, instruction: Instruction) -> None:
     name, machine = instruction.parts[1], lowering.machine
     if name == "fence":
         lowering.emit(lambda lanes: [machine.event(Meet, instruction, lanes)], meets=not instruction.guard)
+    elif machine.sees_global:
+        return
     elif name == "commit_group":
         lower_commit(lowering, (Done.MMA_GROUP,), WARPGROUP)
     elif name == "wait_group":
