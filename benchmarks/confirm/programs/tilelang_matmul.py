@@ -5,11 +5,14 @@ import tilelang.language as T
 import torch
 
 SIZE, TILE, DEPTH = 1024, 128, 64
-Matrix = T.Tensor((SIZE, SIZE), "float16")
 
 
 @T.prim_func
-def matmul(left: Matrix, right: Matrix, product: Matrix):
+def matmul(
+    left: T.Tensor((SIZE, SIZE), "float16"),
+    right: T.Tensor((SIZE, SIZE), "float16"),
+    product: T.Tensor((SIZE, SIZE), "float16"),
+):
     with T.Kernel(SIZE // TILE, SIZE // TILE, threads=128) as (column, row):
         left_tile = T.alloc_shared((TILE, DEPTH), "float16")
         right_tile = T.alloc_shared((DEPTH, TILE), "float16")

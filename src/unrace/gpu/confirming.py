@@ -21,6 +21,7 @@ from unrace.repair.listing import Listing
 from unrace.repair.search import NoRepair, Search, edited
 
 _TRIAL_RUNS = 20
+_KEPT_SHARE = 0.98
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,10 @@ class Confirmer:
 
     def confirm(self, finding: Finding, plan: Plan | None = None) -> Confirmation:
         """With a `plan`, only that one is run."""
-        tried, is_given = 1, plan is not None
         if plan is None:
-            plan, tried = self._search(plans_for(finding, self._launch, self._racy))
-        tally = self.count(plan, self._runs) if plan else self._plain
-        if not is_given and tally.rate <= self._plain.rate:
-            plan, tally = (), self._plain
+            plan, tally, tried = self._search(plans_for(finding, self._launch, self._racy))
+        else:
+            tally, tried = self.count(plan, self._runs), 1
         control = self.count(plan, self._runs, self._repaired).wrong if self._repaired else None
         difference = None
         if tally.wrong and not tally.fault:
@@ -95,36 +94,46 @@ class Confirmer:
         wrong = sum(any(each[slot] != self._expected[slot] for slot in self._slots) for each in outcomes)
         return _Tally(wrong, runs)
 
-    def _search(self, plans: list[Plan]) -> tuple[Plan, int]:
+    def _search(self, plans: list[Plan]) -> tuple[Plan, _Tally, int]:
+        """The plan that fails most often, its full count, and how many were tried."""
         best: Plan = ()
-        best_rate, tried = self._plain.rate, 0
+        most, tried = self._plain, 0
         for plan in plans:
-            if best_rate == 1:
+            if most.rate == 1:
                 break
-            tried += 1
-            if (rate := self._rate(plan, above=best_rate)) > best_rate:
-                best, best_rate = plan, rate
-        return self._shrunk(best, best_rate), tried
+            if tally := self._attempt(plan, _TRIAL_RUNS):
+                tried += 1
+                if tally.rate > most.rate and self._spares_the_repair(plan):
+                    best, most = plan, tally
+        if not best or most.fault:
+            return best, most, tried
+        # A plan that was shrunk until it only just works gives way to the one that it came from.
+        for plan in dict.fromkeys([self._shrunk(best, most.rate), best]):
+            tally = self.count(plan, self._runs)
+            if tally.rate >= _KEPT_SHARE * most.rate:
+                break
+        return (plan, tally, tried) if tally.rate > self._plain.rate else ((), self._plain, tried)
 
     def _shrunk(self, plan: Plan, rate: float) -> Plan:
-        # More runs than the search used: a plan that only just works would fail less often than the first.
         for smaller in smaller_plans(plan):
-            if self._rate(smaller, runs=self._runs) >= rate:
+            if (tally := self._attempt(smaller, 2 * _TRIAL_RUNS)) and tally.rate >= rate:
                 return self._shrunk(smaller, rate)
         return plan
 
-    def _rate(self, plan: Plan, *, above: float = 0, runs: int = _TRIAL_RUNS) -> float:
-        """0 for a plan that does not fit the GPU, or that upsets the repaired kernel too."""
+    def _spares_the_repair(self, plan: Plan) -> bool:
+        if self._repaired is None:
+            return True
+        tally = self._attempt(plan, _TRIAL_RUNS, self._repaired)
+        return tally is not None and not tally.wrong
+
+    def _attempt(self, plan: Plan, runs: int, listing: Listing | None = None) -> _Tally | None:
+        """None for a plan that needs more registers or shared memory than the kernel leaves."""
         try:
-            rate = self.count(plan, runs).rate
-            is_unsound = (
-                rate > above and self._repaired and self.count(plan, _TRIAL_RUNS, self._repaired).wrong
-            )
+            return self.count(plan, runs, listing)
         except ChildEnded:
             raise
         except ToolError:
-            return 0
-        return 0 if is_unsound else rate
+            return None
 
 
 def _repaired(launch: Launch, racy: Listing, strict: bool) -> Listing | None:

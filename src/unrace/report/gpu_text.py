@@ -15,6 +15,7 @@ from unrace.report import wording
 from unrace.report.json_report import report_to_dict
 
 SCHEMA = 1
+_LABEL_CHARS = 60
 _CAUSES = {
     "summation order": "it looks like a change in summation order",
     "corruption": "it looks like corruption",
@@ -85,10 +86,16 @@ def _matrix(cells: Sequence[Cell]) -> Iterator[str]:
     table = [[*keys, *conditions, ""]]
     for labels, row in rows:
         mark = "<- UNSTABLE" if any(cell.is_faulty for cell in row.values()) else ""
-        table.append([*labels, *(_entry(row.get(condition)) for condition in conditions), mark])
+        table.append(
+            [*map(_clipped, labels), *(_entry(row.get(condition)) for condition in conditions), mark]
+        )
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
         yield ("  " + "  ".join(text.ljust(width) for text, width in zip(line, widths, strict=True))).rstrip()
+
+
+def _clipped(label: str) -> str:
+    return label if len(label) <= _LABEL_CHARS else label[: _LABEL_CHARS - 3] + "..."
 
 
 def _entry(cell: Cell | None) -> str:
