@@ -101,6 +101,15 @@ def test_a_dask_cluster_does_the_checking():
     assert verdicts(report) == [("square", "clean"), ("square", "hazard")]
 
 
+def test_each_architecture_needs_a_launch():
+    Path("idle.py").touch()
+    report = unrace.run("idle.py", arch="sm_80,sm_90", jobs=1)
+    assert [(result.arch, result.verdict) for result in report] == [
+        ("sm_80", "incomplete"),
+        ("sm_90", "incomplete"),
+    ]
+
+
 def test_a_parameter_that_nothing_has_cannot_be_varied():
     Path("idle.py").touch()
     report = unrace.run("idle.py", arch="sm_90", jobs=1, vary={"num_warp": [4]})

@@ -80,6 +80,11 @@ class Ledger:
             case events.Halted():
                 self.halted.append(event.kernel)
 
+    def note_idle(self, arch: str) -> None:
+        """One architecture's launches must not let another, with none, pass."""
+        gap = Gap("the program launched no kernel on this architecture")
+        self._entries[arch] = _Entry(events.Announced(arch, events.PROGRAM, arch, {}), gaps=(gap,))
+
     def progress(self) -> tuple[int, int]:
         """How many launches are settled, and how many there are so far."""
         return sum(entry.is_settled for entry in self._entries.values()), len(self._entries)

@@ -83,8 +83,12 @@ def run(
         try:
             for plan in targets:
                 orders = recording.Orders(plan, settings.global_memory, policy if halt else None)
+                earlier_reads, earlier_launches = len(ledger.reads), ledger.progress()[1]
                 if (status := watch.run(command, orders, stdout)) and not ledger.halted:
-                    failures.append(_failure(status, plan.arch if len(targets) > 1 else None, ledger))
+                    where = plan.arch if len(targets) > 1 else None
+                    failures.append(_failure(status, where, len(ledger.reads) > earlier_reads))
+                elif len(targets) > 1 and ledger.progress()[1] == earlier_launches:
+                    ledger.note_idle(str(plan.arch))
             watch.finish()
             failures += _untried(settings.vary, ledger) if vary and not failures else ()
         except KeyboardInterrupt:
@@ -211,9 +215,9 @@ def _fate(status: int) -> str:
     return f"was ended by signal {-status} ({signal.strsignal(-status)})"
 
 
-def _failure(status: int, arch: str | None, ledger: Ledger) -> str:
+def _failure(status: int, arch: str | None, has_read: bool) -> str:
     where = f" on {arch}" if arch else ""
-    hint = "; it had read made-up values, which may be why" if ledger.reads else ""
+    hint = "; it had read made-up values, which may be why" if has_read else ""
     return f"the program {_fate(status)}{where}{hint}"
 
 

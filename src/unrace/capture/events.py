@@ -11,6 +11,8 @@ from unrace.capture.listening import Config
 from unrace.findings import Gap
 from unrace.launch import Launch
 
+PROGRAM = "<program>"  # stands for the kernel in what concerns no one kernel
+
 
 @dataclass(frozen=True)
 class Announced:

@@ -200,7 +200,7 @@ class Recorder(Listener):
         if self._is_new(read):
             self._emit(events.ReadUnknown(str(read)))
         for branch in branches:
-            self._unchecked("<program>", branch)
+            self._unchecked(events.PROGRAM, branch)
 
     def _unseen(self, kernel: str, reason: str) -> None:
         if self._plan.selection.wants(kernel):
