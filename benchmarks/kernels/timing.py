@@ -17,8 +17,9 @@ _FLUSH_KERNEL = "FillFunctor<short>"  # No timed call fills 16-bit integers, so 
 def median_microseconds(
     calls: Mapping[Hashable, Callable[[], object]], *, rounds: int = 30, repeats: int = 3
 ) -> dict[Hashable, float]:
-    """Under load the card's clock sinks and then swings about, so the calls take short turns in a shuffled order,
-    and the first quarter of the turns is not counted.
+    """Under load the card's clock sinks and then swings about.
+
+    So the calls take short turns in a shuffled order, and the first quarter of the turns is not counted.
     """
     flush = torch.empty(_FLUSH_BYTES // 2, dtype=torch.int16, device="cuda")
     shuffler = random.Random(0)

@@ -13,6 +13,7 @@ torch = pytest.importorskip("torch")
 from benchmarks.kernels import problems  # noqa: E402
 from benchmarks.kernels.problems import FP8, blockscale, k_grouped, matmul, prenorm, recurrence  # noqa: E402
 from unrace import InputError, kernels  # noqa: E402
+from unrace.kernels.hopper import build, gemm, launching  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 FP16, BF16 = torch.float16, torch.bfloat16
@@ -126,6 +127,47 @@ def test_matches_the_reference_at_reported_sizes(make):
     assert_correct(make())
 
 
+@pytest.mark.parametrize("tiling", [0, 1], ids=["wide", "narrow"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(matmul, 1300, 1400, 72),
+        partial(blockscale, 2900, 2960, 128),
+        *(partial(k_grouped, 1408, 1408, [384, 0, 256], dtype, "d") for dtype in (BF16, FP8)),
+    ],
+    ids=label,
+)
+def test_every_tiling_matches_the_reference(make, tiling, monkeypatch):
+    monkeypatch.setattr(gemm, "choose_tiling", lambda kernel, *_: gemm.TILINGS[kernel][tiling])
+    assert_correct(make())
+
+
+def test_builds_with_nvrtc_and_the_driver_where_there_is_no_toolkit(monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    expected = {name: digest(make()()) for name, make in TYPICAL.items()}
+    monkeypatch.setattr("unrace.machine_code.tools.candidates", lambda _: [])
+    monkeypatch.setattr(build, "ptx_of", build.ptx_of.__wrapped__)
+    monkeypatch.setattr(launching, "_function", launching._function.__wrapped__)
+    assert {name: digest(make()()) for name, make in TYPICAL.items()} == expected
+
+
+def test_views_give_the_bits_of_their_copies(path):
+    a, b = matmul(300, 264, 200).arguments
+    for left, right in [
+        (a[1:, 3:], b[3:, 5:]),
+        (a[:1].expand(9, 200), b[:, ::2]),
+        (a.T[:, :200], b[:, :1].expand(200, 8)),
+    ]:
+        assert torch.equal(kernels.matmul(left, right), kernels.matmul(left.clone(), right.contiguous()))
+    problem = prenorm(5000, 24, 1024)
+    a, b, d, sqr_sum, _ = problem.arguments
+    wide = torch.zeros(5000, 40, device="cuda")
+    for left in (a[:, 512:], a[:1, 512:].expand(5000, 512)):
+        problem.function(left.contiguous(), b[:, 512:].contiguous(), d, sqr_sum, None)
+        problem.function(left, b[:, 512:], wide[:, 3:27], sqr_sum, None)
+        assert torch.equal(wide, torch.nn.functional.pad(d, (3, 13)))
+
+
 @pytest.mark.parametrize("name", TYPICAL)
 def test_a_thousand_launches_give_the_same_bits_on_any_stream(name, path):
     problem = TYPICAL[name]()
@@ -142,7 +184,8 @@ def test_a_thousand_launches_give_the_same_bits_on_any_stream(name, path):
 
 
 def test_a_new_process_gives_the_same_bits(root):
-    script = f"import runpy; t = runpy.run_path({__file__!r}); print(*(t['digest'](make()()) for make in t['TYPICAL'].values()))"
+    script = f"import runpy; t = runpy.run_path({__file__!r})\n"
+    script += "print(*(t['digest'](make()()) for make in t['TYPICAL'].values()))"
     child = subprocess.run(
         [sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=True
     )
@@ -242,7 +285,7 @@ def test_compiles_whole_with_inductor():
 
 
 class TestOffsetsPast2To31:
-    """Every large tensor has over 2^31 elements. The rows at its end are compared with a call on them alone."""
+    """Each large tensor has over 2^31 elements. Its last rows are compared with a call on them alone."""
 
     def test_matmul(self, path):
         a, b = matmul(2**22 + 300, 512, 512).arguments
@@ -262,8 +305,8 @@ class TestOffsetsPast2To31:
         )
 
     @pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
-    @pytest.mark.parametrize(("m", "n", "ks"), [(2**22 + 256, 256, [512, 128])], ids=[""])
-    def test_k_grouped(self, m, n, ks, dtype, path):
+    def test_k_grouped(self, dtype, path):
+        m, n, ks = 2**22 + 256, 256, [512, 128]
         problem = k_grouped(m, n, ks, dtype, c="d")
         a, b, d = problem.arguments[:3]
         if dtype == FP8:

@@ -37,5 +37,5 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         right = gemm.Operand([b.T], "K_MAJOR" if b.stride(0) == 1 else "MN_MAJOR")
         return gemm.multiply(gemm.Operand([a], "K_MAJOR"), right, a.dtype, target.sm_count)
     d = _empty_result(a, b)
-    portable.load("gemm").half_gemm(a, b.T, None, d)
+    portable.load("gemm").half_gemm(a, b.T, None, d, target)
     return d

@@ -37,8 +37,8 @@ def diverting(
     """Hand every CUDA C++ launch to `on_launch` instead of running it. Tensors may then be on any device.
 
     Triton kernels are launched as usual, for a caller that intercepts Triton itself, unless `takes_triton`.
-    `on_write` is told the tensors that a CUDA C++ kernel would have written. `is_known` says whether an integer
-    tensor holds what it would in a real run.
+    `on_write` is told the tensors that a CUDA C++ kernel would have written. `is_known` says whether an
+    integer tensor holds what it would in a real run.
     """
     token = _DIVERSION.set(Diversion(on_launch, arch, sm_count, takes_triton, on_write, is_known))
     try:

@@ -133,7 +133,7 @@ def _bf16_gemm(
         return
     for group in range(len(ks)):
         portable.load("gemm").half_gemm(
-            lefts[group], rights[group], None if c is None else c[group], d[group]
+            lefts[group], rights[group], None if c is None else c[group], d[group], target
         )
 
 

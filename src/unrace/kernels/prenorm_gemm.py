@@ -73,7 +73,9 @@ def _prenorm_gemm(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, sqr_sum: to
     require_distinct_elements("d", d)
     require_apart("d", d, a=a, b=b, sqr_sum=sqr_sum)
     require_apart("sqr_sum", sqr_sum, a=a, b=b)
-    if a.shape[0] == 0:
+    if a.numel() == 0:
+        d.zero_()
+        sqr_sum.zero_()
         return
     if d.ndim == 2:
         d = d[None]

@@ -94,7 +94,6 @@ DEVICE void load_chunks(const Maps& maps, const Problem& p, const Work& work, in
         const float early = gate(lane), late = gate(lane + 32), final = gate(last);
         mbarrier_wait(stage.empty, stage.parity ^ 1);
         if (elect_one()) {
-            fence_async_proxy();  // The math warps read u through the other proxy.
             mbarrier_arrive_expecting(stage.full, STAGE_BYTES);
 #pragma unroll
             for (int i = 0; i < KEY_SLABS; ++i) tma_load(stage.w + i * SLAB_BYTES, maps.w, 64 * i, work.head, token, stage.full);
@@ -180,6 +179,7 @@ DEVICE void compute_update(Fragment (&update)[CHUNK / 16], State& state, const S
 }
 
 // The previous chunk's stores are awaited before the barrier, which frees the other outbox for the next chunk.
+// The fence also comes between this chunk's reads of u and the TMA load that overwrites it.
 DEVICE void send_outbox(const Maps& maps, const Problem& p, const Work& work, int chunk, int warp) {
     const int warpgroup = warp / 4, column = work.first_column + 64 * warpgroup, token = work.token_of(chunk);
     const Outbox outbox(work.base, warpgroup, chunk);
@@ -238,7 +238,6 @@ extern "C" __global__ void __launch_bounds__(32 * (MATH_WARPS + STAGES), 1)
         const Stage stage(work.base, threadIdx.x);
         mbarrier_init(stage.full, 1 + 32);
         mbarrier_init(stage.empty, MATH_WARPS);
-        fence_mbarrier_init();
     }
     __syncthreads();
     const int warp = warp_index();

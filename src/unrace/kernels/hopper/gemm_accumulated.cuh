@@ -20,8 +20,8 @@ struct AccumulatedOutput {
 
     // Brings c into L2 during a tile's last K blocks.
     DEVICE void prefetch(const Tile& tile, int k_blocks_left) const {
-        if (PREFETCH_C && has_c && k_blocks_left < 2 * PARTS * PREFETCH_C && k_blocks_left % max(PREFETCH_C, 1) == 0)
-            tma_prefetch(c, tile.column + BLOCK_N - 32 * (k_blocks_left / max(PREFETCH_C, 1) + 1), tile.row, tile.group);
+        if (has_c && k_blocks_left < 2 * PARTS)
+            tma_prefetch(c, tile.column + BLOCK_N - 32 * (k_blocks_left + 1), tile.row, tile.group);
     }
 
     DEVICE void load_addend(Ring& ring, const Tile& tile) const {

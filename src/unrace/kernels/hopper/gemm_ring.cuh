@@ -81,10 +81,12 @@ struct Ring {
             mbarrier_init(ring.empty(), MATH_WARPS * CLUSTER_M);
             mbarrier_init(ring.written(), MATH_WARPS);
             if (threadIdx.x == 0) mbarrier_init(ring.outbox_sent(), 1);
-            fence_mbarrier_init();
+            if (CLUSTER_M > 1) fence_mbarrier_init();
         }
-        __syncthreads();
-        if constexpr (CLUSTER_M > 1) cluster_arrive_relaxed(), cluster_wait();
+        if constexpr (CLUSTER_M > 1)
+            __syncwarp(), cluster_arrive_relaxed(), cluster_wait();
+        else
+            __syncthreads();
         return {base};
     }
 };

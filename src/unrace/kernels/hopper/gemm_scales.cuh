@@ -6,7 +6,7 @@
 
 #include "gemm_ring.cuh"
 
-constexpr int SCALE_ARRIVALS = DIAG ? 0 : 2 * 32;
+constexpr int SCALE_ARRIVALS = 2 * 32;
 
 struct Scales {
     const float* values;
@@ -28,7 +28,6 @@ template <class Output, bool IS_B, int SPAN>
 DEVICE void load_scales(TileWalk walk, Ring ring, const Scales& scales, int place) {
     constexpr int COUNT = (IS_B ? BLOCK_N : BLOCK_M) / SPAN;
     static_assert(4 * (IS_B * BLOCK_M + COUNT) <= SCALE_BYTES);
-    if (DIAG) return;
     const int lane = lane_index();
     for (Tile tile; walk.advance(tile);) {
         const int first = (IS_B ? tile.column : tile.row) / SPAN + lane, room = scales.rows - first;

@@ -17,7 +17,7 @@ struct ColumnScales {
 
     DEVICE void read_half(const Ring& ring, int chunk, int half) {
 #pragma unroll
-        for (int i = half ? EARLY : 0; i < (half ? 4 : EARLY); ++i)
+        for (int i = 2 * half; i < 2 * half + 2; ++i)
             quads[i] = load_shared_chunk(b_scales_of(ring) + 4 * (chunk * CHUNK_N + 16 * i + lane_index() % 4 * 4));
     }
 

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -37,8 +37,8 @@ class Tiles(NamedTuple):
 
 
 # An int takes 32 bits, and None is a null pointer.
-Field = int | Int64 | torch.Tensor | Tiles | None
-Parameter = int | Sequence[Field]
+Field: TypeAlias = int | Int64 | torch.Tensor | Tiles | None
+Parameter: TypeAlias = int | Sequence[Field]
 
 
 def is_aligned(*tensors: torch.Tensor) -> bool:

@@ -88,7 +88,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
         const Stage stage(work, threadIdx.x);
         mbarrier_init(stage.full, 1);
         mbarrier_init(stage.empty, WARPS);
-        fence_mbarrier_init();
     }
     __syncthreads();
     wait_for_previous_grid();

@@ -5,10 +5,14 @@ reaches the tensor core through registers or tensor memory. A right operand woul
 where Triton 3.6.0 and 3.7.0 leave out the proxy fence on Blackwell.
 """
 
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
 from unrace.kernels.portable import launch
+from unrace.kernels.portable.ordering import after_copy_fence, lacks_copy_fence
 from unrace.kernels.recurrence import Recurrence
 from unrace.kernels.target import Target
 
@@ -20,13 +24,16 @@ def run(problem: Recurrence, target: Target) -> None:
     block_k = max(64, triton.next_power_of_2(p.key_dim))
     grid = (p.sequences * p.heads * triton.cdiv(p.value_dim, COLUMNS.value),)
     launch(
-        *(portable_delta_rule, grid, p.k, p.w, p.u, p.g, p.gk, p.initial_state, p.cu_seqlens),
+        portable_delta_rule,
+        grid,
+        *(p.k, p.w, p.u, p.g, p.gk, p.initial_state, p.cu_seqlens),
         *(p.h, p.v_new, p.final_state, p.length, p.h.shape[0] * p.h.shape[1], p.heads, p.heads_per_key),
         K=p.key_dim,
         V=p.value_dim,
         BLOCK_K=block_k,
         CHUNK=p.chunk_size,
         V_FIRST=p.state_v_first,
+        FENCES=lacks_copy_fence(target),
         num_warps=4,
         num_stages=2 if block_k <= 128 else 1,
     )
@@ -52,6 +59,7 @@ def _locate(bounds, sequence, tokens, CHUNK: tl.constexpr):
 def portable_delta_rule(
     k, w, u, g, gk, initial_state, bounds, h, v_new, final_state, length, all_chunks, heads, heads_per_key,
     K: tl.constexpr, V: tl.constexpr, BLOCK_K: tl.constexpr, CHUNK: tl.constexpr, V_FIRST: tl.constexpr,
+    FENCES: tl.constexpr,
 ):  # fmt: skip
     index = tl.program_id(0) // tl.cdiv(V, COLUMNS)
     sequence, head = index // heads, index % heads
@@ -73,12 +81,16 @@ def portable_delta_rule(
         slots = (first_token + tokens).to(tl.int64) * heads + head
         last_slot = (first_token + tl.minimum((chunk + 1) * CHUNK, length) - 1).to(tl.int64) * heads + head
         rounded = state.to(k.dtype.element_ty)
-        tl.store(h + ((first_chunk + chunk).to(tl.int64) * heads + head) * (K * V) + cells, rounded, in_state)
+        tl.store(
+            h + (tl.cast(first_chunk + chunk, tl.int64) * heads + head) * (K * V) + cells, rounded, in_state
+        )
 
         weights = tl.load(
             w + slots[None, :] * K + features[:, None], live[None, :] & (features[:, None] < K), 0.0
         )
         values, in_values = slots[None, :] * V + columns[:, None], live[None, :] & (columns[:, None] < V)
+        if FENCES:
+            rounded = after_copy_fence(rounded, chunk)
         update = tl.load(u + values, in_values, 0.0).to(tl.float32) - tl.dot(rounded, weights)
         if v_new is not None:
             tl.store(v_new + values, update.to(k.dtype.element_ty), in_values)

@@ -1,20 +1,27 @@
 """d = c + a b^T, for 16-bit operands and for scaled FP8 ones. One tile size serves every shape."""
 
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl
 
 from unrace.kernels.portable import launch
+from unrace.kernels.portable.ordering import lacks_copy_fence, lacks_tensor_memory_barrier
 from unrace.kernels.target import Target
 
 BLOCK = tl.constexpr(128)  # rows and columns of a tile
 BAND_ROWS = tl.constexpr(8)  # tiles; neighbours in a band share their operands in L2
 
 
-def half_gemm(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None, d: torch.Tensor) -> None:
+def half_gemm(
+    a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None, d: torch.Tensor, target: Target
+) -> None:
     """a is [M, K] and b [N, K], with any strides. c and d are contiguous."""
     sizes = *d.shape, a.shape[1], *a.stride(), *b.stride()
-    launch(portable_half_gemm, _grid(d), a, b, c, d, *sizes, BLOCK_K=64, num_warps=8, num_stages=3)
+    stages = 1 if lacks_copy_fence(target) else 3
+    launch(portable_half_gemm, _grid(d), a, b, c, d, *sizes, BLOCK_K=64, num_warps=8, num_stages=stages)
 
 
 def fp8_gemm(
@@ -31,13 +38,16 @@ def fp8_gemm(
 ) -> None:
     """Scales are indexed [row, K block]; each of b's spans `b_scale_rows`."""
     sizes = *d.shape, a.shape[1], *a.stride(), *b.stride(), *a_scales.stride(), *b_scales.stride()
+    is_unsafe = lacks_copy_fence(target) or lacks_tensor_memory_barrier(target)
     launch(
-        *(portable_fp8_gemm, _grid(d), a, b, a_scales, b_scales, c, d, *sizes),
+        portable_fp8_gemm,
+        _grid(d),
+        *(a, b, a_scales, b_scales, c, d, *sizes),
         B_SCALE_ROWS=b_scale_rows,
         SHUFFLED=shuffled,
         IS_AMD=target.is_amd,
         num_warps=8,
-        num_stages=2 if target.is_amd else 3,
+        num_stages=1 if is_unsafe else 2 if target.is_amd else 3,
     )
 
 

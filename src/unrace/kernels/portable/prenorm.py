@@ -1,5 +1,8 @@
 """d = a b^T in TF32 and each row's sum of squares. Grid: (row blocks, splits, column blocks)."""
 
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl
@@ -67,6 +70,5 @@ def portable_prenorm_gemm(
         squares += left * left
     d += split.to(tl.int64) * d_split + rows[:, None] * d_row + columns[None, :]
     tl.store(d, products, (rows[:, None] < m) & (columns[None, :] < n))
-    tl.store(
-        square_sums + split.to(tl.int64) * m + rows, tl.sum(squares, 1), (rows < m) & (tl.program_id(2) == 0)
-    )
+    square_sums += split.to(tl.int64) * m + rows[:, None]
+    tl.store(square_sums, tl.sum(squares, 1, keep_dims=True), (rows[:, None] < m) & (tl.program_id(2) == 0))

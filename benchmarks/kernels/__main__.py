@@ -1,0 +1,66 @@
+"""Time each kernel beside its peer on a Hopper GPU, print the table and draw it."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from benchmarks.kernels import table
+from benchmarks.kernels.cases import Case, all_cases
+from benchmarks.kernels.timing import median_microseconds
+
+# Dense 16-bit FLOPs of one Hopper SM in a microsecond, at the 1830 MHz of NVIDIA's data sheet.
+SM_FLOPS_PER_MICROSECOND = 4096 * 1830
+
+
+def copy_bytes_per_microsecond() -> float:
+    """Bytes read plus bytes written."""
+    source = torch.randint(256, (1 << 30,), dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / median_microseconds({"copy": lambda: target.copy_(source)})["copy"]
+
+
+def measure(case: Case, bandwidth: float, sm_count: int) -> table.Row:
+    problem = case.make()
+    try:
+        calls = {"ours": problem, "theirs": case.make_peer(problem)}
+    except ImportError:
+        calls = {"ours": problem}
+    times = median_microseconds(calls)
+    limit = max(
+        (case.moved_bytes / bandwidth, "copy bandwidth"),
+        (case.flops / (sm_count * SM_FLOPS_PER_MICROSECOND), "tensor peak"),
+    )
+    return table.Row(
+        case.operation, case.shape, case.peer, case.floor, times["ours"], times.get("theirs"), *limit
+    )
+
+
+def main() -> None:
+    cases = all_cases()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
+    parser.add_argument(
+        "--only", choices=sorted({case.operation for case in cases}), help="time one operation"
+    )
+    parser.add_argument("--chart", type=Path, default=Path("kernels.svg"), help="default: %(default)s")
+    options = parser.parse_args()
+    if options.chart.suffix not in (".svg", ".png", ".pdf") or not options.chart.parent.is_dir():
+        parser.error(
+            f"--chart must be an .svg, .png or .pdf file in a folder that exists, not {options.chart}"
+        )
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+        parser.error("this benchmark needs a Hopper GPU (H100 or H200)")
+    card, bandwidth = torch.cuda.get_device_properties(), copy_bytes_per_microsecond()
+    title = f"{card.name}, torch {torch.__version__}, copy bandwidth {bandwidth / 1e6:.2f} TB/s"
+    print(title, table.HEADER, sep="\n\n")
+    rows = []
+    for case in cases:
+        if options.only in (None, case.operation):
+            rows.append(measure(case, bandwidth, card.multi_processor_count))
+            print(rows[-1], flush=True)
+    print("", table.summary(rows), sep="\n")
+    table.draw(rows, title, options.chart)
+
+
+if __name__ == "__main__":
+    main()
