@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.scorecard.corpus import cpu_seconds
 from unrace import Finding, Launch, UnraceError
 from unrace.machine_code.judge import judge
+from unrace.ptx.parser import parse
 
 LIMIT_SECONDS = 120
 _EMPTY = ".version 8.0\n.target sm_80\n.address_size 64\n.visible .entry empty() .reqntid 32 { ret; }"
@@ -45,6 +46,7 @@ def check(launch: Launch) -> Outcome:
 
 def _check_here(launch: Launch) -> Outcome:
     resource.setrlimit(resource.RLIMIT_CPU, (LIMIT_SECONDS, LIMIT_SECONDS))
+    parse.cache_clear()
     start = cpu_seconds()
     try:
         result = judge(launch)

@@ -45,28 +45,20 @@ def store_tile(source, tiles):
 
 
 @gluon.jit
-def reuse_accumulator(source, out, steps, READ_LAYOUT: gl.constexpr):
-    """Each step's product is read from tensor memory, and the next product overwrites it."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    rows, columns = gl.arange(0, 128, gl.SliceLayout(1, layout)), gl.arange(0, 64, gl.SliceLayout(0, layout))
-    shared: gl.constexpr = gl.NVMMASharedLayout.get_default_for([128, 64], gl.float16)
-    tile = gl.allocate_shared_memory(
-        gl.float16, [128, 64], shared, gl.load(source + rows[:, None] * 64 + columns[None, :])
-    )
-    hopper.fence_async_shared()
-    done = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(done, count=1)
-    product = blackwell.allocate_tensor_memory(
+def reuse_columns(out):
+    """Scores are read from tensor memory, and a narrower result takes their place.
+
+    Eight warps split each tile by columns, so they split the two differently.
+    """
+    WIDE: gl.constexpr = gl.BlockedLayout([1, 64], [32, 1], [4, 2], [0, 1])
+    NARROW: gl.constexpr = gl.BlockedLayout([1, 32], [32, 1], [4, 2], [0, 1])
+    scores = blackwell.allocate_tensor_memory(
         gl.float32, [128, 128], blackwell.TensorMemoryLayout((128, 128), 1)
     )
-    total = gl.zeros([128, 128], gl.float32, READ_LAYOUT)
-    for step in range(steps):
-        blackwell.tcgen05_mma(tile, tile.permute((1, 0)), product, use_acc=False)
-        blackwell.tcgen05_commit(done)
-        mbarrier.wait(done, step & 1)
-        total += product.load(READ_LAYOUT)
-    mbarrier.invalidate(done)
-    gl.store(out + gl.arange(0, 128, gl.SliceLayout(1, READ_LAYOUT)), gl.sum(total, 1))
+    scores.store(gl.full([128, 128], 1, gl.float32, WIDE))
+    loaded = scores.load(WIDE)
+    scores.slice(0, 64).store(gl.zeros([128, 64], gl.float32, NARROW))
+    gl.store(out + gl.arange(0, 128, gl.SliceLayout(1, WIDE)), gl.sum(loaded, 1))
 
 
 @triton.jit

@@ -18,8 +18,8 @@ from unrace import load_launch
 from unrace.codes import lookup
 
 FATES = ("error", "warning", "not reached", "redundant", "undecided")
-PEER_SAMPLE_PER_SOURCE = 4
-PEER_LIMIT_SECONDS = 30
+PEER_SAMPLE_PER_SOURCE = 3
+PEER_LIMIT_SECONDS = 20
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

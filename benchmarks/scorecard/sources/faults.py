@@ -26,7 +26,6 @@ def calls() -> dict[str, tuple]:
     states = [TensorSpec(1 << 24, "bfloat16") for _ in range(4)]
     tiles = TensorDescriptor(halves(64, 64), [64, 64], [64, 1], [64, 64], gl.NVMMASharedLayout(128, 16))
     rows = [TensorDescriptor(halves(512, 64), [512, 64], [64, 1], [64, 64], tiles.layout) for _ in range(2)]
-    lanes = gl.BlockedLayout([1, 128], [32, 1], [4, 1], [0, 1])
     return {
         "recurrence": (
             kernels.recurrence,
@@ -43,12 +42,7 @@ def calls() -> dict[str, tuple]:
         ),
         "ring": (programs.ring, [8], {}, "sm_90"),
         "store-tile": (programs.store_tile, [halves(64, 64), tiles], {}, "sm_90"),
-        "reuse-accumulator": (
-            programs.reuse_accumulator,
-            [halves(128, 64), floats(), 4, lanes],
-            {},
-            "sm_100",
-        ),
+        "reuse-columns": (programs.reuse_columns, [floats()], {"num_warps": 8}, "sm_100"),
         "sum-and-product": (
             programs.sum_and_product,
             [halves(5000, 128), halves(5000, 128), floats(), floats(), 5000],

@@ -62,7 +62,7 @@ def install(patches: Patches, device: Device) -> None:
     version_of = nvcc.get_target_compute_version
     patches.set(nvcc, "get_target_compute_version", compute_version)
     patches.set(CacheState, "_enabled", False)
-    patches.enter_context(mock.patch.dict(os.environ, TILELANG_EMIT_LINE_DIRECTIVES="1"))
+    patches.enter_context(mock.patch.dict(os.environ, TILELANG_EMIT_LINE_DIRECTIVES="2"))
     patches.set(lowering, "_lower_with_context_impl", lower)
     patches.set(TVMFFIKernelAdapter, "_get_executable", get_executable)
     patches.set(

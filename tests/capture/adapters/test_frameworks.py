@@ -1,0 +1,73 @@
+"""Whole programs under `unrace run`. The CuTe DSL and TileLang are tested only where installed."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import unrace
+
+HERE = Path(__file__).parent
+
+
+def needs(package):
+    return pytest.mark.skipif(not find_spec(package), reason=f"needs {package}")
+
+
+@pytest.fixture
+def run(cli, tmp_path):
+    def run(program, *arguments):
+        report, saved = tmp_path / "report.json", tmp_path / "saved"
+        options = ["--arch", "sm_90", "--format", "json", "--output", report, "--save", saved]
+        cli("run", *options, HERE / program, *arguments)
+        launches = [unrace.load_launch(path) for path in sorted(saved.glob("*.json"))]
+        return json.loads(report.read_text())["results"], launches
+
+    return run
+
+
+@needs("cutlass")
+@pytest.mark.parametrize("convention", ["direct", "ffi"])
+def test_a_cute_launch_has_the_grid_and_the_map_that_its_host_code_made(run, convention):
+    (result,), (launch,) = run("cute_reverse.py", convention)
+
+    tiles = launch.args[0]
+    assert (result["verdict"], launch.grid, launch.block) == ("clean", (6, 1, 1), (64, 1, 1))
+    assert (tiles.element_bits, tiles.box, tiles.shape, tiles.strides_bytes) == (
+        32,
+        (16, 64),
+        (48, 384),
+        (192,),
+    )
+
+
+@needs("cutlass")
+def test_a_race_in_a_cute_kernel_is_reported_at_its_python_line(run):
+    (result,), _ = run("cute_reverse.py", "racy")
+
+    (finding,) = result["findings"]
+    read = finding["accesses"][1]
+    assert finding["code"] == "unfinished-write"
+    assert "tile[63 - thread, 0]" in Path(read["file"]).read_text().splitlines()[read["line"] - 1]
+
+
+@needs("tilelang")
+@pytest.mark.nvcc
+def test_each_call_of_a_tilelang_kernel_is_a_launch_with_its_own_shape(run):
+    results, launches = run("tilelang_matmul.py")
+
+    assert [result["verdict"] for result in results] == ["clean", "clean"]
+    assert {(each.grid, each.args[0].shape) for each in launches} == {
+        ((2, 3, 1), (256, 192)),
+        ((2, 5, 1), (256, 320)),
+    }
+
+
+@needs("torch")
+def test_inductor_kernels_are_checked_both_ways_and_a_graph_break_is_not_passed_over(run):
+    results, launches = run("compiled_layer.py")
+
+    (unchecked,) = (result for result in results if result["verdict"] != "clean")
+    assert unchecked["verdict"] == "incomplete" and "broken_up ran eagerly" in json.dumps(unchecked)
+    assert {"backward" in launch.kernel for launch in launches} == {False, True}

@@ -1,0 +1,32 @@
+"""A pipelined matmul with a dynamic number of rows, whose output TileLang allocates."""
+
+import tilelang
+import tilelang.language as T
+import torch
+
+ROWS = T.dynamic("rows")
+
+
+@T.prim_func
+def matmul(
+    a: T.Tensor((ROWS, 256), "float16"),
+    b: T.Tensor((256, 128), "float16"),
+    c: T.Tensor((ROWS, 128), "float16"),
+):
+    with T.Kernel(2, T.ceildiv(ROWS, 64), threads=128) as (x, y):
+        left, right = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+        total = T.alloc_fragment((64, 64), "float32")
+        T.clear(total)
+        for k in T.Pipelined(4, num_stages=2):
+            T.copy(a[y * 64, k * 64], left)
+            T.copy(b[k * 64, x * 64], right)
+            T.gemm(left, right, total)
+        T.copy(total, c[y * 64, x * 64])
+
+
+kernel = tilelang.compile(matmul, out_idx=[2])
+for rows in (192, 320):
+    product = kernel(
+        *(torch.empty(shape, device="cuda", dtype=torch.half) for shape in ((rows, 256), (256, 128)))
+    )
+    assert product.shape == (rows, 128) and product.is_cuda
