@@ -16,8 +16,8 @@ from unrace.launch import TensorMap
 
 MAP_BYTES = 128
 MAX_RANK = 5
-# Offset and size of each field of tensormap.replace. What sizes a copy shares no 16 bytes with what places it,
-# so an unknown address or shape leaves the size known.
+# Offset and size of each field of tensormap.replace. What sizes a copy shares no 16 bytes with what places
+# it, so an unknown address or shape leaves the size known.
 FIELDS = {
     "rank": (0, 1),
     "elemtype": (1, 1),

@@ -76,7 +76,7 @@ def integer_operation(opcode: str) -> Function | None:
 
 @cache
 def with_carry(opcode: str) -> Function:
-    """For add.cc, addc and their kin. Takes the operands, the carry in, and 0 for the sum or 1 for the carry out."""
+    """add.cc, addc and their kin. Takes the operands, the carry, and whether to give the new carry."""
     name, *modifiers = opcode.split(".")
     bits = INTEGER_BITS[modifiers[-1]]
     product, mask = _multiply("mul", bits, modifiers[-1][0] == "s", modifiers), mask_of(bits)
@@ -138,7 +138,7 @@ def _vector(name: str, bits: int, signed: bool, modifiers: list[str]) -> Functio
         "min": lambda a, b: where((a & mask ^ sign) < (b & mask ^ sign), a, b) & mask,
         "max": lambda a, b: where((a & mask ^ sign) > (b & mask ^ sign), a, b) & mask,
         "div": quotient,
-        "rem": lambda a, b: where(b & mask, (a - quotient(a, b) * b) & mask, mask),
+        "rem": lambda a, b: where(b & mask, ((a & mask) - (quotient(a, b) * (b & mask) & mask)) & mask, mask),
         "shl": lambda a, amount: a << limited(amount, bits) & mask,
         "shr": shift_right,
         "bfe": extract,
@@ -184,7 +184,8 @@ def _convert(types: list[str], modifiers: list[str]) -> Function | None:
 
 
 def _clamped(name: str, bits: int, modifiers: list[str]) -> Function | None:
-    combine: Function | None = {"add": operator.add, "sub": operator.sub, "min": min, "max": max}.get(name)
+    functions: dict[str, Function] = {"add": operator.add, "sub": operator.sub, "min": min, "max": max}
+    combine = functions.get(name)
     if combine is None:
         return None
     low, high = 0 if "relu" in modifiers else -1 << bits - 1, mask_of(bits - 1)

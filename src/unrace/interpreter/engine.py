@@ -18,6 +18,7 @@ from unrace.launch import Launch
 from unrace.ordering.events import Strength
 from unrace.ordering.faults import TooLarge
 from unrace.ordering.replay import find_faults
+from unrace.ptx.syntax import Instruction, Location
 
 GlobalMemory = Literal["auto", "full", "off"]
 CHECKS = (
@@ -98,9 +99,14 @@ class _Check:
             )
         if len(kernel.arguments.allocations) > 1:
             assumptions.append("buffers do not overlap unless the launch says so")
-        counts = (self.explored.covered * kernel.cluster_size, kernel.clusters * kernel.cluster_size)
-        lists = (tuple(dict.fromkeys(each)) for each in (self.checks, assumptions, self.skipped))
-        return Coverage(*lists, *counts, self.explored.classes)  # type: ignore[arg-type]
+        return Coverage(
+            checks=tuple(self.checks),
+            assumptions=tuple(dict.fromkeys(assumptions)),
+            skipped=tuple(self.skipped),
+            ctas_covered=self.explored.covered * kernel.cluster_size,
+            ctas_total=kernel.clusters * kernel.cluster_size,
+            classes=self.explored.classes,
+        )
 
     def _add_global(self, outcome: GlobalOutcome, asked_for: bool) -> bool:
         """Whether it was complete. If it was `asked_for`, falling short is a gap."""
@@ -130,7 +136,7 @@ class _Check:
         program, flow = self.kernel.program, self.kernel.flow
         if any(finding.code == "unordered-float-reduction" for finding in self.found.findings):
             return
-        sums = {}
+        sums: dict[Location, Instruction] = {}
         for position, _, writes in self.kernel.pointers.global_accesses:
             instruction = program.body[position]
             parts = ("red", *instruction.parts) if "reduce" in instruction.parts else instruction.parts
@@ -151,8 +157,7 @@ class _Check:
 
 @contextmanager
 def _no_cycle_collection() -> Iterator[None]:
-    """A check makes many small objects that all live until it ends; looking for garbage among them costs a third
-    of its time."""
+    """A check makes many small objects that live until it ends, so searching them for garbage is waste."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -101,7 +101,7 @@ class Flow:
         for block in range(self.exit - 1, -1, -1):
             if block not in leaves and block not in self.doomed and self.on_cycle(block):
                 endless.add(block)
-                leaves |= _search([block], self.predecessors, lambda other: other not in leaves)
+                leaves.update(_search([block], self.predecessors, lambda other: other not in leaves))
         return endless
 
     def _post_dominators(self) -> list[int]:

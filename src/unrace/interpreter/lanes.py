@@ -9,7 +9,7 @@ from unrace.ordering.threads import WARP, WARPGROUP, Indices, lowest, members, r
 
 
 class Lanes:
-    """Some threads of one CTA. Equal sets are one object. If `maybe`, unknown data decides whether they run."""
+    """Some threads of one CTA; equal sets are one object. If `maybe`, unknown data decides if they run."""
 
     def __init__(self, table: "LaneTable", cta: int, mask: int, maybe: bool) -> None:
         self.table, self.cta, self.mask, self.maybe = table, cta, mask, maybe

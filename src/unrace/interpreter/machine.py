@@ -34,7 +34,7 @@ class Cta:
 
 
 class RunMemo(Memo):
-    """A memo for what may sort clusters, guess or report. Such entries go when the run ends; the rest stay."""
+    """A memo for what may sort clusters, guess or report. Only such entries go when the run ends."""
 
     __slots__ = ("machine", "passing")
 

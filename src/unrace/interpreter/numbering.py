@@ -7,13 +7,12 @@ maximum written as a select, keep their meaning. Equal numbers mean equal values
 
 import zlib
 from collections import defaultdict
-from functools import reduce
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from unrace.interpreter import arithmetic
-from unrace.interpreter.floats import float_comparison
+from unrace.interpreter.hashes import compute, digest_of, mix
 from unrace.interpreter.instructions.addressing import shape_of
 from unrace.interpreter.instructions.warps import source_lanes
 from unrace.interpreter.kernel import Kernel
@@ -22,17 +21,14 @@ from unrace.interpreter.program import items_of, sources_of
 from unrace.interpreter.special_registers import is_special, special_register
 from unrace.interpreter.values import MASK64, Array, Unknown, Value, Varying
 from unrace.ordering.threads import WARP, Indices
-from unrace.ptx.declarations import type_bytes
 from unrace.ptx.operands import names_in
 from unrace.ptx.syntax import Address, Instruction, Operand, Vector
 
 Verdict = Literal["same", "unknown", "different"]
-_COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
 # These map different inputs to one output, which the hash of a loop's variable does not show.
 _MERGING = ("and", "or", "rem", "div", "shr", "bfe", "setp", "min", "max")
 _WARP_WIDE = ("mma", "wmma", "movmatrix", "ldmatrix", "vote", "redux", "match")
 _PASSES = 3
-_NEVER_NAN = 0xBFFF_BFFF_BFFF_BFFF
 
 
 class Number(NamedTuple):
@@ -63,20 +59,20 @@ class Numbering:
             self._evaluate(block, store.parts[0])
         name, values = store.parts[0], self._data[position]
         if name == "cp":
-            source = _mix(values[0].array + (address_of(store, 1).offset & MASK64))
+            source = mix(values[0].array + (address_of(store, 1).offset & MASK64))
             return values[0]._replace(array=source, exact=False)
         if name == "st":
             mask = arithmetic.mask_of(8 * shape_of(store.parts).element_bytes)
             arrays = [value.array & mask for value in values]
             is_zero = all(value.exact for value in values) and not any(array.any() for array in arrays)
-            return _combined(arrays[0] if is_zero else _mix(*arrays), values, exact=is_zero)
+            return _combined(arrays[0] if is_zero else mix(*arrays), values, exact=is_zero)
         if name == "tcgen05":
-            return _combined(self._over(WARP, _mix(*(value.array for value in values))), values)
+            return _combined(self._over(WARP, mix(*(value.array for value in values))), values)
         lane = self.thread.astype(np.int64) % WARP
         rows = np.stack([self._over(WARP if "trans" in store.parts else 4, value.array) for value in values])
         holder = np.minimum(self.thread.astype(np.int64) - lane + lane % 8 * 4, len(lane) - 1)
         row = rows[np.minimum(lane // 8, len(values) - 1), holder]
-        return _combined(_mix(row, self.thread % 8) if "trans" in store.parts else row, values)
+        return _combined(mix(row, self.thread % 8) if "trans" in store.parts else row, values)
 
     def _evaluate(self, home: int, name: str) -> None:
         """Numbers the data of every such store in a block, by walking the blocks that feed them."""
@@ -114,7 +110,7 @@ class Numbering:
         else:
             choices = [self._read(name)._replace(vague=False) for name in sorted(deciders)]
             arrays = (number.array for number in (*arriving, *choices))
-            self.numbers[register] = _combined(_mix(*arrays), arriving)._replace(timed=True)
+            self.numbers[register] = _combined(mix(*arrays), arriving)._replace(timed=True)
 
     def _cone(self, names: list[str]) -> tuple[set[int], dict[str, set[str]]]:
         """The instructions that feed these registers; and for each register that several blocks write, the
@@ -158,7 +154,7 @@ class Numbering:
                 chosen = (
                     np.where(guard.array, number.array, old.array)
                     if guard.exact
-                    else _mix(guard.array, number.array, old.array)
+                    else mix(guard.array, number.array, old.array)
                 )
                 number = _combined(
                     chosen,
@@ -179,9 +175,9 @@ class Numbering:
             moved = inputs[0]._replace(array=inputs[0].array[source], vague=not inputs[0].exact)
             return [moved, Number((lanes < WARP).astype(np.uint64), exact=True)][:count]
         arrays, exact = [each.array for each in inputs], all(each.exact for each in inputs)
-        computed = _compute(instruction, arrays, count, exact)
+        computed = compute(instruction, arrays, count, exact)
         number = _combined(
-            _digest(instruction, arrays or [self.thread * 0]) if computed is None else self.thread, inputs
+            digest_of(instruction, arrays or [self.thread * 0]) if computed is None else self.thread, inputs
         )
         if name in _MERGING and any(each.timed and (each.array != each.array[0]).any() for each in inputs):
             number = number._replace(vague=True)
@@ -193,13 +189,13 @@ class Numbering:
                 1 if name in ("vote", "redux") else WARP if name in _WARP_WIDE else 4 * WARP
             )
             own_memory = self._identity() if name in ("ldmatrix", "wgmma", "tcgen05", "wmma") else 0
-            number = Number(_mix(self._over(WARP, number.array), place, own_memory), vague=True, timed=True)
+            number = Number(mix(self._over(WARP, number.array), place, own_memory), vague=True, timed=True)
         elif name in ("atom", "bar", "barrier", "mbarrier", "elect", "activemask"):
             apart = self.thread * (name not in ("bar", "barrier"))
-            number = Number(_mix(apart, self._identity()), vague=True, timed=True)
+            number = Number(mix(apart, self._identity()), vague=True, timed=True)
         elif count == 1:
             return [number._replace(vague=number.vague or (name == "setp" and not exact))]
-        return [number._replace(array=_mix(number.array, index)) for index in range(count)]
+        return [number._replace(array=mix(number.array, index)) for index in range(count)]
 
     def _loaded(self, load: Instruction, address: Number, count: int) -> list[Number]:
         arguments, place, size = self.kernel.arguments, address_of(load), shape_of(load.parts).element_bytes
@@ -222,7 +218,7 @@ class Numbering:
         )
         vague, timed = address.vague or has_contents or not constant, address.timed or not constant
         return [
-            Number(_mix(address.array + (offset & MASK64), owner, size), False, vague, timed)
+            Number(mix(address.array + (offset & MASK64), owner, size), False, vague, timed)
             for offset in offsets
         ]
 
@@ -244,12 +240,12 @@ class Numbering:
 
     def _of_value(self, value: Value | None, name: str) -> Number:
         if value is None or isinstance(value, Unknown):
-            return Number(_mix(self.thread * 0, zlib.crc32(name.encode())))
+            return Number(mix(self.thread * 0, zlib.crc32(name.encode())))
         return Number(value.array[0] if isinstance(value, Varying) else self.thread * 0 + value, exact=True)
 
     def _over(self, width: int, array: Array) -> Array:
         """For each thread, a hash of the values in its group of `width` lanes."""
-        sums = np.add.reduceat(_mix(array, self.thread % width), np.arange(0, len(array), width))
+        sums = np.add.reduceat(mix(array, self.thread % width), np.arange(0, len(array), width))
         return np.repeat(sums, width)[: len(array)]
 
     def _identity(self) -> int:
@@ -289,59 +285,5 @@ def _data_of(store: Instruction) -> tuple[Operand, ...]:
     return items_of(store.operands[1]) if name in ("st", "stmatrix", "cp") else ()
 
 
-def _compute(instruction: Instruction, arrays: list[Array], count: int, exact: bool) -> list[Array] | None:
-    """The real results, where those keep the numbers apart. An integer comparison of hashes would not."""
-    name, parts = instruction.parts[0], instruction.parts
-    if name in ("mov", "cvta") and len(arrays) == count:
-        return arrays
-    if name == "mov":
-        width = 8 * type_bytes(parts[-1]) // max(count, len(arrays))
-        pieces = [(array & arithmetic.mask_of(width)) << index * width for index, array in enumerate(arrays)]
-        whole = reduce(np.bitwise_or, pieces) if count == 1 else arrays[0]
-        return (
-            [whole]
-            if count == 1
-            else [whole >> index * width & arithmetic.mask_of(width) for index in range(count)]
-        )
-    flags = arrays[2:] if name == "selp" else arrays if parts[-1] == "pred" else []
-    if count > 1 or any(flag.max() > 1 for flag in flags):
-        return None
-    if name == "selp":
-        return [np.where(arrays[2], arrays[0], arrays[1])]
-    if name != "setp":
-        function = arithmetic.integer_operation(instruction.opcode)
-    elif parts[2] in arithmetic.INTEGER_BITS:
-        function = arithmetic.comparison(parts[1], parts[2]) if exact else None
-    else:
-        function = float_comparison(parts[1], parts[-1]) if len(arrays) == 2 else None
-    return [np.asarray(function(*arrays), np.uint64).reshape(-1) + arrays[0] * 0] if function else None
-
-
-def _digest(instruction: Instruction, arrays: list[Array]) -> Array:
-    """Packed arithmetic works on each half alone, and gives what the plain instruction would."""
-    name, kind = instruction.parts[0], instruction.parts[-1]
-    is_packed, is_float = (
-        kind.endswith("x2") and name != "cvt",
-        "f" in kind and name not in ("setp", "selp", "cvt"),
-    )
-    width = int(kind.lstrip("bf").removesuffix("x2")) if is_float and kind.lstrip("bf")[:2].isdigit() else 64
-    halves = []
-    for shift in (0, width)[: 1 + is_packed]:
-        operands = [array >> shift & arithmetic.mask_of(width) for array in arrays]
-        if name in _COMMUTATIVE and len(operands) == 2:
-            operands = [np.minimum(*operands), np.maximum(*operands)]
-        digest = _mix(*operands, zlib.crc32(instruction.opcode.removesuffix("x2").encode()))
-        halves.append((digest & arithmetic.mask_of(width)) << shift)
-    return reduce(np.bitwise_or, halves)
-
-
 def _combined(array: Array, inputs: list[Number], *, exact: bool = False) -> Number:
     return Number(array, exact, any(each.vague for each in inputs), any(each.timed for each in inputs))
-
-
-def _mix(first: Array, *others: Any) -> Array:
-    def stir(bits: Array) -> Array:
-        bits = (bits ^ bits >> 31) * 0x9E3779B97F4A7C15 + 0x632BE59BD9B4E019
-        return bits ^ bits >> 29
-
-    return reduce(lambda digest, other: stir(digest + other), others, stir(first)) & _NEVER_NAN

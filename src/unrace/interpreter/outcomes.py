@@ -28,7 +28,7 @@ class Misuse(NamedTuple):
 
 @dataclass(eq=False)
 class Run:
-    """`clusters` counts those that this run stands for. `cta_numbers` and `cluster_of` place its CTAs in the grid.
+    """`clusters` counts those that it stands for. `cta_numbers` and `cluster_of` place its CTAs in the grid.
 
     `guessed` holds the outcome taken at each branch on unknown data. If two of them rest on the same data,
     `doubtful` names the second: the path may be impossible.

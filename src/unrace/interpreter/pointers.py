@@ -167,7 +167,7 @@ class Pointers:
                 return None
             source, step, *_ = (*writers[0].operands[1:], 0, 0)
             if isinstance(source, Address):
-                source, step = source.base or "", source.offset
+                step, source = source.offset, source.base or ""
             if not isinstance(source, str) or not isinstance(step, int):
                 return None
             name, offset = source, offset + step

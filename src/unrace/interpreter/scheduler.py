@@ -16,7 +16,7 @@ from unrace.ptx.syntax import Instruction
 
 MAX_ITERATIONS = 1_000_000
 _BATCHES_PER_CHUNK = 12
-_FIRST_REPEAT_CHECK = 4096
+_REPEAT_CHECK_PERIOD = 4096
 _ELEMENTS_PER_STEP = 16
 
 
@@ -207,11 +207,14 @@ class Scheduler:
             raise Undecided(
                 segment.instruction, f"a loop is still running after {MAX_ITERATIONS:,} iterations"
             )
-        if count % _FIRST_REPEAT_CHECK == 16:
+        if count % _REPEAT_CHECK_PERIOD == 16:
             group.earlier = segment, group.registers.copy(), self.changes
-        elif count % _FIRST_REPEAT_CHECK < 48 and group.earlier == (segment, group.registers, self.changes):
-            if not self.ready:
-                raise Endless(segment.instruction, "this loop never ends")
+        elif count % _REPEAT_CHECK_PERIOD < 48 and not self.ready:
+            self._check_for_repeat(group, segment)
+
+    def _check_for_repeat(self, group: Group, segment: Segment) -> None:
+        if group.earlier == (segment, group.registers, self.changes):
+            raise Endless(segment.instruction, "this loop never ends")
 
     def _charge(self, instruction: Instruction | None, *, stop: bool = True) -> None:
         elements = self.machine.pool.elements

@@ -66,7 +66,7 @@ class Slice:
             blocks = set(lowering.wanted_blocks) - self._blocks
             lowering.wanted_blocks.clear()
             self._blocks |= blocks
-            for block in sorted({branch for block in blocks for branch in flow.controllers[block]}):
+            for block in sorted({branch for new in blocks for branch in flow.controllers[new]}):
                 lowering.wanted_blocks.append(block)
                 if block not in self.branches and len(flow.successors[block]) > 1:
                     self._lower(

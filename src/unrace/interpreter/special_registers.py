@@ -55,7 +55,7 @@ def special_register(kernel: Kernel, name: str, cluster: Known, rank: int) -> Va
     thread = np.arange(kernel.threads)[None, :]
     own = 1 << thread % 32
     by_thread = {
-        "%tid": coordinates(thread, kernel.block)[axis],  # type: ignore[arg-type]
+        "%tid": coordinates(thread, kernel.block)[axis],
         "%laneid": thread % 32,
         "%warpid": thread // 32,
         "%lanemask_eq": own,

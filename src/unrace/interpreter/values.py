@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from unrace.ptx.syntax import Instruction
 
-Array = NDArray[np.uint64]
+Array = NDArray[Any]  # always uint64; NumPy's stubs lose that in arithmetic with Python integers
 MASK64 = (1 << 64) - 1
 MAX_ELEMENTS = 1 << 19
 _MAX_MEMO_ENTRIES = 1 << 14

@@ -30,7 +30,7 @@ class _Pieces(NamedTuple):
     start: Indices
     size: Indices
 
-    def take(self, chosen: NDArray[np.generic]) -> "_Pieces":
+    def take(self, chosen: NDArray[np.bool_] | Indices) -> "_Pieces":
         return _Pieces(*(column[chosen] for column in self))
 
 
@@ -55,7 +55,7 @@ def find_global_faults(trace: Trace, cluster_of: Mapping[int, int]) -> list[Faul
     wanted |= {
         cluster_of[event.cta] for event in events if isinstance(event, NeedsGridWait) and event.cta < 16
     }
-    originals = {narrow: access for access, narrow in kept.items()}
+    originals: dict[Event, Event] = {narrow: access for access, narrow in kept.items()}
     parts = {
         cta: 0 if linked else cluster
         for cta, cluster in cluster_of.items()
@@ -64,8 +64,8 @@ def find_global_faults(trace: Trace, cluster_of: Mapping[int, int]) -> list[Faul
     for part in _parts(trace, kept, parts):
         for fault in find_faults([part], shortcuts=False):
             if fault.rule in _RULES:
-                first, second = (originals.get(event, event) for event in (fault.first, fault.second))  # type: ignore[arg-type]
-                faults.append(replace(fault, first=first, second=second))  # type: ignore[arg-type]
+                first = fault.first and originals.get(fault.first, fault.first)
+                faults.append(replace(fault, first=first, second=originals.get(fault.second, fault.second)))
     return faults
 
 

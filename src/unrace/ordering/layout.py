@@ -147,7 +147,7 @@ class Layout:
             ending[high] |= site.bits
         self._lows, self._highs = sorted(starting), sorted(ending)
         self._starting_below = [0, *accumulate((starting[low] for low in self._lows), or_)]
-        self._ending_above = [*accumulate((ending[high] for high in reversed(self._highs)), or_)][::-1] + [0]
+        self._ending_above = [0, *accumulate((ending[high] for high in reversed(self._highs)), or_)][::-1]
 
     def _must_precede(self, later: Kind) -> int:
         bits = 0

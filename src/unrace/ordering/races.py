@@ -132,7 +132,7 @@ class RaceCheck:
 def racing_threads(
     first: Access, second: Access, first_mask: int = -1, second_mask: int = -1
 ) -> tuple[Indices, Indices, Indices]:
-    """The threads of each pair of overlapping pieces that different agents touch, and the pieces' distance."""
+    """For each pair of overlapping pieces of different agents: their threads, and their distance."""
     ours, theirs = first.pattern.overlapping_pieces(second.pattern, second.base - first.base)
     keep = (_agents(first)[ours] != _agents(second)[theirs]) | (first.cta != second.cta)
     for access, pieces, mask in ((first, ours, first_mask), (second, theirs, second_mask)):

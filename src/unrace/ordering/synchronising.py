@@ -249,8 +249,11 @@ class Synchroniser:
             self.report(rule, site.access, event, threads & site.access.mask, event.mask, False)
 
     def _lacking(self, team: Team, tokens: int) -> int:
-        """The threads that hold none of the tokens."""
-        return sum(self.layout.atoms.masks[atom] for atom in team if not self.held[atom] & tokens)
+        """The threads that hold none of the tokens. Lanes at one instruction have got equally far."""
+        warps = (
+            warp for warp in self.units(team, WARP) if not any(self.held[atom] & tokens for atom in warp)
+        )
+        return sum(self.layout.atoms.masks[atom] for warp in warps for atom in warp)
 
     def _finished(self, access: Access | None) -> int:
         if access is None:

@@ -8,7 +8,8 @@ from unrace.ptx.syntax import Location
 
 _FILE = re.compile(r'\.file\s+(\d+)\s+"([^"\n]*)"(?:[ \t]+"([^"\n]*)")?')
 _LOC = re.compile(
-    r"\.loc\s+(\d+)\s+(\d+)(?:[ \t]+(\d+))?(?:.*?function_name\s+([^,\s]+))?(?:.*?inlined_at\s+(\d+)\s+(\d+)\s+(\d+))?"
+    r"\.loc\s+(\d+)\s+(\d+)(?:[ \t]+(\d+))?(?:.*?function_name\s+([^,\s]+))?"
+    r"(?:.*?inlined_at\s+(\d+)\s+(\d+)\s+(\d+))?"
 )
 # Triton before 3.7 gives the inlining chain only in a comment.
 _COMMENT_CALLER = re.compile(r"@\[ (.+?):(\d+)(?::\d+)? ")

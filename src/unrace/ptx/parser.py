@@ -18,11 +18,13 @@ _COMMENT_OR_STRING = re.compile(r'//[^\n]*|"[^"\n]*"|/\*.*?(?:\*/|\Z)', re.DOTAL
 _STATEMENT = re.compile(
     rf"""\s*+(?:
       (?P<label>{NAME})\s*:(?!:)
-    | (?P<instruction>(?:@\s*(?P<not>!?)\s*(?P<guard>{NAME})\s+)?(?P<opcode>[a-z][\w.:]*+(?:\s++\.[A-Za-z][\w.:]*+)*+)(?P<operands>[^;\x01\x02]*+);)
+    | (?P<instruction>(?:@\s*(?P<not>!?)\s*(?P<guard>{NAME})\s+)?
+        (?P<opcode>[a-z][\w.:]*+(?:\s++\.[A-Za-z][\w.:]*+)*+)(?P<operands>[^;\x01\x02]*+);)
     | (?P<loc>\.loc\s[^\n]*)
     | (?P<mark>[{{}};\x01\x02])
     | (?P<setting>\.(?P<key>version|target|address_size)\s+(?P<value>[\w.]+)(?:\s*,\s*\w+)*)
-    | (?P<ignored>\.file\s[^\n]*|\.section\s[^{{]*+\{{[^}}]*+\}}|\.(?:pragma|alias)\s[^;]*;|@@DWARF[^\n]*|\#[^\n]*)
+    | (?P<ignored>\.file\s[^\n]*|\.section\s[^{{]*+\{{[^}}]*+\}}
+        |\.(?:pragma|alias)\s[^;]*;|@@DWARF[^\n]*|\#[^\n]*)
     | (?P<header>(?:\.(?:visible|weak|extern)\s+)*\.(?:entry|func)\b(?:\.pragma[^;]*;|[^{{;])*+[{{;])
     | (?P<directive>\.[^;]*+;)
     | (?P<end>\Z)

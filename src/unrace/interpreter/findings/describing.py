@@ -207,4 +207,5 @@ def _lanes(kernel: Kernel, run: Run, cta: int, mask: int) -> list[str]:
 
 
 def _step(lane: str, event: Event, marks: int | None = None) -> Step:
-    return Step(lane, _short(event.origin.opcode), *event.origin.location, event.origin.ptx_line, marks)
+    file, line = event.origin.location
+    return Step(lane, _short(event.origin.opcode), file, line, event.origin.ptx_line, marks)

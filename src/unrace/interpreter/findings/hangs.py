@@ -19,8 +19,8 @@ def describe_hang(
     """Records it in the run, with the likeliest cause first."""
     run = machine.run
     stuck: dict[tuple[Obstacle, Instruction, int], int] = defaultdict(int)
-    for group, (instruction, obstacle) in blocked.items():
-        stuck[obstacle(), instruction, group.cta.index] |= group.lanes.mask
+    for group, (instruction, describe) in blocked.items():
+        stuck[describe(), instruction, group.cta.index] |= group.lanes.mask
     ordered = sorted(stuck.items(), key=lambda item: (item[0][0].rank, item[0][2], item[0][1].ptx_line))
     (cause, instruction, _), _ = ordered[0]
     if cause.rank == UNINITIALISED:

@@ -89,7 +89,7 @@ class Judge:
         if first is second and first.kind.role == Role.BARRIER_SETUP:
             return None  # threads that set a barrier up alike, at one instruction
         if first.kind.done == Done.PIPE and second.origin.parts[1:2] == ("inval",):
-            # Triton's warp-specialised kernels do this. Nothing reads the result, and reuse of the bytes is an error.
+            # Triton's warp-specialised kernels do this. Reusing the bytes that early is still an error.
             return Ruling(
                 "mbarrier-misuse", "this commit can arrive after its mbarrier is invalidated", "warning"
             )
@@ -147,7 +147,11 @@ class Judge:
         ours, theirs, distances = racing_threads(first, second, fault.first_mask, fault.second_mask)
         comparable = first.pattern.size == second.pattern.size and not distances.any()
         return compare(
-            *numbers, (ours, theirs), comparable=comparable, together=len(blocks) == 1 and not repeats
+            numbers[0],
+            numbers[1],
+            (ours, theirs),
+            comparable=comparable,
+            together=len(blocks) == 1 and not repeats,
         )
 
     def _used_before_release(self, load: Instruction) -> bool:

@@ -130,15 +130,14 @@ def lower_allocation(lowering: Lowering, instruction: Instruction) -> None:
     act = memory.allocate if instruction.parts[1] == "alloc" else memory.free
 
     def plan(lanes: Lanes, *values: Value) -> list[tuple[Lanes, int, int]]:
-        found = [
-            (warp, *machine.spread(warp, instruction, "a tensor-memory allocation", *values)[0][1])
-            for warp in lanes.units(WARP)
-        ]
-        for warp, _, columns in found:
+        found = []
+        for warp in lanes.units(WARP):
+            address, columns = machine.spread(warp, instruction, "a tensor-memory allocation", *values)[0][1]
             if not is_allocation_size(columns & 0xFFFFFFFF):
                 problem = f"tensor memory comes in powers of two from 32 to 512 columns, not {columns}"
                 machine.fail(MISUSE, problem, instruction, warp)
-        return [(warp, address, columns & 0xFFFFFFFF) for warp, address, columns in found]
+            found.append((warp, address, columns & 0xFFFFFFFF))
+        return found
 
     plans, key, reads = lowering.plan(plan, *map(lowering.read, instruction.operands[:2]))
 

@@ -45,7 +45,9 @@ class Arrival(NamedTuple):
 
 @dataclass(eq=False)
 class Barrier:
-    """`stragglers` have come without the rest of their warp. `was_partial` is about the round before."""
+    """`stragglers` have come without the rest of their warp. `was_partial` says that some thread did
+    not wait in the round before, so it may come to this one too early.
+    """
 
     channel: Channel
     warps: int = 0
@@ -175,8 +177,10 @@ class Barriers:
             if (twin := resumed.setdefault((resume, group.joins), group)) is not group:
                 del self.scheduler.blocked[group]
                 self.scheduler.merge(twin, group, resume)
+        waited = reduce(or_, (group.lanes.mask for group in resumed.values()), 0)
+        barrier.was_partial = self.is_partial(first.threads) or bool(cta.live & ~waited)
+        barrier.rounds += 1
         barrier.empty()
-        barrier.rounds, barrier.was_partial = barrier.rounds + 1, self.is_partial(first.threads)
         self.scheduler.wake(list(resumed.values()))
 
     def _reduce(self, arrivals: list[Arrival]) -> Value:

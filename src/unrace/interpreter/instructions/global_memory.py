@@ -114,9 +114,8 @@ class GlobalMemory:
         if address.by_cluster:
             group.alive &= ~running.any(axis=1)
         data, starts = np.frombuffer(allocation.data, np.uint8), np.where(outside, 0, starts)
-        return self.machine.pool.of(
-            sum(data[starts + byte].astype(np.uint64) << 8 * byte for byte in range(size))
-        )  # type: ignore[arg-type]
+        pieces = [data[starts + byte].astype(np.uint64) << 8 * byte for byte in range(size)]
+        return self.machine.pool.of(np.bitwise_or.reduce(pieces))
 
 
 def lower_grid_wait_check(lowering: Lowering) -> None:

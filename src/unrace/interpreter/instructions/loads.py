@@ -114,7 +114,7 @@ class _Loader:
         return tuple(values)
 
     def load_where(self, lanes: Lanes, guard: Value, address: Value) -> tuple[Value, ...]:
-        """A guard that differs between clusters need not sort them: the others load from where the first does."""
+        """A guard that differs between clusters need not sort them: where it is off, they load any byte."""
         machine = self.machine
         if isinstance(address, Unknown) or not any(
             a.data for a in machine.kernel.arguments.allocations.values()

@@ -89,7 +89,7 @@ class SharedMemory:
         return self.kernel.patterns.place(lanes.threads[:1], np.zeros(1, np.int64), size)[0]
 
     def locate(self, lanes: Lanes, address: int, *, peers: bool) -> tuple[int, int]:
-        """The CTA whose memory an address names, and the offset there. A rank that is none stays in the offset."""
+        """The CTA whose memory an address names, and the offset there. A bad rank stays in the offset."""
         cta, address = self.machine.ctas[lanes.cta], (address + (1 << 31) & 0xFFFFFFFF) - (1 << 31)
         rank = address >> RANK_SHIFT
         if not 0 <= rank < len(cta.peers):

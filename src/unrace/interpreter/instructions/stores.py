@@ -89,10 +89,13 @@ def follow_stores(lowering: Lowering, space: str) -> None:
             ):
                 shared.followed_stores.add(instruction)
                 _follow_flag(lowering, instruction, space)
-        elif space == "shared" and is_plain:
-            if instruction in machine.tracked or is_cheap(program, instruction.operands[1]):
-                shared.followed_stores.add(instruction)
-                _follow_shared(lowering, instruction)
+        elif (
+            space == "shared"
+            and is_plain
+            and (instruction in machine.tracked or is_cheap(program, instruction.operands[1]))
+        ):
+            shared.followed_stores.add(instruction)
+            _follow_shared(lowering, instruction)
 
 
 def _lower_write(lowering: Lowering, instruction: Instruction) -> None:

@@ -68,11 +68,12 @@ RESULTS: dict[str, Rule] = {
     **dict.fromkeys(("shfl", "vote", "elect", "match", "redux", "activemask"), warps.lower_exchange),
 }
 _WITHOUT_EFFECT = frozenset(
-    """abs activemask add addc alloca and applypriority bfe bfi bfind bmsk bra brev brkpt brx clz cnot copysign cos
-    createpolicy cvt cvta discard div dp2a dp4a elect ex2 exit fma fns getctarank isspacep istypep lg2 lop3 mad
-    mad24 madc mapa match max min mma mov movmatrix mul mul24 multimem nanosleep neg not or pmevent popc prefetch
-    prefetchu prmt rcp redux rem ret rsqrt sad selp set setp shf shfl shl shr sin slct sqrt stackrestore stacksave
-    sub subc suld suq sured sust szext tanh testp tex tld4 trap txq vote xor""".split()  # noqa: SIM905
+    """abs activemask add addc alloca and applypriority bfe bfi bfind bmsk bra brev brkpt brx clz cnot
+    copysign cos createpolicy cvt cvta discard div dp2a dp4a elect ex2 exit fma fns getctarank isspacep
+    istypep lg2 lop3 mad mad24 madc mapa match max min mma mov movmatrix mul mul24 multimem nanosleep
+    neg not or pmevent popc prefetch prefetchu prmt rcp redux rem ret rsqrt sad selp set setp shf shfl
+    shl shr sin slct sqrt stackrestore stacksave sub subc suld suq sured sust szext tanh testp tex tld4
+    trap txq vote xor""".split()  # noqa: SIM905
 )
 _PLAIN_ARITHMETIC = re.compile(
     r"(?!.*(?:sync|aligned|shared|global|bar|cta|cluster|mem)).*\.(?:[bsuf]|bf)\d+(?:x\d)?"

@@ -78,7 +78,7 @@ def _lower_transfer(lowering: Lowering, instruction: Instruction) -> None:
             for warp in warps_of(some.mask):
                 # The hardware supplies a warp's own quarter, so DeepGEMM leaves those bits at zero.
                 if lane // WARP not in (0, warp % 4) or lane % WARP + height > WARP:
-                    problem = f"warp {warp} can reach lanes {warp % 4 * WARP} to {warp % 4 * WARP + 31} only, not lane {lane}"
+                    problem = f"warp {warp} reaches only quarter {warp % 4} of the lanes, not lane {lane}"
                     machine.misuse(MISUSE, problem, instruction, some)
                 first = warp % 4 * WARP + (lane % WARP if height < WARP else 0)
                 own = tuple(range(first, first + height, PIECE_LANES))

@@ -80,11 +80,11 @@ class Tiles:
         """Spreads the run's products over the clusters of its class."""
         kernel, group = self.machine.kernel, self.machine.group
         numbers = {
-            cta.index: np.asarray(kernel.cta_number(group.clusters[group.alive], cta.rank), np.uint64)  # type: ignore[arg-type]
+            cta.index: np.asarray(kernel.cta_number(group.clusters[group.alive], cta.rank), np.uint64)
             for cta in self.machine.ctas
         }
         for (cta, key), instructions in self._seen.items():
-            digest = np.zeros(len(numbers[cta]), np.uint64)
+            digest: Array = np.zeros(len(numbers[cta]), np.uint64)
             for value in key:
                 assert not isinstance(value, Unknown)
                 digest = (digest ^ digest >> 29) * _MIX + (

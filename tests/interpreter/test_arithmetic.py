@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from unrace.interpreter.arithmetic import comparison, integer_operation, with_carry
+from unrace.interpreter.floats import float_operation
+
+
+def signed(value, bits):
+    value &= (1 << bits) - 1
+    return value - (value >> bits - 1 << bits)
+
+
+def truncated(a, b):
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def field(a, position, length, bits, is_signed):
+    """bfe, bit by bit as the manual defines it."""
+    position, length = position & 0xFF, length & 0xFF
+    sign = a >> min(position + length - 1, bits - 1) & 1 if is_signed and length else 0
+    return sum(
+        (a >> position + i & 1 if i < length and position + i < bits else sign) << i for i in range(bits)
+    )
+
+
+def references(kind, bits):
+    def n(value):
+        return signed(value, bits) if kind == "s" else value % (1 << bits)
+
+    return {
+        "add": lambda a, b: a + b,
+        "sub": lambda a, b: a - b,
+        "mul.lo": lambda a, b: a * b,
+        "mul.hi": lambda a, b: n(a) * n(b) >> bits,
+        "mad.hi": lambda a, b, c: (n(a) * n(b) >> bits) + c,
+        "div": lambda a, b: truncated(n(a), n(b)) if n(b) else -1,
+        "rem": lambda a, b: n(a) - truncated(n(a), n(b)) * n(b) if n(b) else -1,
+        "min": lambda a, b: min(n(a), n(b)),
+        "max": lambda a, b: max(n(a), n(b)),
+        "shl": lambda a, b: a << min(b % 2**32, bits),
+        "shr": lambda a, b: n(a) >> min(b % 2**32, bits),
+        "bfe": lambda a, b, c: field(a % (1 << bits), b, c, bits, kind == "s"),
+    }
+
+
+EDGES = [0, 1, 5, 16, 31, 32, 33, 63, 64, 2**15, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1]
+WORDS = st.sampled_from(EDGES) | st.integers(0, 2**64 - 1)
+
+
+@pytest.mark.parametrize("bits", [16, 32, 64])
+@pytest.mark.parametrize("kind", "su")
+@given(operands=st.tuples(WORDS, WORDS, WORDS))
+def test_integers_and_arrays_agree_with_the_definitions(kind, bits, operands):
+    for name, reference in references(kind, bits).items():
+        values = operands[: reference.__code__.co_argcount]
+        function, expected = integer_operation(f"{name}.{kind}{bits}"), reference(*values) % (1 << bits)
+        assert function(*values) == expected, name
+        for varying in range(len(values)):
+            mixed = [np.full((1, 2), v, np.uint64) if at == varying else v for at, v in enumerate(values)]
+            assert np.all(function(*mixed) == expected), name
+
+
+@given(WORDS, WORDS)
+def test_comparisons_respect_the_sign(a, b):
+    assert comparison("lt", "s32")(a, b) == (signed(a, 32) < signed(b, 32))
+    assert comparison("hs", "u64")(a, b) == (a >= b)
+
+
+@given(WORDS, WORDS)
+def test_a_carry_chain_adds_and_subtracts_wide_numbers(a, b):
+    for name, expected in (("add", a + b), ("sub", a - b)):
+        low, carry = (with_carry(f"{name}.cc.u32")(a, b, 0, part) for part in (0, 1))
+        high = with_carry(f"{name}c.u32")(a >> 32, b >> 32, carry, 0)
+        assert high << 32 | low == expected % 2**64
+
+
+@pytest.mark.parametrize(
+    ("opcode", "operands", "expected"),
+    [
+        ("mul.wide.s32", (2**32 - 3, 4), 2**64 - 12),
+        ("cvt.s64.s16", (0x8000,), 2**64 - 0x8000),
+        ("cvt.sat.u8.s32", (300,), 255),
+        ("bfi.b32", (0xF, 0x100, 4, 2), 0x130),
+        ("shf.l.wrap.b32", (0x80000000, 1, 33), 3),
+        ("prmt.b32", (0x33221100, 0x77665544, 0x0527), 0x00552277),
+        ("prmt.b32.rc16", (0x33221100, 0, 1), 0x33223322),
+        ("lop3.b32", (0xF0, 0xCC, 0xAA, 0x96), 0x96),
+        ("bfind.s32", (2**32 - 5,), 2),
+        ("dp4a.s32.u32", (0x01FF0203, 0x01010101, 10), 15),
+    ],
+)
+def test_known_values(opcode, operands, expected):
+    assert integer_operation(opcode)(*operands) == expected
+
+
+def test_floats_compute_an_index_exactly_or_not_at_all():
+    root = float_operation("sqrt.rn.f32")(float_operation("cvt.rn.f32.s32")(50))
+    assert float_operation("cvt.rzi.s32.f32")(root) == 7
+    assert float_operation("sqrt.approx.f32") is None

@@ -1,0 +1,172 @@
+"""What the check cannot know: data, instructions, missing arguments and loops that do not end."""
+
+import pytest
+
+from tests.interpreter.support import check, codes, errors, launch_of, line_of
+from unrace.errors import InputError
+from unrace.interpreter import scheduler
+from unrace.interpreter.engine import GLOBAL_CHECK, check_launch
+
+UNIFORM = "ld.global.u32 %r2, [%data]; setp.gt.s32 %p1, %r2, 0;"
+PER_THREAD = (
+    "mul.wide.u32 %rd1, %t, 4; add.u64 %rd1, %rd1, %data; ld.global.u32 %r2, [%rd1]; setp.gt.s32 %p1, %r2, 0;"
+)
+WRITE, READ = "st.shared.u32 [%own], %t;", "ld.shared.u32 %r1, [%other];"
+
+
+def test_a_branch_on_data_that_touches_nothing_is_harmless():
+    assert (
+        check(f"{PER_THREAD} {WRITE} @%p1 bra SKIP; add.u32 %r5, %r2, 1; SKIP: bar.sync 0; {READ}").verdict
+        == "clean"
+    )
+
+
+def test_both_sides_of_a_uniform_branch_are_covered():
+    branch = f"{UNIFORM} {WRITE} @%p1 bra ELSE; bar.sync 0; bra DONE; ELSE: {{}} DONE: {READ}"
+    assert check(branch.format("bar.sync 1;")).verdict == "clean"
+    assert errors(check(branch.format("add.u32 %r5, %r5, 1;"))) == {"read-write-race"}
+
+
+def test_one_unknown_predicate_decides_the_same_way_twice():
+    assert (
+        check(f"{UNIFORM} {WRITE} @%p1 bar.sync 0; not.pred %p2, %p1; @%p2 bar.sync 1; {READ}").verdict
+        == "clean"
+    )
+
+
+def test_a_path_that_may_be_impossible_is_a_gap_and_not_an_error():
+    result = check(f"{UNIFORM} setp.le.s32 %p2, %r2, 0; {WRITE} @%p1 bar.sync 0; @%p2 bar.sync 1; {READ}")
+    assert result.verdict == "incomplete"
+
+
+def test_an_access_under_data_can_still_race():
+    body = f"{PER_THREAD} @!%p1 bra SKIP; {WRITE} SKIP: {{}} {READ}"
+    assert errors(check(body.format(""))) == {"read-write-race"}
+    assert check(body.format("bar.sync 0;")).verdict == "clean"
+
+
+def test_the_known_half_of_a_condition_still_counts():
+    body = f"{PER_THREAD} setp.eq.u32 %p2, %t, 0; and.pred %p3, %p1, %p2; @%p3 st.shared.u32 [tile], %t;"
+    assert check(body).verdict == "clean"
+    assert check(body.replace("@%p3", "@%p1")).verdict == "incomplete"
+
+
+def test_a_loop_on_data_is_covered_once_it_repeats_itself():
+    body = f"""LOOP: {WRITE} bar.sync 0; {READ} {{}} ld.volatile.global.u32 %r2, [%data];
+    setp.eq.u32 %p1, %r2, 0; @%p1 bra LOOP;"""
+    assert check(body.format("bar.sync 0;")).verdict == "clean"
+    assert errors(check(body.format(""))) == {"read-write-race"}
+
+
+@pytest.mark.parametrize(
+    ("culprit", "reason"),
+    [
+        ("@%p1 bar.sync 0;", "which threads synchronise depends on the contents of data"),
+        ("st.shared.u32 [%r2], %t;", "a shared-memory address depends on the contents of data"),
+        ("frobnicate.shared.b32 [%own], %t;", "no rule for the instruction frobnicate"),
+        ("frobnicate.sync.aligned;", "no rule for the instruction frobnicate"),
+        ("tcgen05.shift.cta_group::1.down [%r9];", "no rule for the instruction tcgen05.shift"),
+        ("FOREVER: bra FOREVER;", "never ends"),
+        ("FOREVER: bar.sync 0; bra FOREVER;", "never ends"),
+        ("FOREVER: setp.lt.u32 %p2, %t, 4096; @%p2 bra FOREVER;", "never ends"),
+    ],
+)
+def test_what_cannot_be_decided_is_a_gap_with_its_line(culprit, reason):
+    body = f"{PER_THREAD}\n{culprit}"
+    result = check(body)
+    assert result.verdict == "incomplete"
+    assert reason in result.gaps[0].reason
+    assert result.gaps[0].line == line_of(culprit, body)
+
+
+def test_unknown_arithmetic_matters_only_if_its_result_does():
+    assert check("frobnicate.b32 %r2, %t;").verdict == "clean"
+    assert check("frobnicate.b32 %r2, %t; st.shared.u32 [%r2], %t;").verdict == "incomplete"
+
+
+def test_a_loop_past_the_limit_is_a_gap(monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_ITERATIONS", 1000)
+    result = check(
+        "mov.u32 %r2, 0; LOOP: bar.sync 0; add.u32 %r2, %r2, 2; setp.ne.u32 %p1, %r2, 7; @%p1 bra LOOP;"
+    )
+    assert "1,000 iterations" in result.gaps[0].reason
+    assert result.coverage.ctas_covered == 0
+
+
+def test_a_target_without_rules_is_incomplete():
+    assert check("", target="sm_52").gaps[0].reason == "there are no rules for sm_52"
+
+
+def test_a_scalar_is_asked_for_only_if_it_matters():
+    load = "ld.param.u32 %r2, [n]; setp.lt.u32 %p1, %t, %r2;"
+    with pytest.raises(InputError, match="--arg 2=VALUE"):
+        check(f"{load} @%p1 {WRITE}")
+    result = check(f"{load} @%p1 st.global.u32 [%out], 0;")
+    assert result.verdict == "clean"
+    assert GLOBAL_CHECK not in result.coverage.checks
+    assert "was not given" in result.coverage.skipped[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"kernel": "kernal"}, "has no kernel 'kernal'"),
+        ({"threads": 2048}, "1 to 1024 threads"),
+        ({"ctas": 0}, "grid of 0,1,1 is impossible"),
+        ({"ctas": 3, "cluster": (2, 1, 1)}, "not a whole number of clusters"),
+        ({"smem": 1 << 20}, "bytes of shared memory"),
+        ({"arch": "sm_100"}, "compiled for sm_90a"),
+        ({"args": {7: 1}}, "has no parameter 7"),
+        ({"args": {2: 1 << 40}}, "takes 4 bytes"),
+        ({"args": {2: 0.5}}, "it is an integer"),
+    ],
+)
+def test_an_impossible_launch_is_refused(fields, cause):
+    with pytest.raises(InputError, match=cause):
+        check_launch(launch_of("", **fields))
+
+
+LANE_ADDRESS = "and.b32 %r3, %t, 31; mad.lo.u32 %r4, %r3, 4, %tile;"
+BY_LANE = "mul.wide.u32 %rd1, %r3, 4; add.u64 %rd1, %rd1, %data; ld.global.f32 %f1, [%rd1];"
+PAIR_ADDRESS = (
+    f"{PER_THREAD} mov.b32 %f1, %r2; shfl.sync.bfly.b32 %f2, %f1, 1, 31, -1; and.b32 %r4, %own, -8;"
+)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (f"{LANE_ADDRESS} st.shared.u32 [%r4], %r3;", set()),
+        (f"{LANE_ADDRESS} st.shared.u32 [%r4], %t;", {"write-write-race"}),
+        (f"{LANE_ADDRESS} {BY_LANE} ex2.approx.f32 %f2, %f1; st.shared.f32 [%r4], %f2;", set()),
+        (f"{LANE_ADDRESS} {PER_THREAD} st.shared.u32 [%r4], %r2;", {"write-write-race"}),
+        (f"{PAIR_ADDRESS} add.f32 %f3, %f1, %f2; st.shared.f32 [%r4], %f3;", set()),
+        (
+            f"{PAIR_ADDRESS} setp.gt.f32 %p2, %f1, %f2; selp.f32 %f3, %f1, %f2, %p2; st.shared.f32 [%r4], %f3;",
+            set(),
+        ),
+        (f"{PAIR_ADDRESS} sub.f32 %f3, %f1, %f2; st.shared.f32 [%r4], %f3;", {"possible-write-write-race"}),
+        ("st.shared.u32 [%own], 0; st.shared.u32 [%other], 0;", set()),
+        ("st.shared.u32 [%own], 0; st.shared.u32 [%other], 1;", {"write-write-race"}),
+    ],
+)
+def test_stores_race_only_if_their_values_can_differ(body, expected):
+    assert codes(check(body)) == expected
+
+
+def test_ctas_that_store_the_same_global_value_do_not_race():
+    body = "setp.eq.u32 %p1, %t, 0; @%p1 st.global.u32 [%out], {};"
+    same = check(body.format(7), ctas=8)
+    assert not same.findings
+    assert GLOBAL_CHECK in same.coverage.checks
+    assert errors(check(body.format("%cta"), ctas=8)) == {"global-race"}
+
+
+def test_a_large_grid_is_checked_between_ctas_on_request():
+    body = """setp.eq.u32 %p1, %cta, 700; selp.u32 %r2, 5, %cta, %p1; mad.lo.u32 %r3, %r2, 64, %t;
+    mul.wide.u32 %rd1, %r3, 4; add.u64 %rd1, %rd1, %out; st.global.u32 [%rd1], %cta;"""
+    sampled = check(body, ctas=1000)
+    assert GLOBAL_CHECK not in sampled.coverage.checks
+    assert "--global-memory full" in sampled.coverage.skipped[0]
+    (race,) = check(body, ctas=1000, global_memory="full").findings
+    assert [access.ctas for access in race.accesses] == [(5,), (700,)]

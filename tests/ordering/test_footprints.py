@@ -1,0 +1,33 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from unrace.hardware.matrix_descriptors import Descriptor, operand_chunks
+from unrace.ordering.footprints import Patterns
+
+PIECES = st.tuples(
+    st.lists(st.integers(0, 40), min_size=1, max_size=12),
+    st.sampled_from([1, 2, 4, 8, 12, 16]),
+    st.booleans(),
+)
+
+
+def place(slots, size, aligned):
+    addresses = np.array(slots) * (size if aligned else 3)
+    return *Patterns().place(np.arange(len(slots)), addresses, size), [
+        set(range(a, a + size)) for a in addresses
+    ]
+
+
+@given(PIECES, PIECES)
+def test_overlaps_agree_with_sets_of_bytes(one, other):
+    (first, low, ours), (second, high, theirs) = place(*one), place(*other)
+    assert first.common_bytes(second, high - low).bit_count() == len(set.union(*ours) & set.union(*theirs))
+    expected = {(i, j) for i, a in enumerate(ours) for j, b in enumerate(theirs) if a & b}
+    assert set(zip(*first.overlapping_pieces(second, high - low), strict=True)) == expected
+
+
+def test_the_k_slices_of_a_swizzled_tile_interleave_without_overlap():
+    slices = [operand_chunks(Descriptor(32 * k, 0, 1024, 128), range(64), 32, 2, False) for k in range(4)]
+    assert sorted(np.concatenate(slices)) == list(range(0, 64 * 128, 16))
+    assert list(slices[1][2:4]) == [128 + 48, 128 + 32]
