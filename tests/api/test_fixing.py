@@ -55,6 +55,14 @@ def test_the_command_prints_the_change_and_keeps_the_files_line_ends(cli, cases,
     assert again.stdout.startswith("clean as it is") and (tmp_path / "again.ptx").read_bytes() == written
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_clean_file_comes_back_byte_for_byte(cli, cases, tmp_path, encoding):
+    data = ("// é\n" + (cases / "shared-operand-triton3.9.0.ptx").read_text()).encode(encoding)
+    (tmp_path / "k.ptx").write_bytes(data)
+    assert cli("fix", tmp_path / "k.ptx", "-o", tmp_path / "out.ptx", *SHARED_OPERAND).code == 0
+    assert (tmp_path / "out.ptx").read_bytes() == data
+
+
 def test_a_json_output_is_a_saved_launch_that_checks_clean(cli, cases, tmp_path):
     assert (
         cli("fix", cases / "shared-operand-triton3.6.0.ptx", "-o", tmp_path / "l.json", *SHARED_OPERAND).code

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from unrace.interpreter.engine import check_launch
 
 import unrace
 from unrace import Launch
@@ -14,6 +13,7 @@ from unrace.gpu.deferral import can_defer
 from unrace.gpu.plans import Action, Threads, plans_for, smaller_plans
 from unrace.gpu.rewriting import rewrite
 from unrace.gpu.stressing import smaller_grids
+from unrace.interpreter.engine import check_launch
 from unrace.interpreter.geometry import resolve
 from unrace.repair.listing import Listing
 
@@ -131,3 +131,30 @@ def test_grids_around_a_wave_are_whole_clusters_inside_the_launchs_own(clusters,
         assert all(
             side <= full and side % step == 0 for side, full, step in zip(each, grid, cluster, strict=True)
         )
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize(
+    ("name", "early", "first"),
+    [
+        ("flag_not_acquired", "ld.global.ca", "ld.relaxed"),
+        ("map_not_acquired", "prefetch", "tensormap.replace"),
+    ],
+)
+def test_a_missing_acquire_gets_a_plan_that_reads_before_the_synchronisation(name, early, first):
+    from tests.twins.table import TWINS
+
+    launch = resolve(next(each for each in TWINS if each.name == name).launch(fixed=False))
+    listing = Listing(launch.ptx, name)
+    plan = next(
+        each for each in plans_for(check_launch(launch).errors[0], launch, listing) if each[0].verb == "warm"
+    )
+    ptx = rewrite(listing, plan)
+    order = [
+        each.opcode
+        for each in Listing(ptx, name).kernel.body
+        if each.opcode.startswith((early, first, "bra"))
+    ]
+    # It comes after the branch that picks its threads, since the address is valid for no others.
+    assert order[0] == "bra" and order[1].startswith(early)
+    assert assemble(ptx, name, "sm_90a")

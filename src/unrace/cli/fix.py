@@ -1,5 +1,6 @@
 """`unrace fix`."""
 
+import codecs
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -7,8 +8,9 @@ from typing import Annotated
 import typer
 
 from unrace.api.fixing import fix, launches_of
+from unrace.capture.fatbin import is_binary
 from unrace.capture.overrides import LaunchOptions
-from unrace.capture.reading import read_bytes
+from unrace.capture.reading import decode, read_bytes
 from unrace.capture.saved import save_launch
 from unrace.capture.writing import write_text
 from unrace.cli import options
@@ -49,17 +51,18 @@ def command(
     if outcome.ptx is not None and as_launch:
         save_launch(replace(launches[0], ptx=outcome.ptx), output)
     elif outcome.ptx is not None:
-        write_text(output, _in_style_of(read_bytes(file), outcome.ptx))
+        _write_ptx(file, launches[0].ptx, outcome.ptx, output)
     typer.echo(render_fix(outcome, str(output)), nl=False)
     raise typer.Exit(outcome.exit_code())
 
 
-def _in_style_of(original: bytes, ptx: str) -> str:
-    """With the BOM and line ends of an input that was PTX, so that a diff shows only the repair."""
-    text = original.decode(errors="replace")
-    plain = ptx.removeprefix("\ufeff").replace("\r\n", "\n")
-    if text.removeprefix("\ufeff").replace("\r\n", "\n") == plain:
-        return text
-    if not text.removeprefix("\ufeff").replace("\r\n", "\n").startswith(plain[: plain.find(".target")]):
-        return plain
-    return "\ufeff" * text.startswith("\ufeff") + (plain.replace("\n", "\r\n") if "\r\n" in text else plain)
+def _write_ptx(source: Path, original: str, ptx: str, output: Path) -> None:
+    """An input that was PTX keeps its BOM and line ends, so that a diff shows only the repair."""
+    data = read_bytes(source)
+    if is_binary(data) or decode(data, source) != original:
+        write_text(output, ptx)
+        return
+    mark = "\ufeff" * data.startswith(codecs.BOM_UTF8)
+    write_text(output, mark + ptx.replace("\n", "\r\n" if b"\r\n" in data else "\n"))
+    if ptx == original and output.is_file() and output.read_bytes() != data:
+        output.write_bytes(data)  # A clean file in another encoding comes back as it was.

@@ -101,10 +101,10 @@ class Confirmer:
         for plan in plans:
             if most.rate == 1:
                 break
-            if tally := self._attempt(plan, _TRIAL_RUNS):
+            if trial := self._attempt(plan, _TRIAL_RUNS):
                 tried += 1
-                if tally.rate > most.rate and self._spares_the_repair(plan):
-                    best, most = plan, tally
+                if trial.rate > most.rate and self._spares_the_repair(plan):
+                    best, most = plan, trial
         if not best or most.fault:
             return best, most, tried
         # A plan that was shrunk until it only just works gives way to the one that it came from.

@@ -171,9 +171,8 @@ def _threads(threads: Threads) -> str:
 
 def _finding(finding: Finding) -> Iterator[str]:
     yield f"{finding.severity}[{finding.code}]: {finding.message}"
-    yield from (
-        f"  {access.file}:{access.line}  {wording.particulars(access)}" for access in finding.accesses
-    )
+    for access in finding.accesses:
+        yield f"  {access.file}:{access.line}  {access.opcode} (PTX line {access.ptx_line})"
 
 
 def _text(lines: Sequence[str]) -> str:
