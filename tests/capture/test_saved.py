@@ -86,6 +86,16 @@ def test_launches_inherit_the_keys_beside_their_list(saved):
     ]
 
 
+def test_many_shapes_of_one_build_are_compiled_once(saved, tmp_path, monkeypatch):
+    builds = []
+    monkeypatch.setattr(
+        "unrace.capture.saved.compile_cuda", lambda *_, **flags: builds.append(flags["define"]) or SHIFT_PTX
+    )
+    (tmp_path / "kernel.cu").write_text("// source")
+    path = saved(file="kernel.cu", launches=[{"grid": 1}, {"grid": 2}, {"define": "FIXED"}])
+    assert (len(read_launches(path)), builds) == (3, [(), ("FIXED",)])
+
+
 def test_options_win_over_the_file(saved):
     path = saved(grid=4, smem=16, arg_names=["out", "n"], args=[None, 5])
     launch = unrace.load_launch(path, grid=8, args={"n": 6})

@@ -3,9 +3,10 @@
 import dataclasses
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
-from unrace.capture import cuda, fields
+from unrace.capture import fields
 from unrace.capture.fatbin import is_binary, units
 from unrace.capture.overrides import LaunchOptions, apply
 from unrace.capture.reading import PathLike, decode
@@ -19,7 +20,9 @@ _TARGET = re.compile(r"^\s*\.target\s+sm_(\d+)", re.MULTILINE)
 _LISTED_KERNELS = 8
 
 
-def launches_in_file(path: PathLike, data: bytes, options: LaunchOptions) -> list[Launch]:
+def launches_in_file(
+    path: PathLike, data: bytes, options: LaunchOptions, compile_cuda: Callable[..., str]
+) -> list[Launch]:
     """One launch of each kernel in PTX, CUDA C++ or a binary, described by normalised `options`."""
     name, suffix = os.fspath(path), Path(path).suffix.lower()
     if is_binary(data):
@@ -30,7 +33,7 @@ def launches_in_file(path: PathLike, data: bytes, options: LaunchOptions) -> lis
         raise InputError(f"{name} is machine code; check it with `unrace scan {name}`")
     if suffix not in _CUDA_SUFFIXES:
         return launches_in_ptx([decode(data, name)], name, options)
-    ptx = cuda.compile_cuda(
+    ptx = compile_cuda(
         path,
         options.get("arch"),
         include=options.get("include") or (),

@@ -1,13 +1,16 @@
 """Saved launches: versioned JSON that holds or names a kernel's code and says how it is launched."""
 
 import dataclasses
+import functools
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Unpack
 
 from unrace.capture import fields
 from unrace.capture.arguments import from_argument
+from unrace.capture.cuda import compile_cuda
 from unrace.capture.fatbin import is_binary
 from unrace.capture.fields import within
 from unrace.capture.modules import launches_in_file, launches_in_ptx
@@ -32,13 +35,13 @@ class Entry:
     file: str | None
     ptx_name: str
 
-    def launches(self, overrides: LaunchOptions) -> list[Launch]:
+    def launches(self, overrides: LaunchOptions, compiler: Callable[..., str] = compile_cuda) -> list[Launch]:
         options = merge(self.options, overrides)
         if self.ptx is not None:
             return launches_in_ptx([self.ptx], self.ptx_name, options)
         if self.file is None:
             raise InputError(f'{self.origin} names no code: add "file" or "ptx", or pass it with --launch')
-        return launches_in_file(self.file, read_bytes(self.file), options)
+        return launches_in_file(self.file, read_bytes(self.file), options, compiler)
 
 
 def save_launch(launch: Launch, path: PathLike) -> None:
@@ -62,15 +65,20 @@ def launches_at(path: PathLike, given: LaunchOptions) -> list[Launch]:
     if launch_file := given.get("launch"):
         described = [entry.options for entry in read_entries(read_text(launch_file), launch_file)]
     data = read_bytes(path)
-    return [launch for lower in described for launch in _launches(path, data, merge(lower, given))]
+    compiler = functools.cache(compile_cuda)  # Many shapes of one kernel need one compile.
+    return [launch for lower in described for launch in _launches(path, data, merge(lower, given), compiler)]
 
 
-def _launches(path: PathLike, data: bytes, options: LaunchOptions) -> list[Launch]:
+def _launches(
+    path: PathLike, data: bytes, options: LaunchOptions, compiler: Callable[..., str]
+) -> list[Launch]:
     if not is_binary(data):
         text = decode(data, path)
         if Path(path).suffix.lower() == ".json" or text.lstrip().startswith("{"):
-            return [launch for entry in read_entries(text, path) for launch in entry.launches(options)]
-    return launches_in_file(path, data, options)
+            return [
+                launch for entry in read_entries(text, path) for launch in entry.launches(options, compiler)
+            ]
+    return launches_in_file(path, data, options, compiler)
 
 
 def launch_to_dict(launch: Launch) -> dict[str, Any]:
