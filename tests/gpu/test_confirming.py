@@ -167,3 +167,18 @@ def test_stress_restores_what_the_kernel_changed(gpu):
 def test_ptx_for_another_card_is_refused(gpu):
     blackwell = Launch(EXCHANGE.replace("sm_90", "sm_100a"))
     assert "for sm_100a, and this GPU is sm_90" in unrace.stress(blackwell).cells[0].failure
+
+
+def test_a_rewrite_that_makes_a_latent_register_hazard_real_is_not_run(gpu, monkeypatch):
+    def judge_registers(module, kernel):
+        is_rewritten = "rewritten" in module.text
+        return unrace.Result(kernel, findings=(unrace.Finding.of("accumulator-in-flight"),) * is_rewritten)
+
+    monkeypatch.setattr("unrace.gpu.safety.source_hazards", lambda *_: ["latent"])
+    monkeypatch.setattr("unrace.gpu.safety.judge_registers", judge_registers)
+    for module in ("stressing", "confirming"):
+        monkeypatch.setattr(f"unrace.gpu.{module}.rewrite", lambda listing, *_: listing.text + "// rewritten")
+    gpu.fails = lambda ptx, _: pytest.fail("it ran") if "rewritten" in ptx else False
+    assert unrace.stress(launch("bar.sync 0;"), runs=2).stable
+    assert "into accumulator-in-flight" in unrace.stress(launch()).cells[0].failure
+    assert "into accumulator-in-flight" in unrace.confirm(launch()).report.failures[0]

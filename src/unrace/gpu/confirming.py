@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unrace.errors import ToolError
+from unrace.errors import ToolError, UnraceError
 from unrace.findings import Finding, Result
 from unrace.gpu.isolation import ChildEnded
 from unrace.gpu.outcomes import Confirmation
 from unrace.gpu.plans import Plan, plans_for, smaller_plans
 from unrace.gpu.replay import LaunchFault, Trial
 from unrace.gpu.rewriting import rewrite
+from unrace.gpu.safety import require_same_registers
 from unrace.gpu.session import Session
 from unrace.launch import Launch
 from unrace.repair.listing import Listing
@@ -44,7 +45,7 @@ class Confirmer:
         self._session, self._launch, self._runs = session, launch, runs
         self._racy = Listing(launch.ptx, launch.kernel, launch.ptx_name)
         self._repaired = _repaired(launch, self._racy, strict)
-        self._right = Trial(rewrite(self._repaired or self._racy))
+        self._right = _trial(self._repaired or self._racy, ())
         try:
             outcomes = session.run(self._right, _TRIAL_RUNS)
         except LaunchFault as fault:
@@ -68,7 +69,7 @@ class Confirmer:
         control = self.count(plan, self._runs, self._repaired).wrong if self._repaired else None
         difference = None
         if tally.wrong and not tally.fault:
-            wrong = Trial(rewrite(self._racy, plan))
+            wrong = _trial(self._racy, plan)
             difference = self._session.difference(self._right, self._expected, wrong, self._slots, self._runs)
         return Confirmation(
             self._launch,
@@ -86,7 +87,7 @@ class Confirmer:
     def count(
         self, plan: Plan, runs: int, listing: Listing | None = None, ptxas_options: Sequence[str] = ()
     ) -> _Tally:
-        trial = Trial(rewrite(listing or self._racy, plan), ptxas_options=tuple(ptxas_options))
+        trial = _trial(listing or self._racy, plan, ptxas_options)
         try:
             outcomes = self._session.run(trial, runs)
         except LaunchFault as fault:
@@ -127,13 +128,18 @@ class Confirmer:
         return tally is not None and not tally.wrong
 
     def _attempt(self, plan: Plan, runs: int, listing: Listing | None = None) -> _Tally | None:
-        """None for a plan that needs more registers or shared memory than the kernel leaves."""
+        """None for a plan that needs more registers or shared memory than the kernel leaves, or is unsafe."""
         try:
             return self.count(plan, runs, listing)
         except ChildEnded:
             raise
-        except ToolError:
+        except UnraceError:
             return None
+
+
+def _trial(listing: Listing, plan: Plan, ptxas_options: Sequence[str] = ()) -> Trial:
+    require_same_registers(listing, ptx := rewrite(listing, plan))
+    return Trial(ptx, ptxas_options=tuple(ptxas_options))
 
 
 def _repaired(launch: Launch, racy: Listing, strict: bool) -> Listing | None:

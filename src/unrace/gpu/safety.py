@@ -1,8 +1,11 @@
 """Which launches may go to a GPU. A rewrite can bound a loop, but not an instruction that blocks."""
 
 from unrace.errors import InputError
+from unrace.findings import Result
 from unrace.interpreter.engine import check_launch
 from unrace.launch import Launch
+from unrace.machine_code.judge import judge_registers, source_hazards
+from unrace.ptx.parser import parse
 from unrace.ptx.syntax import Instruction
 from unrace.repair import roles
 from unrace.repair.listing import Listing
@@ -17,8 +20,8 @@ _BLOCKING_FAULTS = (
 )
 
 
-def require_bounded(launch: Launch, listing: Listing) -> None:
-    """Raises InputError for a launch that could block for ever."""
+def require_bounded(launch: Launch, listing: Listing) -> Result:
+    """The launch's check. Raises InputError for one that could block for ever."""
     result = check_launch(launch, global_memory="off")
     refusal = f"{listing.kernel.name} was not run, because it could block the GPU for ever"
     for finding in result.findings:
@@ -27,6 +30,19 @@ def require_bounded(launch: Launch, listing: Listing) -> None:
             raise InputError(f"{refusal}: {finding.code}{where}; `unrace check` shows it with no GPU")
     if result.gaps and (listing.where(_blocks) or _has_loop(listing)):
         raise InputError(f"{refusal}: its check is incomplete ({result.gaps[0].reason})")
+    return result
+
+
+def require_same_registers(listing: Listing, rewritten: str) -> None:
+    """A kernel that only ptxas's choices keep from a register hazard can lose that luck to any rewrite."""
+    name = listing.kernel.name
+    is_at_risk = rewritten != listing.text and source_hazards(listing.module, name)
+    if is_at_risk and not judge_registers(listing.module, name).errors:
+        for error in judge_registers(parse(rewritten), name).errors:
+            raise InputError(
+                f"{name} was not run: rewriting it turns its latent-register-hazard into {error.code}, "
+                "which this build does not have; repair that first"
+            )
 
 
 def _blocks(instruction: Instruction) -> bool:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from unrace.errors import InputError
 from unrace.gpu.outcomes import Cell, Condition
 from unrace.gpu.replay import LaunchFault, Trial
 from unrace.gpu.rewriting import rewrite
-from unrace.gpu.safety import require_bounded
+from unrace.gpu.safety import require_bounded, require_same_registers
 from unrace.gpu.session import Session
 from unrace.launch import Dim3, Launch
 from unrace.repair.listing import Listing
@@ -35,11 +36,16 @@ def stress_launch(
 ) -> Iterator[Cell]:
     """`launch` is resolved. One that could block raises InputError before anything runs."""
     listing = Listing(launch.ptx, launch.kernel, launch.ptx_name)
-    require_bounded(launch, listing)
+    results = [require_bounded(launch, listing)]
     grids = smaller_grids(launch, session.device().sm_count) if waves else [launch.grid]
     for grid in set(grids) - {launch.grid}:
-        require_bounded(replace(launch, grid=grid), listing)
-    ptx = rewrite(listing)
+        results.append(require_bounded(replace(launch, grid=grid), listing))
+    try:
+        require_same_registers(listing, ptx := rewrite(listing))
+    except InputError:
+        if any(result.verdict != "clean" for result in results):
+            raise
+        ptx = listing.text  # The check has shown that every wait ends.
     for grid in grids:
         config = {"kernel": launch.kernel, **launch.config, "CTAs": math.prod(grid)}
         plain, first = Trial(ptx, grid=grid), None
