@@ -25,6 +25,14 @@ def test_a_launch_built_by_hand_is_read_like_a_saved_one():
         unrace.check(Launch(SHIFT_PTX, grid=(0, 1, 1)))
 
 
+def test_a_comment_suppresses_a_finding(tmp_path):
+    (tmp_path / "shift.ptx").write_text(
+        SHIFT_PTX.replace("[%r5];", "[%r5]; // unrace: ignore[read-write-race] known")
+    )
+    (result,) = unrace.check(tmp_path / "shift.ptx", args={1: 32})
+    assert (result.verdict, [each.code for each in result.suppressed]) == ("clean", ["read-write-race"])
+
+
 def test_it_raises_only_if_nothing_was_checked(tmp_path):
     with pytest.raises(InputError, match="cannot read"):
         unrace.check(tmp_path / "gone.ptx")

@@ -9,6 +9,7 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any, Literal, get_args
 
+from unrace.adoption.policy import Policy
 from unrace.api.crashes import own_failures
 from unrace.capture import fields
 from unrace.capture.files import read_launches
@@ -45,7 +46,7 @@ def check(target: Any, /, *args: Any, **options: Any) -> Report:
 
 
 def check_all(targets: Iterable[Target], **options: Any) -> Report:
-    """Like `check`, but whatever fails is listed in the report and nothing is raised."""
+    """Like `check`, but whatever fails is listed in the report, and no finding is suppressed."""
     return _report(_outcomes(targets, **options))
 
 
@@ -156,7 +157,7 @@ def _report_or_raise(outcomes: list[Result | UnraceError]) -> Report:
     errors = [outcome for outcome in outcomes if isinstance(outcome, UnraceError)]
     if errors and len(errors) == len(outcomes):
         raise errors[0]
-    return _report(outcomes)
+    return Policy().apply(_report(outcomes))
 
 
 def _report(outcomes: list[Result | UnraceError]) -> Report:
