@@ -1,5 +1,6 @@
 """The listing of each function under some paths, for the benchmarks to time and to mutate."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,7 +73,7 @@ def _code(paths: Iterable[str]) -> Iterator[tuple[str, images.Image | list[str]]
 
 
 def _split(lines: list[str], name: str, arch: str, reader) -> Iterator[Function]:
-    start = 0
-    for program in reader.read_listing(lines, name, arch=arch):
-        yield Function(program.arch, f"{name}: {program.name}", lines[start : program.places[-1]])
-        start = program.places[-1]
+    found = [(each.arch, each.name, each.places[-1]) for each in reader.read_listing(lines, name, arch=arch)]
+    cuts = [0, *(last_line for _, _, last_line in found[:-1]), len(lines)]
+    for (stated, function, _), (start, end) in zip(found, itertools.pairwise(cuts), strict=False):
+        yield Function(stated, f"{name}: {function}", lines[start:end])

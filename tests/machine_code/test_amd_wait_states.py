@@ -105,10 +105,11 @@ def test_only_the_last_writer_of_a_register_counts():
         (["s_mov_b32 m0, s4", "buffer_load_dword v0, s[0:3], 0 offen lds"], "note"),
         ([WIDE, *["v_mov_b32_e32 v61, 0"] * 19, READ], "warning"),
         ([WIDE, *["v_mov_b32_e32 v61, 0"] * 18, READ], "error"),
-        ([FOUR, "s_waitcnt vmcnt(0)", "s_barrier", "v_mov_b32_e32 v5, 0"], "warning"),
+        ([FOUR, "s_waitcnt vmcnt(0)", "s_barrier", "v_mov_b32_e32 v5, 0"], "error"),
+        ([FOUR, "global_load_lds_dword v[8:9], off", "s_waitcnt vmcnt(0)", "v_mov_b32_e32 v5, 0"], "warning"),
     ],
 )
-def test_where_llvm_and_the_guide_differ_there_is_no_error(lines, severity):
+def test_only_where_llvm_and_the_guide_differ_is_it_less_than_an_error(lines, severity):
     assert found(amd(*lines, arch="gfx950")) == [(CODE, severity, 0, len(lines) - 1)]
 
 

@@ -31,6 +31,16 @@ def test_a_hazard_that_the_build_hides_is_a_note():
 
 
 @needs_nvidia_tools
+def test_an_accumulator_that_only_ptxas_protects_stays_a_warning():
+    early = samples.ptx(
+        samples.load("a"), samples.FENCE, samples.mma(), samples.COMMIT, samples.STORE, samples.wait()
+    )
+    result = registers(early)
+    assert (result.verdict, result.findings[-1].severity) == ("clean", "warning")
+    assert "not present in the build" in result.findings[-1].message
+
+
+@needs_nvidia_tools
 def test_a_hazard_that_the_build_has_is_an_error_at_the_sources_lines():
     result = registers(HAZARDOUS)
     assert kinds(result) == {("fragment-overwritten", "error")}

@@ -13,6 +13,7 @@ from unrace.errors import ToolError, UnraceError
 from unrace.findings import Coverage, Finding, Result
 from unrace.machine_code import binaries, tools
 from unrace.machine_code.images import Image
+from unrace.machine_code.latent import ACCUMULATOR_USED
 from unrace.machine_code.sass.rules import TARGET
 from unrace.ptx.syntax import Module
 
@@ -116,9 +117,7 @@ def settled(latent: Sequence[Finding], built: Build) -> Result:
     else:
         findings = [_added(each, cause) for each in result.findings]
         absent = f"; latent in the source, not present in the build by {assembler}{remark}"
-        findings += (
-            each if result.gaps else replace(_added(each, absent), severity="note") for each in latent
-        )
+        findings += (each if result.gaps else _added(_absent(each), absent) for each in latent)
     assumption = f"the kernel is assembled by {assembler} with its compiler's usual options"
     coverage = replace(result.coverage, assumptions=(*result.coverage.assumptions, assumption))
     return replace(result, findings=tuple(findings), coverage=coverage)
@@ -131,6 +130,11 @@ def unsettled(latent: Sequence[Finding], kernel: str, error: UnraceError) -> Res
     return Result(
         kernel, TARGET, findings, coverage=Coverage(skipped=(f"registers in the machine code: {reason}",))
     )
+
+
+def _absent(finding: Finding) -> Finding:
+    """Correct code can rest on register allocation, but none uses an accumulator early."""
+    return finding if finding.message.startswith(ACCUMULATOR_USED) else replace(finding, severity="note")
 
 
 def _added(finding: Finding, words: str) -> Finding:

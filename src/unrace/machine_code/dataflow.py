@@ -51,15 +51,15 @@ def overlaps(program: Program, track: Track) -> list[Overlap]:
     solver = _Solver(program, track)
     blocks = program.blocks
     entering: list[Ages] = [{} for _ in blocks]
-    # Every block starts in the queue, so code reached only by an indirect jump is still checked.
-    queue = list(range(len(blocks)))
+    # Start at every operation, not at the entry, so that code behind an indirect jump is checked too.
+    queue = [number for number, block in enumerate(blocks) if solver.next_operation(block.start) < block.end]
     queued = set(queue)
     while queue:
         number = heapq.heappop(queue)
         queued.remove(number)
         leaving = solver.cross(blocks[number], entering[number])
         for successor in blocks[number].successors:
-            if _join(entering[successor], leaving) and successor not in queued:
+            if leaving and _join(entering[successor], leaving) and successor not in queued:
                 queued.add(successor)
                 heapq.heappush(queue, successor)
     return [Overlap(first, second, age) for (first, second), age in solver.found.items()]
@@ -84,15 +84,14 @@ class _Solver:
         self.operations = [*sorted(track.holds), len(code)]
         self.clock = [0, *accumulate(ticks)]
 
+    def next_operation(self, index: int) -> int:
+        return self.operations[bisect_left(self.operations, index)]
+
     def cross(self, block: Block, ages: Ages) -> Ages:
         """Record the overlaps inside a block, and return what is in flight after it."""
         holds, touches, horizon = self.track.holds, self.track.touches, self.track.horizon
         clock, waits = self.clock, self.waits
-        start = block.start
-        if not ages:  # nothing can happen before the block's first operation
-            start = self.operations[bisect_left(self.operations, start)]
-            if start >= block.end:
-                return ages
+        start = block.start if ages else self.next_operation(block.start)
         issued = {index: clock[block.start] - age for index, age in ages.items()}
         held = self._held(issued)
         for index in range(start, block.end):

@@ -21,6 +21,7 @@ from unrace.machine_code.wgmma import Groups, NvidiaInstruction
 from unrace.ptx import syntax
 
 CODE = "latent-register-hazard"
+ACCUMULATOR_USED = "an accumulator is used while a wgmma may still write it"
 _SHOWN = 2
 _FLOW = {"wgmma", "bra", "brx", "ret", "exit", "trap"}
 _NO_RESULT = {"bar", "barrier", "nanosleep"}
@@ -196,8 +197,7 @@ def _accumulator_uses(groups: Groups, registers: _Registers) -> Iterator[Violati
         for pair in copied:
             holds[pair.first] |= code[pair.second].writes
     touches = [0 if each.text else touch for each, touch in zip(code, track.touches, strict=True)]
-    message = "an accumulator is used while a wgmma may still write it"
     for pair in _found(groups, replace(track, holds=holds, touches=touches)):
         verb = "reads" if code[pair.second].reads & holds[pair.first] else "writes"
         first, second = "accumulates into registers", f"{verb} one of them before the wait"
-        yield Violation(CODE, pair.first, first, pair.second, second, message=message)
+        yield Violation(CODE, pair.first, first, pair.second, second, message=ACCUMULATOR_USED)

@@ -45,6 +45,6 @@ class Paths:
 
     def _next(self, index: int) -> list[int]:
         if index not in self._following:
-            positions = (bisect_left(self._nodes, each) for each in self._program.successors(index))
+            positions = [bisect_left(self._nodes, each) for each in self._program.successors(index)]
             self._following[index] = [self._nodes[each] for each in positions if each < len(self._nodes)]
         return self._following[index]

@@ -4,6 +4,7 @@ A set of registers is an integer with a bit for each, so a range of 128 accumula
 """
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -57,7 +58,8 @@ AnyInstruction = TypeVar("AnyInstruction", bound=Instruction)
 class Program(Generic[AnyInstruction]):
     """One function. `places` holds each instruction's line in `file`, or its address if `is_binary`.
 
-    `labels` maps names and addresses to positions. `locations` is the line table, where there is one.
+    `labels` maps names and addresses to positions. `locations` is the line table, where there is one; an
+    entry that is still a line of the listing goes to `read_location` when a report needs it.
     """
 
     name: str
@@ -68,9 +70,10 @@ class Program(Generic[AnyInstruction]):
     instructions: list[AnyInstruction] = field(default_factory=list)
     labels: dict[str | int, int] = field(default_factory=dict)
     places: list[int] = field(default_factory=list)
-    locations: list[Location | None] = field(default_factory=list)
+    locations: list[Location | str | None] = field(default_factory=list)
+    read_location: Callable[[str], Location | None] | None = None
 
-    def add(self, instruction: AnyInstruction, place: int, location: Location | None) -> None:
+    def add(self, instruction: AnyInstruction, place: int, location: Location | str | None) -> None:
         self.instructions.append(instruction)
         self.places.append(place)
         self.locations.append(location)
@@ -151,15 +154,21 @@ class Program(Generic[AnyInstruction]):
                 return {index: "the code stops after it; is the listing cut short?"} if last.falls else {}
         return {}
 
+    def source_line(self, index: int) -> Location | None:
+        entry = self.locations[index]
+        if isinstance(entry, str):
+            return self.read_location(entry) if self.read_location else None
+        return entry
+
     def location(self, index: int) -> Location:
-        return self.locations[index] or Location(self.file, 0 if self.is_binary else self.places[index])
+        return self.source_line(index) or Location(self.file, 0 if self.is_binary else self.places[index])
 
     def quote(self, index: int) -> str:
         """The instruction's text, and its place unless `location` already gives that."""
         text = f"`{self.instructions[index].text}`"
         if self.is_binary:
             return f"{text} at {self.places[index]:#06x}"
-        return f"{text} on line {self.places[index]} of the listing" if self.locations[index] else text
+        return f"{text} on line {self.places[index]} of the listing" if self.source_line(index) else text
 
     def access(self, index: int, action: str) -> Access:
         return Access(*self.location(index), self.instructions[index].opcode, f"{self.quote(index)} {action}")

@@ -71,7 +71,7 @@ def _distinct(program: Program, group: list[Violation]) -> list[Violation]:
     by_lines: dict[object, Violation] = {}
     for _, violation in sorted(by_second.items()):
         ends = (violation.first, violation.second)
-        by_lines.setdefault(tuple(program.locations[index] or index for index in ends), violation)
+        by_lines.setdefault(tuple(program.source_line(index) or index for index in ends), violation)
     return list(by_lines.values())
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache, partial
 
 from unrace.machine_code.amd.decode import REGISTER_COUNT, AmdInstruction, decode
 from unrace.machine_code.program import Program
@@ -17,15 +18,29 @@ _SIGN = re.compile(
     r"^\s*(?:\.amdgcn_target\b|s_(?:endpgm|waitcnt|load_dword|barrier)|v_(?:mfma|mov_b32))", re.MULTILINE
 )
 _OPCODE = re.compile(r"[a-z]+_\w+(?:$|[ \t](?![ \t]*[=:]))")
-# Most lines: an instruction that is no jump, then nothing, a comment, or llvm-objdump's address.
-_PLAIN_LINE = re.compile(r"\s++((?!s_setpc|s_c?branch)[a-z]++_\w++ [^;/=\n]*+)(?:;|$|// ([0-9A-F]{8,16}):)")
+# Most lines: an instruction that is no jump, with llvm-objdump's address or without; a source line, as a
+# compiler or llvm-objdump gives it; or a local label.
+_PLAIN_LINE = re.compile(
+    r"\s++((?!s_setpc|s_c?branch)[a-z]++_\w++ [^;/=\n]*+)(?:;|$|// ([0-9A-F]{8,16}):)"
+    r"|(\s*+\.loc\s++\d++\s++[1-9]|; \S.*:[1-9]\d*\s*$)|(\.L\w++):\s*+(?:;|$)"
+)
 _LABEL = re.compile(r"([.\w$@]+):(?!:)\s*")
 _SYMBOL = re.compile(r"([0-9a-f]{8,16}) <(.+)>:$")
 _FUNCTION = re.compile(r"\.type\s+([^\s,]+)\s*,\s*@function|\.globa?l\s+(\S+)")
 _ENCODING = re.compile(r" ?([0-9A-F]{8,16}):(?: ([0-9A-F]{8}))?")
 _OBJDUMP_SOURCE = re.compile(r"; (\S.*):(\d+)\s*$")
 _FAR_LABEL = re.compile(r"\(([.\w$]+)\s*-\s*[.\w$]+\)")
-_SKIPPED = {".amdgpu_metadata": ".end_amdgpu_metadata", ".amd_kernel_code_t": ".end_amd_kernel_code_t"}
+# Where each part that holds no code ends.
+_SKIPPED = {
+    start: re.compile(end)
+    for start, end in {
+        ".amdgpu_metadata": r"\.end_amdgpu_metadata",
+        ".amd_kernel_code_t": r"\.end_amd_kernel_code_t",
+        ".amdhsa_kernel": r"\.end_amdhsa_kernel",
+        ".macro": r"\.endm",
+        ".debug_": r"\.(?:section|text|amdgcn_target)\b",
+    }.items()
+}
 _EXPANDED = (".macro", ".rept", ".irp", ".if", ".include")
 _DATA = (".long", ".byte", ".short", ".inst")
 
@@ -48,36 +63,47 @@ def read_listing(
     return reader.read(lines)
 
 
+@lru_cache(maxsize=1024)
+def _source_line(file_directives: str, line: str) -> Location | None:
+    if source := _OBJDUMP_SOURCE.match(line):
+        return Location(source[1], int(source[2]))
+    table = LineTable(file_directives)
+    frames = table.read(line.strip())
+    return frames and table.users_line(frames, False)
+
+
 class _Reader:
     def __init__(self, file: str, arch: str, is_binary: bool, name: str) -> None:
         self.program: AmdProgram = Program(name, arch, file, is_binary, REGISTER_COUNT)
         self.finished: list[AmdProgram] = []
         self.functions: set[str] = set()
         self.files: list[str] = []
-        self.table = LineTable("")
-        self.known_locations: dict[str, Location | None] = {}
-        self.location: Location | None = None
-        self.skip_until = ""
+        self.location: str | None = None
+        self.skip_until: re.Pattern[str] | None = None
         self.farthest_jump = -1
         self.unexpanded = ""
 
     def read(self, lines: Iterable[str]) -> Iterator[AmdProgram]:
         for number, line in enumerate(lines, 1):
             if self.skip_until:
-                self.skip_until = "" if line.strip() == self.skip_until else self.skip_until
-            elif line in self.known_locations:
-                self.location = self.known_locations[line] or self.location
-            elif plain := _PLAIN_LINE.match(line):
+                if not self.skip_until.search(line):
+                    continue
+                self.skip_until = None
+            if not (plain := _PLAIN_LINE.match(line)):
+                code, _, encoding = line.partition(";")[0].partition("//")
+                self._line(code.strip(), encoding, number, line)
+                if self.finished:
+                    yield self.finished.pop()
+            elif plain[3]:
+                self.location = line
+            elif plain[4]:
+                self.program.labels[plain[4]] = len(self.program.instructions)
+            else:
                 program = self.program
                 if plain[2]:
                     program.labels[address := int(plain[2], 16)] = len(program.instructions)
                     number = address if program.is_binary else number
                 program.add(decode(plain[1].rstrip()), number, self.location)
-            else:
-                code, _, encoding = line.partition(";")[0].partition("//")
-                self._line(code.strip(), encoding, number, line)
-                if self.finished:
-                    yield self.finished.pop()
         self._begin("")
         yield from self.finished
 
@@ -85,12 +111,7 @@ class _Reader:
         if _OPCODE.match(code):
             self._instruction(code, encoding, number)
         elif not code:
-            if (source := _OBJDUMP_SOURCE.match(line)) and int(source[2]):
-                self.location = self.known_locations[line] = Location(source[1], int(source[2]))
-        elif code.startswith(".loc"):
-            frames = self.table.read(line.strip())
-            self.known_locations[line] = frames and self.table.users_line(frames, False)
-            self.location = self.known_locations[line] or self.location
+            return
         elif symbol := _SYMBOL.match(code):
             if symbol[2] in self.functions or self._is_past_the_end(int(symbol[1], 16)):
                 self._begin(symbol[2])
@@ -160,10 +181,10 @@ class _Reader:
         if last.instructions:
             if self.unexpanded:
                 last.replace(0, replace(last.instructions[0], unknown=self.unexpanded))
+            last.read_location = partial(_source_line, "".join(self.files))
             self.finished.append(last)
         self.program = Program(name, last.arch, last.file, last.is_binary, REGISTER_COUNT)
         self.location, self.farthest_jump = None, -1
-        self.known_locations.clear()
 
     def _directive(self, code: str, encoding: str, number: int, line: str) -> None:
         word = code.split()[0]
@@ -173,16 +194,14 @@ class _Reader:
             self._begin(self.program.name)
             self.program.arch = target[1]
         elif word == ".file":
-            self.files.append(line)
-            self.table = LineTable("".join(self.files))
-            self.known_locations.clear()
+            self.files.append(f"{line}\n")
         elif word.startswith(_EXPANDED):
             self.unexpanded = (
                 f"the listing uses {word}, which unrace does not expand; scan the assembled code object"
             )
-            self.skip_until = ".endm" if word == ".macro" else ""
+            self.skip_until = _SKIPPED.get(word)
         elif word in _DATA and self.program.instructions and self.program.instructions[-1].falls:
             if self.program.instructions[-1].opcode not in PADDING or encoding:
                 self._instruction(code, encoding, number)
         else:
-            self.skip_until = _SKIPPED.get(word, "")
+            self.skip_until = _SKIPPED.get(".debug_" if word == ".section" and ".debug_" in code else word)

@@ -137,15 +137,18 @@ def _is_superseded(program: AmdProgram, pair: Overlap, broken: Need) -> bool:
 def _severity(code: list[AmdInstruction], pair: Overlap, broken: Need) -> Severity | None:
     """A warning for two shortfalls of one state that LLVM itself emits, and so all its users run with.
 
-    It looks back 19 instructions where gfx950 needs 20, and beside a barrier it counts a marker that is no
-    code.
+    It looks back 19 instructions where gfx950 needs 20. And where it waits for a load to LDS, it counts a
+    marker that is no code.
     """
     if broken.severity or pair.age < broken.states or not code[pair.first].kind & Kind.MFMA:
         return broken.severity
     before = code[pair.second - 1]
     is_unseen = broken.states == LONGEST_WAIT and before.opcode != "s_nop"
-    has_barrier = any(each.kind & Kind.BARRIER for each in code[max(pair.second - pair.age, 0) : pair.second])
-    return "warning" if is_unseen or has_barrier else None
+    between = code[max(pair.second - pair.age, 0) : pair.second]
+    has_marker = any(each.vm_keeps is not None for each in between) and any(
+        each.kind & Kind.LOAD_TO_LDS for each in code
+    )
+    return "warning" if is_unseen or has_marker else None
 
 
 def _tracks(program: AmdProgram, arch: str) -> Iterator[Track]:
@@ -161,7 +164,8 @@ def _tracks(program: AmdProgram, arch: str) -> Iterator[Track]:
             matrix[index] = no_access(each.writes) | no_write(each.special)
         else:
             rare[index] = no_write(each.special) if each.kind & Kind.WIDE_STORE else no_access(each.writes)
-    yield Track(matrix, _touches_of_results(program, arch, [*matrix]), slots, horizon=LONGEST_WAIT)
+    if matrix:
+        yield Track(matrix, _touches_of_results(program, arch, [*matrix]), slots, horizon=LONGEST_WAIT)
     yield Track(rare, program.touches, slots, horizon=3)
     exposed = [each.reads | EXEC if each.kind & _SENSITIVE else each.reads & SCALAR for each in code]
     yield Track(vector, exposed, slots, horizon=5)
