@@ -13,7 +13,8 @@ TEMPLATE = """.version 8.8
 {{
 .reg .pred %p<16>; .reg .b32 %r<64>, %t, %warp, %cta, %tile, %own, %other; .reg .b64 %rd<16>, %data, %out;
 .reg .f32 %f<8>; mov.u32 %t, %tid.x; shr.u32 %warp, %t, 5; mov.u32 %cta, %ctaid.x; mov.u32 %tile, tile;
-mad.lo.u32 %own, %t, 4, %tile; xor.b32 %other, %own, 128; ld.param.u64 %data, [data]; ld.param.u64 %out, [out];
+mad.lo.u32 %own, %t, 4, %tile; xor.b32 %other, %own, 128; ld.param.u64 %data, [data];
+ld.param.u64 %out, [out];
 {body}
 ret;
 }}

@@ -57,7 +57,8 @@ def test_a_warp_barrier_orders_only_the_lanes_in_its_mask():
 
 
 def test_lanes_leave_a_loop_at_different_times():
-    body = """mov.u32 %r2, 0; LOOP: add.u32 %r2, %r2, 4; shl.b32 %r3, %t, 2; setp.le.u32 %p1, %r2, %r3; @%p1 bra LOOP;
+    body = """mov.u32 %r2, 0; LOOP: add.u32 %r2, %r2, 4; shl.b32 %r3, %t, 2; setp.le.u32 %p1, %r2, %r3;
+    @%p1 bra LOOP;
     add.u32 %r2, %r2, %tile; st.shared.u32 [%r2], %t;"""
     assert not check(body).findings
 
@@ -73,7 +74,8 @@ def test_a_warp_may_arrive_twice_in_one_round():
 
 
 def test_an_arrival_that_does_not_wait_can_complete_its_own_round():
-    body = "setp.eq.u32 %p1, %warp, 1; @%p1 bra OTHER; bar.sync 1, 64; bar.sync 1, 64; ret; OTHER: bar.arrive 1, 64; bar.sync 1, 64;"
+    body = """setp.eq.u32 %p1, %warp, 1; @%p1 bra OTHER; bar.sync 1, 64; bar.sync 1, 64; ret;
+    OTHER: bar.arrive 1, 64; bar.sync 1, 64;"""
     assert errors(check(body)) == {"mixed-barrier-rounds"}
 
 
@@ -103,7 +105,8 @@ def test_a_recursive_call_is_a_gap():
 @pytest.mark.parametrize(("stored", "verdict"), [("%own", "clean"), ("%other", "hazard")])
 def test_an_address_survives_local_memory(stored, verdict):
     body = f""".local .align 4 .b8 stack[16]; mov.u64 %rd1, stack; cvta.local.u64 %rd2, %rd1;
-    st.u32 [%rd2+4], {stored}; st.shared.u32 [%own], %t; ld.local.u32 %r2, [%rd1+4]; ld.shared.u32 %r1, [%r2];"""
+    st.u32 [%rd2+4], {stored}; st.shared.u32 [%own], %t; ld.local.u32 %r2, [%rd1+4];
+    ld.shared.u32 %r1, [%r2];"""
     assert check(body).verdict == verdict
 
 
@@ -120,7 +123,8 @@ def test_a_trip_count_passes_from_a_buffer_through_shared_memory(skipped, verdic
 def test_a_tile_counter_in_global_memory_hands_out_every_tile():
     body = """setp.eq.u32 %p1, %t, 0;
     LOOP: @%p1 atom.global.add.u32 %r2, [%data], 1; @%p1 st.shared.u32 [bars], %r2; bar.sync 0;
-    ld.shared.u32 %r3, [bars]; setp.ne.u32 %p3, %r3, {}; @%p3 bar.sync 0; setp.lt.u32 %p2, %r3, 40; @%p2 bra LOOP;"""
+    ld.shared.u32 %r3, [bars]; setp.ne.u32 %p3, %r3, {}; @%p3 bar.sync 0; setp.lt.u32 %p2, %r3, 40;
+    @%p2 bra LOOP;"""
     assert check(body.format(99), ctas=4).verdict == "clean"
     assert errors(check(body.format(37), ctas=4)) == {"read-write-race"}
 
@@ -129,13 +133,15 @@ def test_a_tile_counter_in_global_memory_hands_out_every_tile():
 def test_a_flag_in_shared_memory_orders_when_it_is_acquired(order, verdict):
     body = f"""setp.eq.u32 %p1, %t, 0; setp.eq.u32 %p2, %t, 32; @%p1 st.shared.u32 [bars], 0; bar.sync 0;
     @%p2 st.shared.u32 [tile], %t; @%p2 st.release.cta.shared.u32 [bars], 1; @!%p1 ret;
-    SPIN: ld.{order}.cta.shared.u32 %r2, [bars]; setp.eq.u32 %p3, %r2, 0; @%p3 bra SPIN; ld.shared.u32 %r1, [tile];"""
+    SPIN: ld.{order}.cta.shared.u32 %r2, [bars]; setp.eq.u32 %p3, %r2, 0; @%p3 bra SPIN;
+    ld.shared.u32 %r1, [tile];"""
     assert check(body).verdict == verdict
     assert errors(check(body.replace("[bars], 1", "[bars], 0"))) == {"hang"}
 
 
 def test_a_peek_may_say_no():
-    setup = """setp.eq.u32 %p1, %t, 0; @%p1 mbarrier.init.shared.b64 [bars], 64; bar.sync 0; st.shared.u32 [%own], %t;
+    setup = """setp.eq.u32 %p1, %t, 0; @%p1 mbarrier.init.shared.b64 [bars], 64; bar.sync 0;
+    st.shared.u32 [%own], %t;
     mbarrier.arrive.shared.b64 _, [bars]; mbarrier.try_wait.parity.shared.b64 %p2, [bars], 0;"""
     spin = "@%p2 bra GO; SPIN: mbarrier.try_wait.parity.shared.b64 %p3, [bars], 0; @!%p3 bra SPIN; GO:"
     read = "ld.shared.u32 %r1, [%other];"

@@ -142,7 +142,8 @@ PAIR_ADDRESS = (
         (f"{LANE_ADDRESS} {PER_THREAD} st.shared.u32 [%r4], %r2;", {"write-write-race"}),
         (f"{PAIR_ADDRESS} add.f32 %f3, %f1, %f2; st.shared.f32 [%r4], %f3;", set()),
         (
-            f"{PAIR_ADDRESS} setp.gt.f32 %p2, %f1, %f2; selp.f32 %f3, %f1, %f2, %p2; st.shared.f32 [%r4], %f3;",
+            f"{PAIR_ADDRESS} setp.gt.f32 %p2, %f1, %f2;"
+            "selp.f32 %f3, %f1, %f2, %p2; st.shared.f32 [%r4], %f3;",
             set(),
         ),
         (f"{PAIR_ADDRESS} sub.f32 %f3, %f1, %f2; st.shared.f32 [%r4], %f3;", {"possible-write-write-race"}),

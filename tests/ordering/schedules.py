@@ -136,11 +136,13 @@ def to_ptx(program):
                     "write": f"@%p1 st.shared.u32 {cell}, {100 * warp + at + 1};",
                     "copy": f"@%p1 cp.async.cg.shared.global {cell}, [%data+{16 * (100 * warp + at)}], 16;",
                     "drain": "cp.async.wait_all;",
-                    "bulk": "fence.proxy.async; @%p1 cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes "
+                    "bulk": "fence.proxy.async;"
+                    "@%p1 cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes "
                     f"{cell}, [%data], 16, [bars+{8 * b}];",
                     "arrive": f"@%p1 mbarrier.arrive.shared.b64 _, [bars+{8 * a}];",
                     "expect": f"@%p1 mbarrier.arrive.expect_tx.shared.b64 _, [bars+{8 * a}], 16;",
-                    "wait": f"{label}: mbarrier.try_wait.parity.shared.b64 %p4, [bars+{8 * a}], {b}; @!%p4 bra {label};",
+                    "wait": f"{label}: mbarrier.try_wait.parity.shared.b64 %p4, [bars+{8 * a}], {b};"
+                    f"@!%p4 bra {label};",
                     "sync": f"barrier.sync 0, {32 * len(program.warps)};",
                     "meet": f"barrier.sync {a + 1}, 64;",
                     "signal": f"barrier.arrive {a + 1}, 64;",

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from unrace.interpreter.classes import Class
+from unrace.interpreter.instructions.addressing import strength_of
 from unrace.interpreter.kernel import Kernel
 from unrace.interpreter.outcomes import Endless, OutOfSteps, Run, Widen
 from unrace.interpreter.running import Runner
+from unrace.ordering.events import Strength
 from unrace.ordering.faults import Fault, TooLarge
 from unrace.ordering.global_races import find_global_faults
 from unrace.ptx.syntax import Instruction
@@ -89,7 +91,21 @@ def _run(runner: Runner, budget: int, full: bool) -> GlobalOutcome:
         run.gaps[None] = "the launch does not run to its end"
     outcome.at, outcome.shortfall = next(iter(run.gaps.items()), (None, ""))
     try:
-        outcome.faults = find_global_faults(run.trace, run.cluster_of)
+        outcome.faults = [
+            fault for fault in find_global_faults(run.trace, run.cluster_of) if _is_sure(fault, run)
+        ]
     except TooLarge:
         outcome.shortfall = "too many accesses share their addresses"
     return outcome
+
+
+def _is_sure(fault: Fault, run: Run) -> bool:
+    """A guessed path may not be taken by both CTAs, and a flag that could not be followed may order them."""
+    if run.doubtful:
+        return False
+    if fault.first is None or fault.first.cta == fault.second.cta:
+        return True
+    touches_memory = (gap.parts for gap in run.gaps if gap and gap.parts[0] in ("ld", "st", "atom", "red"))
+    return not run.guessed and all(
+        strength_of(parts) in (Strength.WEAK, Strength.FLOAT_SUM) for parts in touches_memory
+    )

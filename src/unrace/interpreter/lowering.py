@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -147,7 +148,7 @@ class Lowering:
         """`table` gives a tuple, with a value for each register."""
         values = self.compute(table, *slots, collective=collective)
         for index, register in enumerate(registers):
-            self.define(register, Action(lambda *each, index=index: each[index]), values)
+            self.define(register, self.pool.memo(("pick", index), partial(_picker, index)), values)
 
     def emit(
         self,
@@ -240,3 +241,7 @@ class Lowering:
                 self.per_cta[slot] = lambda _, rank: rank << RANK_SHIFT | offset
         elif is_special(name):
             self.per_cta[slot] = lambda cluster, rank: special_register(kernel, name, cluster, rank)
+
+
+def _picker(index: int) -> Callable[..., Any]:
+    return lambda *values: values[index]

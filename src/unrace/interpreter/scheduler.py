@@ -5,19 +5,23 @@ It picks one schedule. Nothing here orders memory: the ordering pass proves the 
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from unrace.interpreter.machine import Cta, Machine
 from unrace.interpreter.outcomes import Endless, OutOfSteps, Undecided
-from unrace.interpreter.segments import LANES, Group, Join, Segment, live_registers
+from unrace.interpreter.segments import LANES, Group, Join, Segment, Shortcut, live_registers
 from unrace.interpreter.values import Memo
 from unrace.ordering.threads import ones, rounded_out
 from unrace.ptx.syntax import Instruction
 
-MAX_ITERATIONS = 1_000_000
+MAX_ITERATIONS = 500_000
 _BATCHES_PER_CHUNK = 12
 _REPEAT_CHECK_PERIOD = 4096
 _ELEMENTS_PER_STEP = 16
+_VISITS_BEFORE_SHORTCUT = 32
+_STEPS_WORTH_A_SHORTCUT = 8
 
 
 class Obstacle(NamedTuple):
@@ -54,6 +58,8 @@ class Scheduler:
         self._holding: dict[Join, None] = {}
         self._gathering: dict[tuple[Cta, Segment], tuple[Group, int]] = {}
         self._elements = self.machine.pool.elements
+        for segment in self.segments:
+            segment.visits, segment.shortcut = 0, None
 
     def run(self, clusters: Iterator[list[Group]]) -> None:
         """The next cluster starts only when those before it have finished or are stuck."""
@@ -77,10 +83,16 @@ class Scheduler:
             if segment.starts_iteration:
                 self._count_iteration(group, segment)
             self.budget -= segment.cost
-            for destination, table, key in segment.steps:
-                registers[destination] = table[key(registers)]
-            if segment.collect:
-                extend(segment.collect(registers))
+            if segment.shortcut:
+                extend(segment.shortcut.run(registers))
+            elif segment.steps:
+                for destination, table, key in segment.steps:
+                    registers[destination] = table[key(registers)]
+                if segment.collect:
+                    extend(segment.collect(registers))
+                segment.visits += 1
+                if segment.visits == _VISITS_BEFORE_SHORTCUT:
+                    self._add_shortcut(segment)
             segment = segment.finish(group, segment) if segment.finish else segment.next
 
     def block(self, group: Group, resume: Segment, at: Instruction, obstacle: Callable[[], Obstacle]) -> None:
@@ -222,6 +234,16 @@ class Scheduler:
         self._elements = elements
         if self.budget < 0 and stop:
             raise OutOfSteps(instruction, "the check ran out of steps")
+
+    def _add_shortcut(self, segment: Segment) -> None:
+        if len(segment.steps) >= _STEPS_WORTH_A_SHORTCUT and all(
+            isinstance(step[1], dict) for step in segment.steps
+        ):
+            self._live = self._live or live_registers(self.segments)
+            live_after = reduce(
+                or_, (self._live[after] for after in segment.successors), segment.finish_reads
+            )
+            segment.shortcut = Shortcut(segment, live_after)
 
     def _live_at(self, segment: Segment) -> list[int]:
         self._live = self._live or live_registers(self.segments)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 from unrace.interpreter.lanes import Lanes
@@ -9,6 +10,7 @@ from unrace.interpreter.machine import Cta
 from unrace.ptx.syntax import Instruction
 
 LANES = 0  # the register that holds a group's Lanes
+_MAX_SHORTCUTS = 96
 Registers = list[Any]
 # registers[destination] = table[key(registers)]
 Step = tuple[int, Any, Callable[[Registers], Any]]
@@ -20,11 +22,13 @@ Finish = Callable[["Group", "Segment"], "Segment | None"]
 class Segment:
     """`collect` gathers the events that the steps left in registers. `again` repeats just the `finish`.
 
-    `reads`, `writes` and `successors` serve to find the registers that are live at its start.
+    `reads`, `writes` and `successors` serve to find the registers that are live at its start. `finish_reads`
+    holds what the `finish` needs.
     """
 
     instruction: Instruction | None = None
     steps: list[Step] = field(default_factory=list)
+    step_reads: list[tuple[int, ...]] = field(default_factory=list)
     collect: Callable[[Registers], Any] | None = None
     finish: Finish | None = None
     next: "Segment" = field(init=False)
@@ -32,8 +36,42 @@ class Segment:
     successors: list["Segment"] = field(default_factory=list)
     reads: int = 0
     writes: int = 0
+    finish_reads: int = 0
     cost: int = 1
     starts_iteration: bool = False
+    visits: int = 0
+    shortcut: "Shortcut | None" = None
+
+
+class Shortcut:
+    """Remembers what a segment's steps gave, by the values that they started from."""
+
+    __slots__ = ("inputs", "known", "outputs", "segment")
+
+    def __init__(self, segment: Segment, live_after: int) -> None:
+        read: set[int] = {LANES}
+        written: set[int] = set()
+        for (destination, _, _), reads in zip(segment.steps, segment.step_reads, strict=True):
+            read |= set(reads) - written
+            written.add(destination)
+        self.segment, self.inputs = segment, itemgetter(*read)
+        self.outputs = [slot for slot in written if live_after >> slot & 1]
+        self.known: dict[Any, tuple[list[tuple[int, Any]], Any]] = {}
+
+    def run(self, registers: Registers) -> Any:
+        """Gives the events."""
+        segment, key = self.segment, self.inputs(registers)
+        if found := self.known.get(key):
+            for slot, value in found[0]:
+                registers[slot] = value
+            return found[1]
+        for destination, table, operands in segment.steps:
+            registers[destination] = table[operands(registers)]
+        events = segment.collect(registers) if segment.collect else ()
+        self.known[key] = [(slot, registers[slot]) for slot in self.outputs], events
+        if len(self.known) > _MAX_SHORTCUTS:
+            segment.shortcut = None  # its inputs do not repeat
+        return events
 
 
 @dataclass(eq=False, slots=True)

@@ -102,7 +102,8 @@ class Slice:
             last.next = last.successors[0]
             if block in self.branches:
                 last.finish = self.branches[block].finish
-                last.reads |= sum(1 << slot for slot in set(self.branches[block].reads)) & ~last.writes
+                last.finish_reads = sum(1 << slot for slot in set(self.branches[block].reads))
+                last.reads |= last.finish_reads & ~last.writes
             for successor in following[block]:
                 entries[successor].starts_iteration |= successor <= block
         scheduler.segments.append(entries[flow.exit])
@@ -187,6 +188,7 @@ class _BlockBuilder:
         segment = self.segment
         assert item.key
         segment.steps.append((item.destination, item.table, item.key))
+        segment.step_reads.append(item.reads)
         segment.cost += 1 if isinstance(item.table, dict) else 8
         self._note_reads(item)
         segment.writes |= 1 << item.destination
@@ -200,6 +202,7 @@ class _BlockBuilder:
         again = Segment(instruction, finish=item.finish, reads=sum(1 << slot for slot in set(item.reads)))
         for each in (segment, again):
             each.finish, each.next, each.again, each.successors = item.finish, after, again, [after]
+            each.finish_reads = again.reads
             each.cost += 8
         self.segment = after
         self.lowering.scheduler.segments += [again, after]

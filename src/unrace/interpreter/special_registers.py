@@ -15,6 +15,8 @@ _SPECIAL = re.compile(
     r"%(?:n?tid|n?ctaid|n?clusterid|cluster_n?cta(?:id|rank)|is_explicit_cluster|nsmid|n?warpid|laneid"
     r"|lanemask_(?:eq|lt|le|gt|ge)|(?:dynamic|total)_smem_size)(?:\.[xyz])?$"
 )
+# A cooperative launch passes the two halves of the address of the grid's barrier.
+_GRID_BARRIER = {"%envreg1": 1 << 8, "%envreg2": 0}
 
 
 def special_register(kernel: Kernel, name: str, cluster: Known, rank: int) -> Value:
@@ -22,6 +24,8 @@ def special_register(kernel: Kernel, name: str, cluster: Known, rank: int) -> Va
     pool = kernel.pool
     stem, _, axis_name = name.partition(".")
     axis = "xyz".find(axis_name or "x")
+    if name in _GRID_BARRIER:
+        return _GRID_BARRIER[name]
     if _UNPREDICTABLE.match(name):
         return Source(f"the register {name}").unknown(Sameness.CTA if "id" in name else Sameness.NONE)
     inner = coordinates(rank, kernel.cluster)[axis]

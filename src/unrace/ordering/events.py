@@ -139,7 +139,7 @@ class Signal(Event):
     """A contribution to a channel's current round. `use` is the access to the barrier object itself.
 
     If `follows_round`, an earlier round exists that it could fall into. One that `holds_open` only delays
-    the round, so it must come before an arrival. One that `replaces` discards what the channel held.
+    the round, so it must come before one that `arrives`. One that `replaces` discards what the channel held.
     `reach` is as in MemoryFence, for the fences that a FENCED signal draws on. `twin` is the use of another
     barrier that the same warps make in the same instruction: to know of one is to know of both.
     """
@@ -153,6 +153,7 @@ class Signal(Event):
     replaces: bool = False
     reach: int = 1
     twin: Access | None = None
+    arrives: bool = False
 
 
 @dataclass(eq=False, slots=True)

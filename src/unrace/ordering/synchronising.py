@@ -137,7 +137,7 @@ class Synchroniser:
             self._check_stores_landed(event, bits)
         slot = knowledge.slot(("open", channel))
         held[slot] = bits if event.replaces else held[slot] | bits
-        if channel in self.openers and not event.holds_open and event.publishes != Publishes.CARRIED:
+        if channel in self.openers and event.arrives:
             held[knowledge.slot(("arrived", channel))] |= bits
 
     def flip(self, event: Flip) -> None:

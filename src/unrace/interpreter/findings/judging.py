@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from unrace.codes import Severity
@@ -11,7 +11,19 @@ from unrace.interpreter.kernel import Kernel
 from unrace.interpreter.numbering import Numbering, Verdict, compare
 from unrace.interpreter.outcomes import Run
 from unrace.interpreter.program import results_of, sources_of
-from unrace.ordering.events import Access, Commit, Done, Drain, Observe, Role, Signal, Space, Strength
+from unrace.ordering.events import (
+    Access,
+    Commit,
+    Done,
+    Drain,
+    MemoryFence,
+    Observe,
+    Publishes,
+    Role,
+    Signal,
+    Space,
+    Strength,
+)
 from unrace.ordering.faults import Fault
 from unrace.ordering.races import racing_threads
 from unrace.ptx.syntax import Instruction
@@ -73,16 +85,19 @@ class Judge:
         if fault.rule == "outlives-owner":
             return _at_exit(second)
         assert isinstance(first, Access)
-        return self._missing_fence(first) if fault.rule == "fence" else self._race(fault, first, second, run)
+        return (
+            self._missing_fence(fault, first)
+            if fault.rule == "fence"
+            else self._race(fault, first, second, run)
+        )
 
-    def _missing_fence(self, first: Access) -> Ruling:
+    def _missing_fence(self, fault: Fault, first: Access) -> Ruling:
         if first.kind.space == Space.MAPS:
             return Ruling("missing-tensor-map-fence")
         if first.kind.writes:
             return Ruling("missing-proxy-fence" + "-after-copy" * (first.kind.done == Done.COPY_GROUP))
-        return Ruling(
-            "missing-proxy-fence-after-read", severity="note" if self._is_used_at_once(first.origin) else None
-        )
+        is_over = self._is_used_at_once(first.origin) or _passed_two_barriers(fault, first)
+        return Ruling("missing-proxy-fence-after-read", severity="note" if is_over else None)
 
     def _race(self, fault: Fault, first: Access, second: Access, run: Run) -> Ruling | None:
         kinds = first.kind, second.kind
@@ -109,16 +124,7 @@ class Judge:
         if values != "different":
             return None if values == "same" else Ruling("possible-write-write-race")
         if first.kind.space == Space.GLOBAL:
-            announced = (
-                first.kind.done == Done.BULK_WRITE
-                and first.cta != second.cta
-                and self.kernel.program.has("release.", "global")
-            )
-            return Ruling(
-                "release-before-store-completes"
-                if announced and not fault.issuer_knows and fault.position != (0, 0)
-                else "global-race"
-            )
+            return _global_race(fault, first, second)
         if first.kind.done in (Done.AT_ONCE, Done.TENSOR_LOAD):
             code = "write-write-race" if first.kind.writes and second.kind.writes else "read-write-race"
             if self.kernel.program.has("cluster.arrive.relaxed") and _crosses_relaxed_barrier(
@@ -196,6 +202,35 @@ def _barrier_problem(first: Access, second: Access) -> str:
     if names:
         return "the mbarrier can be used before this initialisation has taken effect"
     return "an mbarrier's bytes can be overwritten while it is in use"
+
+
+def _global_race(fault: Fault, first: Access, second: Access) -> Ruling:
+    before = fault.trace.before(fault.position) if first.cta != second.cta else ()
+    flags = [e for e in before if isinstance(e, Signal | Observe) and e.channel.family == "flag"]
+    seen = {e.channel for e in flags if isinstance(e, Observe) and e.cta == second.cta}
+    signals = [e for e in flags if isinstance(e, Signal) and e.cta == first.cta and e.channel in seen]
+    if signals and first.kind.done == Done.BULK_WRITE and not fault.issuer_knows:
+        return Ruling("release-before-store-completes")
+    skips_cache = second.kind.strength != Strength.WEAK or {"cg", "cv"}.intersection(second.origin.parts)
+    if skips_cache and signals and _released(fault, first, signals):
+        # The last-block pattern of NVIDIA's own samples.
+        return Ruling("global-race", "a flag orders these two, but its reader does not acquire it", "warning")
+    return Ruling("global-race")
+
+
+def _released(fault: Fault, first: Access, signals: list[Signal]) -> bool:
+    fences = (
+        e for e in fault.trace.before(fault.position) if isinstance(e, MemoryFence) and e.cta == first.cta
+    )
+    return any(signal.publishes == Publishes.EVERYTHING for signal in signals) or any(f.reach for f in fences)
+
+
+def _passed_two_barriers(fault: Fault, first: Access) -> bool:
+    since = takewhile(lambda event: event is not first, fault.trace.before(fault.position))
+    waits = (
+        e for e in since if isinstance(e, Observe) and e.channel.family == "named" and e.cta == first.cta
+    )
+    return len(list(islice((wait for wait in waits if wait.mask & first.mask), 2))) == 2
 
 
 def _crosses_relaxed_barrier(fault: Fault, first: Access, second: Access) -> bool:

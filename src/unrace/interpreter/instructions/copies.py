@@ -108,11 +108,12 @@ def _lower_source(lowering: Lowering, instruction: Instruction, size: int) -> No
 def _lower_arrival(lowering: Lowering, instruction: Instruction) -> None:
     """Without .noinc the arrival first raises the pending count, so it only holds the phase open."""
     arrivals = int("noinc" in instruction.parts)
+    steps = (Publishes.COPIES,) if arrivals else (Publishes.FENCED, Publishes.COPIES)
 
     def build(lanes: Lanes, address: Value) -> Delivery:
         found = channels(lowering, instruction, lanes, address)
         return Delivery(
-            (), [Contribution(instruction, some, at, Publishes.COPIES, arrivals) for some, at, _ in found]
+            (), [Contribution(instruction, some, at, how, arrivals) for some, at, _ in found for how in steps]
         )
 
     lower_delivery(lowering, build, lowering.read(address_of(instruction)))

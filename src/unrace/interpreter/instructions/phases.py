@@ -138,11 +138,21 @@ class Phases:
     def _signal(self, contribution: Contribution, later: bool) -> tuple[Event, ...]:
         instruction, lanes, channel = contribution.instruction, contribution.lanes, contribution.channel
         use = self.use(instruction, lanes, channel, _USE_TIMES.get(contribution.publishes, Done.AT_ONCE))
-        holds_open = not contribution.arrivals and not contribution.lands
+        holds_open = contribution.publishes == Publishes.FENCED and not (
+            contribution.arrivals or contribution.lands
+        )
         fields = channel, contribution.publishes, use, contribution.carried, later, holds_open
         reach = int(channel.owner != lanes.cta)
         contribution.signals[later] = (
-            self.machine.event(Signal, instruction, lanes, *fields, reach=reach, twin=contribution.twin),
+            self.machine.event(
+                Signal,
+                instruction,
+                lanes,
+                *fields,
+                reach=reach,
+                twin=contribution.twin,
+                arrives=contribution.arrivals > 0,
+            ),
         )
         return contribution.signals[later]
 
