@@ -73,7 +73,13 @@ def _blockscale() -> Iterator[Case]:
 
 
 def _recurrence() -> Iterator[Case]:
-    peer = _same_arguments("fla.ops.common.chunk_delta_h", "chunk_gated_delta_rule_fwd_h")
+    def peer(problem: Problem) -> Call:
+        """Its autotuner would keep the first size's choice for all, so it is made to choose again."""
+        module = import_module("fla.ops.common.chunk_delta_h")
+        tuner = module.chunk_gated_delta_rule_fwd_kernel_h_blockdim64.fn
+        tuner.cache, tuner.cache_results = {}, False
+        return partial(module.chunk_gated_delta_rule_fwd_h, *problem.arguments)
+
     for batch, length in [(4, 67856), (1, 16384)]:
         make, values = (
             partial(problems.recurrence, batch, length, 32, states=False),

@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 import unrace  # noqa: E402
 from benchmarks.kernels.problems import FP8, blockscale, k_grouped, matmul, prenorm, recurrence  # noqa: E402
 from unrace import kernels  # noqa: E402
+from unrace.kernels.hopper import delta_rule as recurrence_plans  # noqa: E402
 from unrace.kernels.hopper import gemm  # noqa: E402
 from unrace.kernels.hopper import prenorm as prenorm_plans  # noqa: E402
 
@@ -92,14 +93,11 @@ class TestTuned:
         assert launch.cluster == (16, 1, 1)
         assert_clean([launch])
 
-    @pytest.mark.parametrize("warpgroups", [1, 2])
+    @pytest.mark.parametrize("plan", recurrence_plans.PLANS, ids=["single", "double", "paired"])
     @pytest.mark.parametrize(("dtype", "length"), [(BF16, [330, 0]), (FP16, 128)], ids=["joined", "whole"])
-    def test_recurrence(self, warpgroups, dtype, length):
-        (launch,) = launches_of(
-            partial(recurrence, 1, length, 1, dtype=dtype), sm_count=(4, 1)[warpgroups - 1], device="cpu"
-        )
-        assert launch.config["WARPGROUPS"] == warpgroups
-        assert_clean([launch])
+    def test_recurrence(self, plan, dtype, length, monkeypatch):
+        monkeypatch.setattr(recurrence_plans, "choose_plan", lambda *_: plan)
+        assert_clean(launches_of(partial(recurrence, 1, length, 1, dtype=dtype), device="cpu"))
 
 
 PORTABLE = {

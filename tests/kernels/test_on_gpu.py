@@ -26,6 +26,7 @@ TYPICAL = {
     "prenorm": partial(prenorm, 137, 24, 7168),
     "prenorm_split": partial(prenorm, 4096, 24, 7680, 16),
     "recurrence": partial(recurrence, 4, 1000, 32),
+    "recurrence_long": partial(recurrence, 1, [20000, 0, 4700], 24, 32),
     "recurrence_joined": partial(recurrence, 1, [70, 0, 1, 128, 333], 4, key_heads=2),
 }
 ODD = [
@@ -69,6 +70,7 @@ REPORTED = [
         for splits in (None, 16)
     ),
     partial(recurrence, 1, 16384, 32),
+    partial(recurrence, 3, 8200, 12, 96, 200, FP16, key_heads=4),
 ]
 
 

@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 from benchmarks.kernels.problems import FP8, k_grouped  # noqa: E402
 from unrace import kernels  # noqa: E402
-from unrace.kernels.hopper import gemm, launching, parameters, prenorm  # noqa: E402
+from unrace.kernels.hopper import delta_rule, gemm, launching, parameters, prenorm  # noqa: E402
 
 sizes = st.integers(1, 2**20)
 
@@ -36,6 +36,20 @@ def test_the_wide_tile_is_for_problems_that_fill_the_gpu():
     assert gemm.choose_tiling("half_gemm", 1, 8192, 8192, 132) == gemm.WIDE
     assert gemm.choose_tiling("half_gemm", 1, 16, 8192, 132) == gemm.NARROW
     assert gemm.choose_tiling("half_gemm", 1, 8192, 8192, 1) == gemm.NARROW
+
+
+@pytest.mark.parametrize(
+    ("sequences", "value_dim", "length", "plan"),
+    [
+        (1, 128, 16384, delta_rule.SINGLE),
+        (4, 64, 67856, delta_rule.SINGLE),
+        (4, 128, 67856, delta_rule.PAIRED),
+        (4, 192, 67856, delta_rule.DOUBLE),
+        (64, 128, 512, delta_rule.DOUBLE),
+    ],
+)
+def test_the_recurrence_pairs_ctas_only_within_a_head_of_a_long_sequence(sequences, value_dim, length, plan):
+    assert delta_rule.choose_plan(sequences, 32, value_dim, sequences * length, 132) == plan
 
 
 def test_structs_are_padded_as_in_cpp():

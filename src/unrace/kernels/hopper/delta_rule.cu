@@ -6,7 +6,8 @@
 // which wgmma takes from registers: nothing on the serial path passes through shared memory.
 //
 // Each stage of the ring has a loading warp of its own, so that one chunk's gates are fetched while others wait.
-// Set by the host: WARPGROUPS, STAGES, IS_FP16. Grid: one CTA for each (sequence, head, block of columns).
+// If PAIRED, a cluster of two CTAs shares k and w by multicast, and the CTAs of a sequence keep in step.
+// Set by the host: WARPGROUPS, PAIRED, STAGES, IS_FP16. Grid: one CTA for each (sequence, head, block of columns).
 #include "wgmma.cuh"
 
 constexpr int CHUNK = 64;
@@ -16,6 +17,7 @@ constexpr int SLAB_BYTES = CHUNK * 128;  // 64 rows of 64 values
 constexpr int KEY_SLABS = KEY_DIM / 64;
 constexpr int STAGE_BYTES = (2 * KEY_SLABS + WARPGROUPS) * SLAB_BYTES;
 constexpr int OUTBOX_BYTES = (KEY_SLABS + 1) * SLAB_BYTES;
+constexpr int PROGRESS_STRIDE = 64, MAX_POLLS = 16;
 constexpr int DECAY_BYTES = 4 * (CHUNK + 4);  // One for each token, then the state's.
 
 // The first four run over (feature, head, token); h over (column, row, chunk and head).
@@ -27,6 +29,7 @@ struct Problem {
     const float *g, *initial_state;
     float* final_state;
     unsigned short* v_new;
+    int* progress;      // If PAIRED: for each sequence, the chunks that its CTAs have begun to load. Starts at zero.
     const int* bounds;  // cu_seqlens, `bound_words` apart; or null if every sequence has `length` tokens.
     int bound_words, length, heads, heads_per_key, key_dim, value_dim;
 
@@ -37,14 +40,14 @@ struct Problem {
 // What this CTA works on.
 struct Work {
     u32 base = shared_base();
-    int state_index, head, first_column, first_token, first_chunk, length, chunks;
+    int sequence, state_index, head, first_column, first_token, first_chunk, length, chunks;
 
     DEVICE explicit Work(const Problem& p) {
         const u32 blocks = ceil_div(p.value_dim, 64 * WARPGROUPS);
         state_index = blockIdx.x / blocks;
         first_column = blockIdx.x % blocks * 64 * WARPGROUPS;
         head = state_index % p.heads;
-        const int sequence = state_index / p.heads;
+        sequence = state_index / p.heads;
         if (p.bounds) {
             int earlier = 0;
 #pragma unroll 1
@@ -85,6 +88,30 @@ struct Outbox {
 
 using State = float[KEY_DIM / 2];
 
+// A token's heads lie side by side, and DRAM is faster if they are fetched together than if their CTAs drift apart.
+// So a CTA that is ahead of its sequence's average pauses. This orders nothing, and the pause is bounded.
+DEVICE void keep_in_step(const Problem& p, const Work& work, int chunk) {
+    const int ctas = p.heads * ceil_div(p.value_dim, 64 * WARPGROUPS);
+    if (lane_index() == 0) {
+        increment_relaxed(p.progress + work.sequence * PROGRESS_STRIDE);
+#pragma unroll 1
+        for (int i = 0; i < MAX_POLLS && load_relaxed(p.progress + work.sequence * PROGRESS_STRIDE) < chunk * ctas;) ++i;
+    }
+    __syncwarp();
+}
+
+// A chunk of k or w. Each CTA of a pair fetches one of its two slabs for both.
+DEVICE void load_keys(u32 target, const TensorMap& map, int head, int token, u32 barrier) {
+#pragma unroll
+    for (int i = 0; i < KEY_SLABS >> PAIRED; ++i) {
+        const int slab = PAIRED ? blockIdx.x % 2 : i;
+        if (PAIRED)
+            tma_multicast(target + slab * SLAB_BYTES, map, 64 * slab, head, token, barrier, 0b11);
+        else
+            tma_load(target + slab * SLAB_BYTES, map, 64 * slab, head, token, barrier);
+    }
+}
+
 DEVICE void load_chunks(const Maps& maps, const Problem& p, const Work& work, int first) {
     const int lane = lane_index(), key_head = work.head / p.heads_per_key;
     for (int chunk = first; chunk < work.chunks; chunk += STAGES) {
@@ -93,12 +120,11 @@ DEVICE void load_chunks(const Maps& maps, const Problem& p, const Work& work, in
         const auto gate = [&](int i) { return p.g ? p.g[i64(token + min(i, last)) * p.heads + work.head] : 0.0f; };
         const float early = gate(lane), late = gate(lane + 32), final = gate(last);
         mbarrier_wait(stage.empty, stage.parity ^ 1);
+        if (PAIRED) keep_in_step(p, work, chunk);
         if (elect_one()) {
             mbarrier_arrive_expecting(stage.full, STAGE_BYTES);
-#pragma unroll
-            for (int i = 0; i < KEY_SLABS; ++i) tma_load(stage.w + i * SLAB_BYTES, maps.w, 64 * i, work.head, token, stage.full);
-#pragma unroll
-            for (int i = 0; i < KEY_SLABS; ++i) tma_load(stage.k + i * SLAB_BYTES, maps.k, 64 * i, key_head, token, stage.full);
+            load_keys(stage.w, maps.w, work.head, token, stage.full);
+            load_keys(stage.k, maps.k, key_head, token, stage.full);
 #pragma unroll
             for (int i = 0; i < WARPGROUPS; ++i)
                 tma_load(stage.u + i * SLAB_BYTES, maps.u, work.first_column + 64 * i, work.head, token, stage.full);
@@ -224,7 +250,7 @@ DEVICE void run_recurrence(const Maps& maps, const Problem& p, const Work& work,
         send_outbox(maps, p, work, chunk, warp);
         wgmma_wait<0>();
         pin(state);
-        if (lane_index() == 0) mbarrier_arrive(stage.empty);
+        if (lane_index() <= PAIRED) PAIRED ? mbarrier_arrive_in_cta(stage.empty, lane_index()) : mbarrier_arrive(stage.empty);
     }
     if (p.v_new && work.length % CHUNK > 0) store_ragged_values(p, work, warp / 4);
     if (p.final_state) visit_state(state, p.final_state, p, work, warp, [](float held, float& stored) { stored = held; });
@@ -237,12 +263,14 @@ extern "C" __global__ void __launch_bounds__(32 * (MATH_WARPS + STAGES), 1)
     if (threadIdx.x < STAGES) {
         const Stage stage(work.base, threadIdx.x);
         mbarrier_init(stage.full, 1 + 32);
-        mbarrier_init(stage.empty, MATH_WARPS);
+        mbarrier_init(stage.empty, MATH_WARPS << PAIRED);
+        if (PAIRED) fence_mbarrier_init();
     }
-    __syncthreads();
+    PAIRED ? cluster_sync() : __syncthreads();
     const int warp = warp_index();
     if (warp >= MATH_WARPS)
         load_chunks(maps, p, work, warp - MATH_WARPS);
     else
         run_recurrence(maps, p, work, warp);
+    if (PAIRED) cluster_sync();  // The CTA must outlive the arrivals that its peer still owes it.
 }

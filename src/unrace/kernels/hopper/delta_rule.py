@@ -1,5 +1,7 @@
 """Plans and launches delta_rule.cu."""
 
+from typing import NamedTuple
+
 import torch
 
 from unrace.gpu.driver import Shape
@@ -12,6 +14,8 @@ from unrace.kernels.recurrence import Recurrence
 CHUNK = 64
 KEY_DIM = 128  # TMA pads shorter keys with zeros.
 COLUMNS = 64  # of the state, for each warpgroup
+LONG_SEQUENCE = 8192  # tokens
+_PROGRESS_STRIDE = 64
 _SLAB_BYTES = CHUNK * 128
 _DECAY_BYTES = 4 * (CHUNK + 4)
 
@@ -22,31 +26,45 @@ def can_run(problem: Recurrence) -> bool:
     return is_plain and fits and problem.h.numel() > 0 and is_aligned(problem.k, problem.w, problem.u)
 
 
-def choose_warpgroups(states: int, value_dim: int, sm_count: int) -> int:
-    """Two warpgroups load k and w once for both. One alone steps faster, if there are SMs enough."""
-    return 1 if value_dim <= COLUMNS or states * ceil_div(value_dim, COLUMNS) <= sm_count else 2
+class Plan(NamedTuple):
+    warpgroups: int
+    paired: bool = False
+
+
+PLANS = SINGLE, DOUBLE, PAIRED = Plan(1), Plan(2), Plan(1, paired=True)
+
+
+def choose_plan(sequences: int, heads: int, value_dim: int, tokens: int, sm_count: int) -> Plan:
+    """One warpgroup alone steps fastest, if there are SMs enough. If not, two should share k and w.
+
+    As a pair of CTAs they are the more costly to start, but get more out of DRAM over a long sequence.
+    """
+    blocks = ceil_div(value_dim, COLUMNS)
+    if blocks == 1 or sequences * heads * blocks <= sm_count:
+        return SINGLE
+    is_long = tokens >= sequences * LONG_SEQUENCE
+    return PAIRED if is_long and blocks % 2 == 0 and heads * blocks <= sm_count else DOUBLE
 
 
 def run(problem: Recurrence, sm_count: int) -> None:
-    states, key_dim, value_dim = problem.sequences * problem.heads, problem.key_dim, problem.value_dim
-    warpgroups = choose_warpgroups(states, value_dim, sm_count)
+    p, h, bounds = problem, problem.h, problem.cu_seqlens
+    warpgroups, paired = choose_plan(p.sequences, p.heads, p.value_dim, len(p.k) * p.length, sm_count)
     stages, shared_bytes = _shared_memory(warpgroups)
     variant = Variant.of(
-        "delta_rule", WARPGROUPS=warpgroups, STAGES=stages, IS_FP16=problem.k.dtype == torch.float16
+        "delta_rule", WARPGROUPS=warpgroups, PAIRED=paired, STAGES=stages, IS_FP16=h.dtype == torch.float16
     )
-    grid = (states * ceil_div(value_dim, COLUMNS * warpgroups), 1, 1)
-    h, bounds = problem.h, problem.cu_seqlens
-    values = problem.u if problem.v_new is None else problem.v_new
-    maps = [_token_tiles(tensor) for tensor in (problem.k, problem.w, problem.u, values)]
-    matrices = h.numel() // (key_dim * value_dim)
+    maps = [_token_tiles(tensor) for tensor in (p.k, p.w, p.u, p.u if p.v_new is None else p.v_new)]
+    cells = p.key_dim * p.value_dim
     maps.append(
-        Tiles(h, (value_dim, key_dim, matrices), (value_dim, key_dim * value_dim), (COLUMNS, KEY_DIM, 1))
+        Tiles(h, (p.value_dim, p.key_dim, h.numel() // cells), (p.value_dim, cells), (COLUMNS, KEY_DIM, 1))
     )
-    pointers = problem.g, problem.initial_state, problem.final_state, problem.v_new, bounds
+    progress = h.new_zeros((p.sequences, _PROGRESS_STRIDE), dtype=torch.int32) if paired else None
+    pointers = p.g, p.initial_state, p.final_state, p.v_new, progress, bounds
     bound_words = 0 if bounds is None else bounds.element_size() // 4
-    sizes = bound_words, problem.length, problem.heads, problem.heads_per_key, key_dim, value_dim
-    shape = Shape(grid, (128 * warpgroups + 32 * stages, 1, 1), shared_bytes)
-    outputs = [each for each in (h, problem.v_new, problem.final_state) if each is not None]
+    sizes = bound_words, p.length, p.heads, p.heads_per_key, p.key_dim, p.value_dim
+    grid = (p.sequences * p.heads * ceil_div(p.value_dim, COLUMNS * warpgroups), 1, 1)
+    shape = Shape(grid, (128 * warpgroups + 32 * stages, 1, 1), shared_bytes, (2 if paired else 1, 1, 1))
+    outputs = [each for each in (h, p.v_new, p.final_state) if each is not None]
     launch(variant, shape, outputs, maps=maps, problem=[*pointers, *sizes])
 
 

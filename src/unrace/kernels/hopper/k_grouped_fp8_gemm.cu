@@ -11,13 +11,14 @@ using Partial = float[CHUNK_N / 2];
 // Of each 16 scales of B, the four that one thread needs are put side by side.
 DEVICE int place_of_column(int column) { return column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2; }
 
-// B's scales for the columns of one chunk that this thread holds. There are registers to read only half ahead.
+// B's scales for the columns of one chunk that this thread holds. There are registers to read only a few ahead.
 struct ColumnScales {
-    uint4 quads[CHUNK_N / 16];
+    static constexpr int QUADS = CHUNK_N / 16, QUADS_AHEAD = 1;
+    uint4 quads[QUADS];
 
-    DEVICE void read_half(const Ring& ring, int chunk, int half) {
+    DEVICE void read(const Ring& ring, int chunk, int begin, int end) {
 #pragma unroll
-        for (int i = 2 * half; i < 2 * half + 2; ++i)
+        for (int i = begin; i < end; ++i)
             quads[i] = load_shared_chunk(b_scales_of(ring) + 4 * (chunk * CHUNK_N + 16 * i + lane_index() % 4 * 4));
     }
 
@@ -60,11 +61,11 @@ DEVICE void multiply_tile(Accumulator& sums, Ring& next, int k_blocks, int warp)
             const bool is_last = chunk == CHUNKS - 1;
             if (!is_last) start_chunk(partials[(chunk + 1) % 2], a, b, chunk + 1);
             ColumnScales columns;
-            columns.read_half(ring, chunk, 0);
+            columns.read(ring, chunk, 0, ColumnScales::QUADS_AHEAD);
             if (is_last && left > 1) next.wait_until_full(), next_rows = read_row_scales(next, warp);
             is_last ? wgmma_wait<0>() : wgmma_wait<1>();
             pin(partials[chunk % 2]);
-            columns.read_half(ring, chunk, 1);
+            columns.read(ring, chunk, ColumnScales::QUADS_AHEAD, ColumnScales::QUADS);
             add_scaled(reinterpret_cast<Partial&>(sums[chunk * CHUNK_N / 2]), partials[chunk % 2], rows, columns);
         }
         __syncwarp();

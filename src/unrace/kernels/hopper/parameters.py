@@ -1,16 +1,18 @@
-"""A CUDA kernel's parameters, laid out as C++ does: as bytes for the driver, or as a `Launch`'s arguments."""
+"""A CUDA kernel's struct parameters, laid out as in C++: for the driver, or for a `Launch`."""
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from functools import cache
+from operator import itemgetter
+from types import NoneType
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from unrace.capture.tensors import Buffers
-from unrace.launch import Argument, Buffer, Struct, TensorMap
+from unrace.launch import Buffer, Struct, TensorMap
 
 TMA_ALIGNMENT = 16
-_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 
 
 class Int64(NamedTuple):
@@ -38,7 +40,11 @@ class Tiles(NamedTuple):
 
 # An int takes 32 bits, and None is a null pointer.
 Field: TypeAlias = int | Int64 | torch.Tensor | Tiles | None
-Parameter: TypeAlias = int | Sequence[Field]
+Parameter: TypeAlias = Sequence[Field]
+
+# Each kind's `struct` code and alignment.
+_FORMATS: dict[type, tuple[str, int]] = {int: ("i", 4), Int64: ("q", 8), Tiles: ("128s", 64)}
+_POINTER = ("Q", 8)
 
 
 def is_aligned(*tensors: torch.Tensor) -> bool:
@@ -64,22 +70,18 @@ def aligned(matrix: torch.Tensor) -> torch.Tensor:
     return empty_aligned(rows, columns, matrix.dtype, matrix.device).copy_(matrix)
 
 
-def to_bytes(parameter: Parameter, encode: Callable[[Tiles], bytes]) -> bytes:
-    if isinstance(parameter, int):
-        return struct.pack("<i", parameter)
-    data, references = _lay_out(parameter)
-    for offset, field in references.items():
-        value = encode(field) if isinstance(field, Tiles) else struct.pack("<Q", field.data_ptr())
-        data[offset : offset + len(value)] = value
-    return bytes(data)
+def to_bytes(fields: Parameter, encode: Callable[[Tiles], bytes]) -> bytes:
+    return _pack(fields, encode, torch.Tensor.data_ptr)
 
 
-def to_argument(name: str, parameter: Parameter, buffers: Buffers) -> Argument:
-    if isinstance(parameter, int):
-        return parameter
-    data, references = _lay_out(parameter)
-    fields = {offset: _describe(field, f"{name}+{offset}", buffers) for offset, field in references.items()}
-    return Struct(bytes(data), fields)
+def to_argument(name: str, fields: Parameter, buffers: Buffers) -> Struct:
+    offsets = _layout(tuple(map(type, fields)))[1]
+    references = {
+        offset: _describe(field, f"{name}+{offset}", buffers)
+        for offset, field in zip(offsets, fields, strict=True)
+        if isinstance(field, Tiles | torch.Tensor)
+    }
+    return Struct(_pack(fields, lambda _: b"", lambda _: 0), references)
 
 
 def _describe(field: torch.Tensor | Tiles, name: str, buffers: Buffers) -> Buffer | TensorMap:
@@ -89,20 +91,28 @@ def _describe(field: torch.Tensor | Tiles, name: str, buffers: Buffers) -> Buffe
     return TensorMap(bits, field.box, field.swizzle_bytes, field.shape, field.strides_bytes, buffer=buffer)
 
 
-def _lay_out(fields: Sequence[Field]) -> tuple[bytearray, dict[int, torch.Tensor | Tiles]]:
-    """A struct's bytes, with zeros where its pointers and tensor maps go; and those, by offset."""
-    data, references, strictest = bytearray(), {}, 1
-    for field in fields:
-        if isinstance(field, int):
-            value = struct.pack("<i", field)
-        elif isinstance(field, Int64):
-            value = struct.pack("<q", field.value)
-        else:
-            value = bytes(_MAP_BYTES if isinstance(field, Tiles) else 8)
-        alignment = min(len(value), _MAP_ALIGNMENT)
-        data += bytes(-len(data) % alignment)
-        if isinstance(field, torch.Tensor | Tiles):
-            references[len(data)] = field
-        data += value
-        strictest = max(strictest, alignment)
-    return data + bytes(-len(data) % strictest), references
+def _pack(
+    fields: Parameter, encode: Callable[[Tiles], bytes], address: Callable[[torch.Tensor], int]
+) -> bytes:
+    kinds = tuple(map(type, fields))
+    convert: dict[type, Callable[[Any], int | bytes]] = {
+        int: int,
+        Int64: itemgetter(0),
+        NoneType: bool,
+        Tiles: encode,
+    }
+    values = [convert.get(kind, address)(field) for kind, field in zip(kinds, fields, strict=True)]
+    return _layout(kinds)[0].pack(*values)
+
+
+@cache
+def _layout(kinds: tuple[type, ...]) -> tuple[struct.Struct, list[int]]:
+    """A struct with fields of these kinds, and where each begins."""
+    text, offsets, size, strictest = "<", [], 0, 1
+    for kind in kinds:
+        code, alignment = _FORMATS.get(kind, _POINTER)
+        padding = -size % alignment
+        text += f"{padding}x{code}"
+        offsets.append(size + padding)
+        size, strictest = struct.calcsize(text), max(strictest, alignment)
+    return struct.Struct(f"{text}{-size % strictest}x"), offsets

@@ -134,9 +134,7 @@ DEVICE void reduce(const Problem& p, const Work& work, u32 inbox) {
         const int owner = i / 32 & (ctas - 1);
         store_shared_in_cta(inbox + 4 * (i + 32 * (work.rank - owner)), owner, add_up<K_WARPS>(work.base + 4 * i, K_WARPS, RESULTS));
     }
-    __syncwarp();
-    cluster_arrive();
-    cluster_wait();
+    cluster_sync();
     for (int first = threadIdx.x / 32 * 32 * ctas + lane; first + 32 * work.rank < RESULTS; first += THREADS * ctas)
         store_result(p, work, first + 32 * work.rank, add_up<MAX_CLUSTER>(inbox + 4 * first, ctas, 32));
 }

@@ -63,7 +63,7 @@ class Tiling:
 
 
 TILINGS = (
-    Tiling(16, 8, Cost(1100, 60), k_warps=8, ctas_per_sm=1, depth=7),
+    Tiling(16, 8, Cost(950, 60), k_warps=8, ctas_per_sm=1, depth=7),
     Tiling(16, 24, Cost(700, 135, overlapping=2), k_warps=8, ctas_per_sm=2, depth=2),
     Tiling(32, 24, Cost(800, 125), k_warps=8, ctas_per_sm=1, depth=4, stage_blocks=4),
     Tiling(64, 24, Cost(1900, 175), k_warps=4, ctas_per_sm=1, depth=3, stage_blocks=4),

@@ -50,12 +50,10 @@ DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::
 DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
+DEVICE void cluster_sync() { __syncwarp(), cluster_arrive(), cluster_wait(); }
+
 DEVICE void named_barrier_sync(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-DEVICE void named_barrier_arrive(int id, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -69,6 +67,16 @@ DEVICE void grow_registers() {
 template <int COUNT>
 DEVICE void shrink_registers() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// ---- Counters in global memory
+
+DEVICE void increment_relaxed(int* counter) { asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(counter)); }
+
+DEVICE int load_relaxed(const int* counter) {
+    int count;
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter));
+    return count;
 }
 
 // ---- mbarrier
