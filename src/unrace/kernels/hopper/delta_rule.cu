@@ -51,7 +51,8 @@ struct Work {
         if (p.bounds) {
             int earlier = 0;
 #pragma unroll 1
-            for (int i = lane_index(); i < sequence; i += 32) earlier += ceil_div(max(p.bound(i + 1) - p.bound(i), 0), CHUNK);
+            for (int i = lane_index(); i < sequence; i += 32)
+                earlier += ceil_div(max(p.bound(i + 1) - p.bound(i), 0), CHUNK);
             first_chunk = __reduce_add_sync(~0u, earlier);
             first_token = p.bound(sequence), length = max(p.bound(sequence + 1) - first_token, 0);
         } else {
@@ -95,7 +96,8 @@ DEVICE void keep_in_step(const Problem& p, const Work& work, int chunk) {
     if (lane_index() == 0) {
         increment_relaxed(p.progress + work.sequence * PROGRESS_STRIDE);
 #pragma unroll 1
-        for (int i = 0; i < MAX_POLLS && load_relaxed(p.progress + work.sequence * PROGRESS_STRIDE) < chunk * ctas;) ++i;
+        for (int i = 0; i < MAX_POLLS && load_relaxed(p.progress + work.sequence * PROGRESS_STRIDE) < chunk * ctas;)
+            ++i;
     }
     __syncwarp();
 }
@@ -150,20 +152,23 @@ DEVICE void visit_state(State& state, Float* tensor, const Problem& p, const Wor
 #pragma unroll
     for (int i = 0; i < KEY_DIM / 2; ++i) {
         const int row = i / 4 * 8 + i % 2, column = i % 4 / 2 * 8;
-        if (first_row + row < p.key_dim && first_column + column < p.value_dim) visit(state[i], tensor[row * p.value_dim + column]);
+        if (first_row + row < p.key_dim && first_column + column < p.value_dim)
+            visit(state[i], tensor[row * p.value_dim + column]);
     }
 }
 
 // Past a sequence's end TMA brings the next one's tokens, and zero times their infinities would not be zero.
 DEVICE void clear_spare_tokens(const Stage& stage, int tokens) {
     for (int i = tokens * 8 + threadIdx.x; i < CHUNK * 8; i += 32 * MATH_WARPS)
-        for (int slab = 0; slab < STAGE_BYTES / SLAB_BYTES; ++slab) clear_shared_chunk(stage.w + slab * SLAB_BYTES + 16 * i);
+        for (int slab = 0; slab < STAGE_BYTES / SLAB_BYTES; ++slab)
+            clear_shared_chunk(stage.w + slab * SLAB_BYTES + 16 * i);
     fence_async_proxy();
     named_barrier_sync(1 + WARPGROUPS, 32 * MATH_WARPS);
 }
 
 // Writes h and v_new to the outbox, decays the state, and returns the decayed v_new as a wgmma operand.
-DEVICE void compute_update(Fragment (&update)[CHUNK / 16], State& state, const Stage& stage, const Outbox& outbox, int warp) {
+DEVICE void compute_update(Fragment (&update)[CHUNK / 16], State& state, const Stage& stage, const Outbox& outbox,
+                           int warp) {
     Fragment rounded[KEY_DIM / 16];
 #pragma unroll
     for (int i = 0; i < KEY_DIM / 16; ++i) {
@@ -175,13 +180,15 @@ DEVICE void compute_update(Fragment (&update)[CHUNK / 16], State& state, const S
     pin(predicted), pin(rounded);
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < KEY_DIM / 16; ++i) wgmma_half<false>(predicted, rounded[i], w.at(i / 4 * SLAB_BYTES + i % 4 * 32), i > 0);
+    for (int i = 0; i < KEY_DIM / 16; ++i)
+        wgmma_half<false>(predicted, rounded[i], w.at(i / 4 * SLAB_BYTES + i % 4 * 32), i > 0);
     wgmma_commit();
 
     const float state_decay = load_shared(stage.decays + 4 * CHUNK);
     float2 decays[CHUNK / 8];
 #pragma unroll
-    for (int i = 0; i < CHUNK / 16; ++i) load_fragment_transposed(update[i], stage.u + warp / 4 * SLAB_BYTES + transposed_offset(warp, i));
+    for (int i = 0; i < CHUNK / 16; ++i)
+        load_fragment_transposed(update[i], stage.u + warp / 4 * SLAB_BYTES + transposed_offset(warp, i));
 #pragma unroll
     for (int i = 0; i < CHUNK / 8; ++i) decays[i] = load_shared_pair(stage.decays + 32 * i + lane_index() % 4 * 8);
 #pragma unroll
@@ -233,7 +240,8 @@ DEVICE void store_ragged_values(const Problem& p, const Work& work, int warpgrou
 
 DEVICE void run_recurrence(const Maps& maps, const Problem& p, const Work& work, int warp) {
     State state = {};
-    if (p.initial_state) visit_state(state, p.initial_state, p, work, warp, [](float& held, float stored) { held = stored; });
+    if (p.initial_state)
+        visit_state(state, p.initial_state, p, work, warp, [](float& held, float stored) { held = stored; });
 #pragma unroll 1
     for (int chunk = 0; chunk < work.chunks; ++chunk) {
         const Stage stage(work.base, chunk);
@@ -250,10 +258,12 @@ DEVICE void run_recurrence(const Maps& maps, const Problem& p, const Work& work,
         send_outbox(maps, p, work, chunk, warp);
         wgmma_wait<0>();
         pin(state);
-        if (lane_index() <= PAIRED) PAIRED ? mbarrier_arrive_in_cta(stage.empty, lane_index()) : mbarrier_arrive(stage.empty);
+        if (lane_index() <= PAIRED)
+            PAIRED ? mbarrier_arrive_in_cta(stage.empty, lane_index()) : mbarrier_arrive(stage.empty);
     }
     if (p.v_new && work.length % CHUNK > 0) store_ragged_values(p, work, warp / 4);
-    if (p.final_state) visit_state(state, p.final_state, p, work, warp, [](float held, float& stored) { stored = held; });
+    if (p.final_state)
+        visit_state(state, p.final_state, p, work, warp, [](float held, float& stored) { stored = held; });
     if (threadIdx.x % 128 == 0) tma_wait_for_sources<0>();
 }
 

@@ -47,7 +47,8 @@ struct AccumulatedOutput {
             ring.wait_until_full();
             const auto address = [&](int i) {
                 const int slab = i / 8, eight = i / 2 % 4 ^ 2 * is_odd, row = 16 * warp + i % 2 * 8;
-                return ring.a() + slab * SLAB_BYTES + row * ROW_BYTES + swizzled(lane / 4, 2 * eight + lane % 4 / 2) + lane % 2 * 8;
+                return ring.a() + slab * SLAB_BYTES + row * ROW_BYTES + swizzled(lane / 4, 2 * eight + lane % 4 / 2) +
+                       lane % 2 * 8;
             };
             float2 addends[PART_N / 4] = {};
             if (has_c) {

@@ -9,7 +9,9 @@ constexpr int CHUNK_N = 64, CHUNKS = BLOCK_N / CHUNK_N;
 using Partial = float[CHUNK_N / 2];
 
 // Of each 16 scales of B, the four that one thread needs are put side by side.
-DEVICE int place_of_column(int column) { return column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2; }
+DEVICE int place_of_column(int column) {
+    return column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
+}
 
 // B's scales for the columns of one chunk that this thread holds. There are registers to read only a few ahead.
 struct ColumnScales {
@@ -27,7 +29,8 @@ struct ColumnScales {
 
 DEVICE void add_scaled(Partial& sums, const Partial& partial, float2 rows, const ColumnScales& columns) {
 #pragma unroll
-    for (int i = 0; i < CHUNK_N / 2; ++i) sums[i] = fmaf(partial[i] * (i % 4 < 2 ? rows.x : rows.y), columns.of(i), sums[i]);
+    for (int i = 0; i < CHUNK_N / 2; ++i)
+        sums[i] = fmaf(partial[i] * (i % 4 < 2 ? rows.x : rows.y), columns.of(i), sums[i]);
     pin(sums);
 }
 

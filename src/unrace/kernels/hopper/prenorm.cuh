@@ -60,7 +60,8 @@ DEVICE u32 round_to_tf32(float value) {
 }
 
 DEVICE void mma_tf32(float (&d)[4], float2 upper_row, float2 lower_row, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+        "%3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(__float_as_uint(upper_row.x)), "r"(__float_as_uint(lower_row.x)), "r"(__float_as_uint(upper_row.y)),
           "r"(__float_as_uint(lower_row.y)), "r"(b0), "r"(b1));
@@ -112,7 +113,8 @@ DEVICE float add_up(u32 first, int count, int stride) {
 DEVICE void store_result(const Problem& p, const Work& work, u32 index, float value) {
     const int row = work.first_row + index / PITCH, column = work.first_column + index % PITCH;
     const bool is_square = index % PITCH == COLUMNS;
-    float* target = is_square ? p.square_sums + i64(work.split) * p.m + row : p.d + work.split * p.d_split_stride + row * p.d_row_stride + column;
+    float* target = is_square ? p.square_sums + i64(work.split) * p.m + row
+                              : p.d + work.split * p.d_split_stride + row * p.d_row_stride + column;
     if (row < p.m && (is_square ? work.first_column == 0 : column < p.n)) *target = value;
 }
 
@@ -123,7 +125,8 @@ DEVICE void reduce(const Problem& p, const Work& work, u32 inbox) {
     __syncthreads();
     if (p.cluster_bits == 0) {
 #pragma unroll 4
-        for (int i = threadIdx.x; i < RESULTS; i += THREADS) store_result(p, work, i, add_up<K_WARPS>(work.base + 4 * i, K_WARPS, RESULTS));
+        for (int i = threadIdx.x; i < RESULTS; i += THREADS)
+            store_result(p, work, i, add_up<K_WARPS>(work.base + 4 * i, K_WARPS, RESULTS));
         return;
     }
     // Runs of 32 results are dealt out to the CTAs in turn. Each run arrives once from every CTA.
@@ -132,7 +135,8 @@ DEVICE void reduce(const Problem& p, const Work& work, u32 inbox) {
 #pragma unroll 4
     for (int i = threadIdx.x; i < RESULTS; i += THREADS) {
         const int owner = i / 32 & (ctas - 1);
-        store_shared_in_cta(inbox + 4 * (i + 32 * (work.rank - owner)), owner, add_up<K_WARPS>(work.base + 4 * i, K_WARPS, RESULTS));
+        store_shared_in_cta(inbox + 4 * (i + 32 * (work.rank - owner)), owner,
+                            add_up<K_WARPS>(work.base + 4 * i, K_WARPS, RESULTS));
     }
     cluster_sync();
     for (int first = threadIdx.x / 32 * 32 * ctas + lane; first + 32 * work.rank < RESULTS; first += THREADS * ctas)

@@ -32,9 +32,11 @@ struct Sources {
     DEVICE Sources(const Operands& operands, const Problem& p, int first_row, int first_column) {
         const int row = lane_index() / 4, k = lane_index() % 4 * 8;
 #pragma unroll
-        for (int i = 0; i < 2 * ROW_TILES; ++i) a[i] = operands.a + min(first_row + 8 * i + row, p.m - 1) * operands.a_stride + k;
+        for (int i = 0; i < 2 * ROW_TILES; ++i)
+            a[i] = operands.a + min(first_row + 8 * i + row, p.m - 1) * operands.a_stride + k;
 #pragma unroll
-        for (int j = 0; j < COLUMN_TILES; ++j) b[j] = operands.b + min(first_column + 8 * j + row, p.n - 1) * operands.b_stride + k;
+        for (int j = 0; j < COLUMN_TILES; ++j)
+            b[j] = operands.b + min(first_column + 8 * j + row, p.n - 1) * operands.b_stride + k;
     }
 
     DEVICE void load(Step& step, int k) const {
@@ -69,7 +71,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     wait_for_previous_grid();
     let_next_grid_start();
     Sums sums = {};
-    accumulate_range(sums, sources, work.first_block * BLOCK_K + warp / ROW_WARPS * STEP_K, (work.first_block + work.blocks) * BLOCK_K);
+    accumulate_range(sums, sources, work.first_block * BLOCK_K + warp / ROW_WARPS * STEP_K,
+                     (work.first_block + work.blocks) * BLOCK_K);
     publish(sums, work.base + 4 * warp * WARP_ROWS * PITCH);
     reduce<32 * WARPS>(p, work, work.base + 4 * K_WARPS * RESULTS);
 }

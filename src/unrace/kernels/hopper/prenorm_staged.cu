@@ -53,10 +53,12 @@ DEVICE Step read_step(u32 block, int half, int first_row) {
     const int row = lane_index() / 4, quarter = lane_index() % 4, eight = 2 * quarter + (half ^ quarter / 2);
     Step step;
 #pragma unroll
-    for (int i = 0; i < 2 * ROW_TILES; ++i) step.a[i] = load_shared_chunk(block + (first_row + 8 * i) * 128 + swizzled(row, eight));
+    for (int i = 0; i < 2 * ROW_TILES; ++i)
+        step.a[i] = load_shared_chunk(block + (first_row + 8 * i) * 128 + swizzled(row, eight));
 #pragma unroll
     for (int j = 0; j < 2 * COLUMN_TILES; ++j) {
-        const uint4 b = load_shared_chunk(block + A_BYTES + eight / 4 * B_HALF_BYTES + j / 2 * 8 * 128 + swizzled(row, eight % 4 * 2 + j % 2));
+        const uint4 b = load_shared_chunk(block + A_BYTES + eight / 4 * B_HALF_BYTES + j / 2 * 8 * 128 +
+                                          swizzled(row, eight % 4 * 2 + j % 2));
         step.b[j / 2][j % 2] = {__uint_as_float(b.x), __uint_as_float(b.y), __uint_as_float(b.z), __uint_as_float(b.w)};
     }
     return step;
@@ -71,7 +73,8 @@ DEVICE void accumulate_blocks(Sums& sums, const Work& work, int warp) {
         for (int i = 0; i < 2 * STAGE_BLOCKS; i += K_WARPS) {
             const int step = i + warp / ROW_WARPS;
             if (turn * STAGE_BLOCKS + step / 2 < work.blocks)
-                accumulate(sums, read_step(stage.blocks + step / 2 * BLOCK_BYTES, step % 2, warp % ROW_WARPS * WARP_ROWS));
+                accumulate(sums,
+                           read_step(stage.blocks + step / 2 * BLOCK_BYTES, step % 2, warp % ROW_WARPS * WARP_ROWS));
         }
         __syncwarp();
         if (lane_index() == 0) mbarrier_arrive(stage.empty);
