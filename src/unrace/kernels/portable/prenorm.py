@@ -71,4 +71,5 @@ def portable_prenorm_gemm(
     d += split.to(tl.int64) * d_split + rows[:, None] * d_row + columns[None, :]
     tl.store(d, products, (rows[:, None] < m) & (columns[None, :] < n))
     square_sums += split.to(tl.int64) * m + rows[:, None]
-    tl.store(square_sums, tl.sum(squares, 1, keep_dims=True), (rows[:, None] < m) & (tl.program_id(2) == 0))
+    if tl.program_id(2) == 0:
+        tl.store(square_sums, tl.sum(squares, 1, keep_dims=True), rows[:, None] < m)
