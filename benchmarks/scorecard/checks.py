@@ -25,6 +25,7 @@ class Outcome:
     seconds: float
     findings: list[str] = field(default_factory=list)
     reason: str = ""
+    skipped_a_check: bool = False
 
     def codes(self, severity: str) -> set[str]:
         return {each.split()[1] for each in self.findings if each.startswith(severity)}
@@ -54,7 +55,8 @@ def _check_here(launch: Launch) -> Outcome:
         reason = str(error) if isinstance(error, UnraceError) else traceback.format_exc(limit=-2)
         return Outcome("failed", cpu_seconds() - start, reason=reason)
     reason = "".join(f"{gap.reason} (PTX line {gap.ptx_line})" for gap in result.gaps[:1])
-    return Outcome(result.verdict, cpu_seconds() - start, [_line(each) for each in result.findings], reason)
+    findings = [_line(each) for each in result.findings]
+    return Outcome(result.verdict, cpu_seconds() - start, findings, reason, bool(result.coverage.skipped))
 
 
 def _line(finding: Finding) -> str:

@@ -17,19 +17,19 @@ RUNS = 10
 UNFUSED = ("--fmad=false",)
 
 
-def _bounded(launch: Launch) -> str:
-    return rewrite(Listing(launch.ptx, launch.kernel))
+def bounded(launch: Launch) -> Launch:
+    return replace(launch, ptx=rewrite(Listing(launch.ptx, launch.kernel)))
 
 
 def compare(original: str, *mutants: str) -> None:
     """Whether each mutant ever gives other bits than the original, alone or beside a competing kernel."""
     launch = resolve(load_launch(original))
     replay = Replay(launch)
-    expected = set(replay.run(Trial(_bounded(launch), ptxas_options=UNFUSED), RUNS))
+    expected = set(replay.run(Trial(bounded(launch).ptx, ptxas_options=UNFUSED), RUNS))
     if len(expected) > 1:
         sys.exit(f"{original} does not repeat its own result")
     for path in mutants:
-        ptx = _bounded(load_launch(path))
+        ptx = bounded(load_launch(path)).ptx
         trials = (Trial(ptx, condition, ptxas_options=UNFUSED) for condition in ("default", "load"))
         seen = {each for trial in trials for each in replay.run(trial, RUNS)}
         print(json.dumps([path, seen != expected]), flush=True)

@@ -40,12 +40,16 @@ def of_case(folder: Path, case: Case, journal: Journal, per_kind: int) -> Iterat
         outcome = journal.get(name, lambda mutated=mutated: check(mutated))
         if outcome.verdict != "clean":
             fate = "error" if outcome.verdict == "hazard" else "undecided"
-        elif set(outcome.findings) - set(original.findings):
+        elif _warnings(outcome) - _warnings(original):
             fate = "warning"
         else:
             probe = journal.get(f"{name}, probed", lambda mutation=mutation: check(mutation.probed(launch)))
             fate = "not reached" if probe.verdict == "clean" else "redundant"
         yield Mutant(name, mutation.kind, mutated, outcome, fate)
+
+
+def _warnings(outcome: Outcome) -> set[str]:
+    return {each for each in outcome.findings if each.startswith("warning")}
 
 
 def subjects(cases: Iterable[Case]) -> list[Case]:

@@ -40,7 +40,7 @@ def check(launch: Launch, limit_seconds: int) -> Outcome:
             [*command, f"--memory-limit-mib={MEMORY_MIB}"], capture_output=True, text=True, preexec_fn=limit
         )
         seconds = cpu_seconds() - start
-    if seconds >= limit_seconds:
+    if seconds >= 0.9 * limit_seconds:  # The kernel enforces the limit by a coarser clock.
         return Outcome("incomplete", seconds, reason=f"timeout: {limit_seconds} s of CPU")
     if not done.stdout:
         return Outcome("failed", seconds, reason=done.stderr[-300:])

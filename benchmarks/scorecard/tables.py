@@ -9,9 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from statistics import median
 
-from benchmarks.scorecard import corpus, mutants, sentryward
+from benchmarks.scorecard import corpus, mutants, on_gpu, sentryward
 from benchmarks.scorecard.checks import Journal, Outcome, check
 from benchmarks.scorecard.collect import RELEASES, SOURCES
+from benchmarks.scorecard.gpu_workers import bounded
 from benchmarks.scorecard.mutations import KINDS
 from tests.twins.table import TWINS
 from unrace import load_launch
@@ -58,6 +59,8 @@ class Scorecard:
             ),
         )
         print("\nLaunches by target:", dict(Counter(case.arch for case in self.cases)))
+        partial = sum(self.outcome(case).skipped_a_check for case in self.cases)
+        print(f"Launches whose report lists a check as skipped, such as the one between CTAs: {partial}")
         remarks = Counter(
             (severity, code)
             for case in self.cases
@@ -143,8 +146,6 @@ class Scorecard:
         if not path.exists():
             print(f"\nNo GPU results: run `python -m benchmarks.scorecard.on_gpu {self.folder}` on Hopper.")
             return
-        from benchmarks.scorecard import on_gpu
-
         answers = json.loads(path.read_text())
         ran = [
             each
@@ -152,12 +153,18 @@ class Scorecard:
             for each in group
             if each.name in answers["wrong"]
         ]
+        # The GPU ran each mutant with its spins bounded, and that can change what ptxas makes of it.
+        as_run: defaultdict[str, list[str]] = defaultdict(list)
+        for each in ran:
+            outcome = self.journal.get(f"{each.name}, as run", lambda each=each: check(bounded(each.launch)))
+            as_run[
+                "warning" if (outcome.verdict, each.fate) == ("clean", "warning") else outcome.verdict
+            ].append(each.name)
         rows = []
-        for fate in FATES:
-            if group := [each.name for each in ran if each.fate == fate]:
-                watched = [answers["racecheck"][name][0] for name in group if name in answers["racecheck"]]
-                wrong = sum(answers["wrong"][name] for name in group)
-                rows.append((fate, len(group), wrong, f"{watched.count('hazard')} of {len(watched)}"))
+        for verdict, group in as_run.items():
+            watched = [answers["racecheck"][name][0] for name in group if name in answers["racecheck"]]
+            wrong = sum(answers["wrong"][name] for name in group)
+            rows.append((verdict, len(group), wrong, f"{watched.count('hazard')} of {len(watched)}"))
         table(("unrace says", "Mutants run", "Wrong on the GPU", "Flagged by racecheck"), rows)
         errors = {f"twins/{twin.name}" for twin in TWINS if lookup(twin.code).severity == "error"}
         rows = []

@@ -23,13 +23,8 @@ def _own_kernels(recipe: Recipe) -> Recipe:
 
 def recipes() -> Iterator[Recipe]:
     attention = partial(fla.softmax_attention, tilelang=True)
-    low_rank = partial(
-        fla.step, "generalized_delta_rule", "chunk_dplr_delta_rule", *["key"] * 3, tilelang=True
-    )
     programs = [
         *(("attention", arch, attention, "tilelang") for arch in ("sm_80", "sm_90", "sm_100")),
         *(("gated-delta-rule", arch, gated_delta_rule, "flash_qla") for arch in ("sm_90", "sm_100")),
-        ("fla-gated-delta-rule", "sm_90", partial(fla.gated_delta_rule, tilelang=True), "tilelang"),
-        ("low-rank-delta-rule", "sm_90", low_rank, "tilelang"),
     ]
     return (_own_kernels(recorded(*program)) for program in programs)
