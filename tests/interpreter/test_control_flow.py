@@ -43,6 +43,16 @@ def test_addresses_that_vary_by_thread_and_cta_are_sorted_into_classes():
     assert result.coverage.ctas_covered == 10_000
 
 
+@pytest.mark.parametrize(("count", "ctas"), [(40, ()), (7, (7,))])
+def test_a_warp_wide_search_is_done_for_every_cta_at_once(count, ctas):
+    search = f"""and.b32 %r2, %t, 31; setp.lt.u32 %p1, %r2, %cta; vote.sync.ballot.b32 %r3, %p1, -1;
+    popc.b32 %r4, %r3; add.u32 %r5, %r4, %r2; shfl.sync.idx.b32 %r6, %r5, 3, 31, -1;
+    setp.ne.u32 %p2, %r6, {count + 3}; @%p2 bar.sync 0;"""
+    result = check(EXCHANGE.format(search), ctas=500, threads=128)
+    assert tuple(cta for finding in result.errors for cta in finding.accesses[0].ctas) == ctas
+    assert result.coverage.classes == 1 + len(ctas)
+
+
 def test_one_barrier_can_be_reached_from_different_instructions_by_parts_of_a_warp():
     sides = "and.b32 %r2, %t, 1; setp.eq.u32 %p1, %r2, 0; @%p1 bra EVEN; {0} bra DONE; EVEN: {0} DONE:"
     assert check(EXCHANGE.format(sides.format("barrier.sync 0;"))).verdict == "clean"

@@ -166,8 +166,8 @@ def test_ctas_that_store_the_same_global_value_do_not_race():
 def test_a_large_grid_is_checked_between_ctas_on_request():
     body = """setp.eq.u32 %p1, %cta, 700; selp.u32 %r2, 5, %cta, %p1; mad.lo.u32 %r3, %r2, 64, %t;
     mul.wide.u32 %rd1, %r3, 4; add.u64 %rd1, %rd1, %out; st.global.u32 [%rd1], %cta;"""
-    sampled = check(body, ctas=1000)
+    sampled = check(body, ctas=2000)
     assert GLOBAL_CHECK not in sampled.coverage.checks
     assert "--global-memory full" in sampled.coverage.skipped[0]
-    (race,) = check(body, ctas=1000, global_memory="full").findings
+    (race,) = check(body, ctas=2000, global_memory="full").findings
     assert [access.ctas for access in race.accesses] == [(5,), (700,)]

@@ -143,6 +143,7 @@ def _vector(name: str, bits: int, signed: bool, modifiers: list[str]) -> Functio
         "shr": shift_right,
         "bfe": extract,
         "bfi": insert,
+        "popc": lambda a: as_bits(np.bitwise_count(a & mask)),
         "shf": funnel,
         "slct": lambda a, b, c: where(c & 0x80000000, b, a),
         "lop3": _look_up,
@@ -195,7 +196,7 @@ def _clamped(name: str, bits: int, modifiers: list[str]) -> Function | None:
 
 
 def _scalar(name: str, bits: int, signed: bool, modifiers: list[str]) -> Function | None:
-    """The rare instructions, a thread at a time."""
+    """The rare instructions, once for each distinct set of operands."""
     mask = mask_of(bits)
 
     def number(a: int, width: int = bits) -> int:
@@ -221,7 +222,6 @@ def _scalar(name: str, bits: int, signed: bool, modifiers: list[str]) -> Functio
         return min(count & mask, 32) if "clamp" in modifiers else count & 31
 
     functions: dict[str, Function] = {
-        "popc": lambda a: (a & mask).bit_count(),
         "clz": lambda a: bits - (a & mask).bit_length(),
         "bfind": find_top,
         "brev": lambda a: int(f"{a & mask:0{bits}b}"[::-1], 2),
@@ -260,7 +260,10 @@ def _each(function: Function) -> Function:
     def apply(*operands: Any) -> Any:
         if not any(isinstance(operand, np.ndarray) for operand in operands):
             return function(*operands)
-        boxed = [np.asarray(operand, np.uint64).astype(object) for operand in operands]
-        return np.frompyfunc(function, len(operands), 1)(*boxed).astype(np.uint64)
+        arrays = np.broadcast_arrays(*(np.asarray(operand, np.uint64) for operand in operands))
+        keys = np.stack(arrays, axis=-1).reshape(-1, len(arrays))
+        _, firsts, which = np.unique(keys.view(f"V{8 * len(arrays)}"), return_index=True, return_inverse=True)
+        results = np.array([function(*key) for key in keys[firsts].tolist()], np.uint64)
+        return results[which].reshape(arrays[0].shape)
 
     return apply

@@ -29,7 +29,7 @@ class Class:
         """The value in these threads: an integer if they all have the same."""
         if isinstance(value, int):
             return value
-        array = value.array if lanes.is_everyone or not value.by_thread else value.array[:, lanes.threads]
+        array = value.array if lanes.is_everyone or not value.by_thread else value.at(lanes.threads)
         row = array[self.row if value.by_cluster else 0]
         if value.by_cluster:
             self.alive &= (array == row).all(axis=1)

@@ -36,14 +36,17 @@ GLOBAL_CHECK = "races in global memory, inside and between CTAs"
 def check_launch(launch: Launch, *, global_memory: GlobalMemory = "auto", shortcuts: bool = True) -> Result:
     """Without `shortcuts`, every cluster and every iteration is checked on its own; tests compare the two."""
     with _no_cycle_collection():
-        return _check(resolve(launch), global_memory, shortcuts)
+        return _check(launch, global_memory, shortcuts)
 
 
-def _check(launch: Launch, global_memory: GlobalMemory, shortcuts: bool) -> Result:
+def _check(given: Launch, global_memory: GlobalMemory, shortcuts: bool) -> Result:
+    launch = resolve(given)
     name, arch = launch.kernel or "", launch.arch or ""
     if not targets.has_rules(arch):
         return Result(name, arch, gaps=(Gap(f"there are no rules for {arch}"),), config=launch.config)
     check = _Check(Kernel(launch), shortcuts)
+    if given.block is None and "reqntid" not in check.kernel.program.kernel.directives:
+        check.assumptions.append("the block is as large as the launch bounds allow (--block was not given)")
     check.global_memory(global_memory)
     return Result(name, arch, check.found.findings, check.found.gaps, check.coverage(), launch.config)
 

@@ -18,10 +18,12 @@ from unrace.ordering.faults import Fault, TooLarge
 from unrace.ordering.global_races import find_global_faults
 from unrace.ptx.syntax import Instruction
 
-DEFAULT_STEPS = 40_000
-# Kernels whose CTAs signal one another are what this pass is for, so they get more.
-DEFAULT_STEPS_WITH_FLAGS = 600_000
 FULL_STEPS = 100_000_000
+# By default the whole grid runs if it fits the larger budget, and otherwise a sample within the smaller.
+WHOLE_GRID_STEPS = 250_000
+SAMPLE_STEPS = 40_000
+# A kernel that reads what it writes is what this pass is for, so it gets this many times as much.
+_READ_BACK_FACTOR = 6
 _MAX_RESTARTS = 4
 
 
@@ -40,46 +42,55 @@ class GlobalOutcome:
 
 
 def check_global(kernel: Kernel, tracked: frozenset[Instruction], *, full: bool) -> GlobalOutcome:
-    signals = any(
-        kernel.program.has(word)
-        for word in ("acquire.gpu", "acquire.sys", "acq_rel", "atom.", "ld.relaxed", "ld.volatile.global")
-    )
-    budget = FULL_STEPS if full else DEFAULT_STEPS_WITH_FLAGS if signals else DEFAULT_STEPS
+    factor = _READ_BACK_FACTOR if _reads_back(kernel) else 1
+    sample, whole = (FULL_STEPS, FULL_STEPS) if full else (SAMPLE_STEPS * factor, WHOLE_GRID_STEPS * factor)
     for _ in range(_MAX_RESTARTS):
         try:
-            return _run(Runner(kernel, tracked, budget, sees_global=True), budget, full)
+            return _run(Runner(kernel, tracked, sample, sees_global=True), whole - sample, full)
         except Widen as wider:
             tracked |= wider.stores
     return GlobalOutcome(shortfall="its addresses pass through too many values in shared memory")
 
 
-def _run(runner: Runner, budget: int, full: bool) -> GlobalOutcome:
+def _reads_back(kernel: Kernel) -> bool:
+    return any(
+        kernel.program.body[position].parts[0] == "atom" or (not writes and kernel.may_be_written(address))
+        for position, address, writes in kernel.pointers.global_accesses
+    )
+
+
+def _choose_clusters(runner: Runner, reserve: int, full: bool) -> Iterator[int]:
+    """All of them if they fit, or else the first, its neighbours along each axis, and the last."""
+    scheduler, total = runner.scheduler, runner.kernel.clusters
+    start = scheduler.budget
+    yield 0
+    left = scheduler.budget
+    # Later clusters cost less than the first, since they reuse what depends only on the thread.
+    if total == 1 or not (full or left + reserve * (total <= 8) >= (start - left) // 2):
+        return
+    scheduler.budget += reserve
+    yield 1
+    cost = left + reserve - scheduler.budget
+    if full or cost * (total - 2) <= scheduler.budget:
+        yield from range(2, total)
+        return
+    scheduler.budget -= reserve
+    width, height, _ = runner.kernel.cluster_grid
+    for number in sorted({width, width * height, total - 1}):
+        if 1 < number < total and cost <= scheduler.budget:
+            yield number
+
+
+def _run(runner: Runner, reserve: int, full: bool) -> GlobalOutcome:
     kernel, outcome = runner.kernel, GlobalOutcome()
 
-    def clusters() -> Iterator[int]:
-        """All of them if they fit the budget, or else neighbours along each axis and the last."""
-        yield 0
-        outcome.clusters = 1
-        x, y, _ = kernel.cluster_grid
-        # The first cluster costs the most, since the others reuse what depends only on the thread.
-        for number in range(1, min(2, kernel.clusters)):
-            left = runner.scheduler.budget
-            if not full and left < (budget - left) // 2:
-                return
+    def counted() -> Iterator[int]:
+        for number in _choose_clusters(runner, reserve, full):
             yield number
             outcome.clusters += 1
-            cost = left - runner.scheduler.budget
-            fits = full or cost * (kernel.clusters - 2) <= runner.scheduler.budget
-            sample = sorted({at for at in (x, x * y, kernel.clusters - 1) if 1 < at < kernel.clusters})
-            for other in range(2, kernel.clusters) if fits else sample:
-                if not fits and cost > runner.scheduler.budget:
-                    return
-                yield other
-                outcome.clusters += 1
 
-    run = outcome.run = runner.run(
-        Class(kernel.pool, np.zeros(1, np.int64), np.ones(1, bool)), clusters=clusters()
-    )
+    everyone = Class(kernel.pool, np.zeros(1, np.int64), np.ones(1, bool))
+    run = outcome.run = runner.run(everyone, clusters=counted())
     outcome.assumptions = list(runner.machine.assumptions)
     outcome.endless = runner.stop if isinstance(runner.stop, Endless) else None
     outcome.over_budget = isinstance(runner.stop, OutOfSteps) or (

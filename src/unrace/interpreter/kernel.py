@@ -30,7 +30,7 @@ class Kernel:
         self.is_dependent = launch.dependent_launch or self.program.has("griddepcontrol.wait")
         self.flow = Flow(self.program)
         self.pointers = Pointers(self.program)
-        self.pool = Pool()
+        self.pool = Pool(self.threads)
         self.patterns = Patterns()
         self.arguments = Arguments(launch, self.program, self.pointers, self.pool)
 

@@ -218,7 +218,7 @@ class Lowering:
     def select(self, lanes: Lanes, condition: Value, chosen: Value, other: Value) -> Value:
         """Threads that are not running must not make the result unknown."""
         if not isinstance(condition, int | Unknown) and not lanes.is_everyone and condition.by_thread:
-            seen = condition.array[:, lanes.threads]
+            seen = condition.at(lanes.threads)
             condition = 1 if seen.all() else condition if seen.any() else 0
         return self.pool.choose(condition, chosen, other)
 

@@ -67,13 +67,14 @@ class Scheduler:
             while self.ready:
                 group = self.ready.popleft()
                 self.advance(group, group.segment)
+            self._charge(None, stop=False)
             if self._holding:
                 self._release(next(reversed(self._holding)))
             elif groups := next(clusters, None):
                 self._charge(None)
                 self.ready += groups
             elif not any(resort() for resort in self.last_resorts) and not self._give_up_gathering():
-                return self._charge(None, stop=False)
+                return
 
     def advance(self, group: Group, segment: Segment | None, until: Segment | None = None) -> None:
         registers, extend = group.registers, self.machine.pending.extend

@@ -11,18 +11,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unrace.ordering.threads import WARP
 from unrace.ptx.syntax import Instruction
 
 Array = NDArray[Any]  # always uint64; NumPy's stubs lose that in arithmetic with Python integers
 MASK64 = (1 << 64) - 1
 MAX_ELEMENTS = 1 << 19
 _MAX_MEMO_ENTRIES = 1 << 14
-_MAX_POOL_BYTES = 48 << 20
+_MAX_POOL_BYTES = 96 << 20
 _MAX_SOURCES = 16
 
 
 class Varying:
-    """`array` has a row for each cluster and a column for each thread, or just one where all agree."""
+    """`array` has a row for each cluster and a column for each thread, or just one where all agree.
+
+    With several rows it has just a warp's columns if every warp has the same, so read it through `at`.
+    """
 
     __slots__ = ("array", "by_cluster", "by_thread")
 
@@ -30,6 +34,9 @@ class Varying:
         self.array = array
         self.by_cluster = array.shape[0] > 1
         self.by_thread = array.shape[1] > 1
+
+    def at(self, threads: Any) -> Array:
+        return self.array[:, threads % self.array.shape[1]]
 
 
 class Sameness(IntEnum):
@@ -105,7 +112,8 @@ class Action:
 class Pool:
     """Makes values, and holds the memos that refer to them. It forgets everything when it grows too large."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
         self._values: dict[tuple[bytes, int], Known] = {}
         self._memos: dict[Any, Memo] = {}
         self._bytes = 0
@@ -120,6 +128,10 @@ class Pool:
                 array = array[:1].copy()
             elif (array == array[:, :1]).all():
                 array = array[:, :1].copy()
+            elif _repeats_each_warp(array):
+                array = array[:, :WARP].copy()
+        if array.shape[0] == 1 and 1 < array.shape[1] < self._threads:
+            array = np.tile(array, self._threads // WARP)
         data = array.tobytes()
         self.elements += array.size
         value = self._values.get((data, array.shape[0]))
@@ -146,13 +158,13 @@ class Pool:
             if isinstance(operand, Varying):
                 arguments.append(operand.array)
                 rows = operand.array.shape[0] if operand.by_cluster else rows
-                columns = operand.array.shape[1] if operand.by_thread else columns
+                columns = max(columns, operand.array.shape[1])
             elif isinstance(operand, Unknown):
                 return unknown_from(operands)
             else:
                 arguments.append(operand)
-        if rows * columns > MAX_ELEMENTS:
-            raise TooWide
+        if rows > 1 and columns > 1:
+            arguments = self._same_width(arguments, rows)
         result = function(*arguments)
         return self.of(result) if isinstance(result, np.ndarray) else int(result)
 
@@ -169,11 +181,29 @@ class Pool:
             return chosen
         return other if chosen is UNDEFINED else self.apply(where, condition, chosen, other)
 
+    def _same_width(self, arguments: list[Any], rows: int) -> list[Any]:
+        """One warp's columns if that is all it takes, and otherwise every thread's."""
+        wide = [isinstance(each, np.ndarray) and each.shape[1] > 1 for each in arguments]
+        narrow = all(
+            _repeats_each_warp(each) for each, is_wide in zip(arguments, wide, strict=True) if is_wide
+        )
+        columns = np.arange(WARP if narrow else self._threads)
+        if rows * len(columns) > MAX_ELEMENTS:
+            raise TooWide
+        return [
+            each[:, columns % each.shape[1]] if is_wide and each.shape[1] != len(columns) else each
+            for each, is_wide in zip(arguments, wide, strict=True)
+        ]
+
     def _forget(self) -> None:
         self._values.clear()
         self._bytes = 0
         for memo in self._memos.values():
             memo.clear()
+
+
+def _repeats_each_warp(array: Array) -> bool:
+    return array.shape[1] % WARP == 0 and bool((array[:, WARP:] == array[:, :-WARP]).all())
 
 
 def where(condition: Any, chosen: Any, other: Any) -> Any:

@@ -119,11 +119,11 @@ class Drain(Event):
 
 @dataclass(eq=False, slots=True)
 class ProxyFence(Event):
-    """`stage` 1 is the acquiring half of a tensor-map fence."""
+    """The acquiring half of a tensor-map fence names the map that it `acquires`."""
 
     spaces: tuple[Space, ...]
-    stage: int = 0
     maybe: bool = False
+    acquires: Access | None = None
 
 
 @dataclass(eq=False, slots=True)

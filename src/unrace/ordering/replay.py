@@ -13,7 +13,8 @@ from unrace.ordering.races import RaceCheck
 from unrace.ordering.synchronising import Synchroniser
 from unrace.ordering.trace import Chunk, Position, Trace, distinct_events
 
-_MAX_REMEMBERED_BITS = 800_000_000
+# States share most of their integers, so this many bits take about 200 MB.
+_MAX_REMEMBERED_BITS = 4_000_000_000
 
 
 @dataclass(eq=False, slots=True)

@@ -108,8 +108,10 @@ class Synchroniser:
             return
         self.knowledge.settle()
         covered = self.fenceable(event.spaces) & (self.layout.maybe if event.maybe else -1)
+        if event.acquires:
+            covered = (covered & self.layout.nearby(event.acquires)) << 1
         for atom in self.team(event.cta, event.mask):
-            self.held[atom] |= (self.held[atom] & covered << event.stage) << 1
+            self.held[atom] |= (self.held[atom] & covered) << 1
 
     def memory_fence(self, event: MemoryFence) -> None:
         if not self.any_relaxed:

@@ -1,8 +1,9 @@
-"""How findings name threads."""
+"""How findings name threads and instructions."""
 
 from collections.abc import Iterable
 from itertools import groupby
 
+from unrace.interpreter.outcomes import Run
 from unrace.ordering.threads import WARP, members, rounded_out, warps_of
 
 _MAX_RANGES = 6
@@ -29,3 +30,18 @@ def threads(mask: int) -> str:
     if rounded_out(mask, WARP) != mask and mask.bit_count() <= 4:
         return counted("thread", members(mask).tolist())
     return counted("warp", warps_of(mask))
+
+
+def of_cta(run: Run, cta: int) -> str:
+    """Nothing where a run has only the first CTA."""
+    is_typical = run.cta_numbers[cta] == 0 and len(run.cta_numbers) == 1
+    return "" if is_typical else f" of CTA {run.cta_numbers[cta]}"
+
+
+def opcode(full: str) -> str:
+    """An MMA's shape and types, and a copy's completion mechanism, say nothing about order."""
+    parts = full.split(".")
+    if parts[0] in ("wgmma", "tcgen05", "wmma", "tensormap", "clusterlaunchcontrol"):
+        return ".".join(parts[:2])
+    dropped = ("mbarrier::", "L2::", "L1::", "bulk_group", "aligned", "m8n8")
+    return ".".join(part for part in parts if not part.startswith(dropped))

@@ -1,6 +1,7 @@
 """Memory fences and proxy fences."""
 
 from unrace.interpreter.instructions.registers import lower_undecided
+from unrace.interpreter.instructions.tensor_maps import lower_acquire
 from unrace.interpreter.lanes import Lanes
 from unrace.interpreter.lowering import Lowering
 from unrace.ordering.events import Event, MemoryFence, ProxyFence, Space
@@ -15,10 +16,13 @@ def lower_fence(lowering: Lowering, instruction: Instruction) -> None:
             lambda lanes: [] if lanes.maybe else [machine.event(MemoryFence, instruction, lanes, *fields)]
         )
         return
-    proxy, stage = parts[2].partition("::")[0], 0
+    proxy = parts[2].partition("::")[0]
     spaces: tuple[Space, ...]
+    if proxy == "tensormap" and "acquire" in parts:
+        lower_acquire(lowering, instruction)
+        return
     if proxy == "tensormap":
-        spaces, stage = (Space.MAPS,), int("acquire" in parts)
+        spaces = (Space.MAPS,)
     elif proxy == "async":
         only_shared = "shared" in instruction.opcode
         spaces = (
@@ -35,6 +39,6 @@ def lower_fence(lowering: Lowering, instruction: Instruction) -> None:
         return
 
     def build(lanes: Lanes) -> list[Event]:
-        return [machine.event(ProxyFence, instruction, lanes, spaces, stage, lanes.maybe)]
+        return [machine.event(ProxyFence, instruction, lanes, spaces, lanes.maybe)]
 
     lowering.emit(build)

@@ -107,7 +107,7 @@ class GlobalMemory:
             return int.from_bytes(allocation.data[start : start + size], "little") if inside else None
         starts = address.array.view(np.int64) + (offset - allocation.address)
         outside = (starts < 0) | (starts > len(allocation.data) - size)
-        running = outside[:, lanes.threads] if address.by_thread else outside
+        running = outside[:, lanes.threads % outside.shape[1]]
         group = self.machine.group
         if running[group.row if address.by_cluster else 0].any():
             return None

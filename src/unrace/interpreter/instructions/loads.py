@@ -36,7 +36,7 @@ def lower_load(lowering: Lowering, instruction: Instruction) -> None:
         lower_grid_wait_check(lowering)
         if not follows_global:
             return
-    shared, globals_ = machine.unit(SharedMemory), machine.unit(GlobalMemory)
+    shared, globals_, flags = machine.unit(SharedMemory), machine.unit(GlobalMemory), machine.unit(Flags)
     size, stated, peers = (
         shape_of(instruction.parts).size,
         strength_of(instruction.parts),
@@ -44,7 +44,9 @@ def lower_load(lowering: Lowering, instruction: Instruction) -> None:
     )
 
     def build(lanes: Lanes, value: Value) -> Iterator[Access]:
-        is_flag = stated == Strength.VOLATILE and is_polled(lowering, position)
+        is_flag = (
+            stated == Strength.VOLATILE and instruction in flags.valued and is_polled(lowering, position)
+        )
         strength = Strength.STRONG if is_flag else stated
         for space, some in by_space(machine, instruction, lanes, value):
             if space == "shared":

@@ -144,7 +144,7 @@ class SharedMemory:
         if isinstance(value, int) or not value.by_thread:
             return value
         return (
-            self.machine.pool.of(value.array[:, thread : thread + 1])
+            self.machine.pool.of(value.at(thread)[:, None])
             if value.by_cluster
             else int(value.array[0, thread])
         )

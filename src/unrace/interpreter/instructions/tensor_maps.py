@@ -150,6 +150,20 @@ def lower_edit(lowering: Lowering, instruction: Instruction) -> None:
     (_lower_replace if instruction.parts[1] == "replace" else _lower_publish)(lowering, instruction)
 
 
+def lower_acquire(lowering: Lowering, instruction: Instruction) -> None:
+    machine, address, maps = lowering.machine, address_of(instruction), lowering.machine.unit(TensorMaps)
+
+    def acquire(lanes: Lanes, place: Value) -> Iterator[Event]:
+        if isinstance(place, Unknown):
+            machine.ask_for(place)
+            return  # a copy through the same address will say so
+        for some, (home,) in machine.spread(lanes, instruction, "", machine.group.example(place)):
+            named = maps.access(instruction, some, home + address.offset & MASK64, MAP_BYTES, writes=False)
+            yield machine.event(ProxyFence, instruction, some, (Space.MAPS,), lanes.maybe, named)
+
+    lowering.emit(acquire, lowering.read(address))
+
+
 def _lower_replace(lowering: Lowering, instruction: Instruction) -> None:
     machine, address, operands = lowering.machine, address_of(instruction), instruction.operands
     maps, shared = machine.unit(TensorMaps), machine.unit(SharedMemory)

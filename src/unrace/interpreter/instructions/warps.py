@@ -38,9 +38,8 @@ class _Warps:
     """Each method takes the running lanes and an instruction's operands, and gives its results."""
 
     def __init__(self, pool: Pool, threads: int, parts: tuple[str, ...]) -> None:
-        self.pool, self.threads, self.parts = pool, threads, parts
-        self.lane = np.arange(threads, dtype=np.uint64)[None, :] % WARP
-        self.own_lane = pool.of(self.lane)
+        self.pool, self.parts = pool, parts
+        self.own_lane = pool.of(np.arange(threads)[None, :] % WARP)
 
     def activemask(self, lanes: Lanes) -> tuple[Value]:
         return (self._ballot(lanes.predicate),)
@@ -56,7 +55,7 @@ class _Warps:
             return value, valid
         if isinstance(value, Unknown) and sameness_of(source) >= Sameness.WARP:
             return self.pool.with_sameness[value, Sameness.WARP], valid
-        return self.pool.apply(self._pick, value, source), valid
+        return self.pool.apply(_pick, value, source, self.own_lane), valid
 
     def vote(self, lanes: Lanes, predicate: Value, members: Value = WARP_MASK) -> tuple[Value]:
         voters = self.pool.apply(operator.and_, self._ballot(lanes.predicate), members)
@@ -74,9 +73,9 @@ class _Warps:
     def match(self, lanes: Lanes, value: Value, members: Value) -> tuple[Value, Value]:
         voters = self.pool.apply(operator.and_, self._ballot(lanes.predicate), members)
 
-        def equal_lanes(values: Any, mask: Any, _: Any) -> Any:
+        def equal_lanes(values: Any, mask: Any, lane: Array) -> Any:
             return (
-                sum((self._pick(values, at) == values).astype(np.uint64) << at for at in range(WARP)) & mask
+                sum((_pick(values, at, lane) == values).astype(np.uint64) << at for at in range(WARP)) & mask
             )
 
         same = self.pool.apply(equal_lanes, value, voters, self.own_lane)
@@ -90,35 +89,35 @@ class _Warps:
         combine = integer_operation(".".join(self.parts[2:]))
         assert combine
 
-        def total(values: Any, mask: Any, _: Any) -> Any:
+        def total(values: Any, mask: Any, lane: Array) -> Any:
             def take(so_far: Any, step: int) -> Any:
-                at = self.lane + step & WARP - 1
+                at = lane + step & WARP - 1
                 return np.where(
-                    np.asarray(mask, np.uint64) >> at & 1, combine(so_far, self._pick(values, at)), so_far
+                    np.asarray(mask, np.uint64) >> at & 1, combine(so_far, _pick(values, at, lane)), so_far
                 )
 
-            return reduce(take, range(1, WARP), self._pick(values, self.lane))
+            return reduce(take, range(1, WARP), _pick(values, lane, lane))
 
         return (self.pool.apply(total, value, voters, self.own_lane),)
 
     def _for_warp(self, value: Unknown, voters: Value) -> Unknown:
         return Unknown(value.sources, min(max(value.sameness, Sameness.WARP), sameness_of(voters)))
 
-    def _pick(self, values: Any, source: Any) -> Array:
-        """Each thread gets the value of lane `source` of its own warp."""
-        thread = np.arange(self.threads)[None, :]
-        source = np.minimum(
-            thread // WARP * WARP + np.asarray(source).astype(np.int64) % WARP, self.threads - 1
-        )
-        values, source = np.broadcast_arrays(np.asarray(values, np.uint64), source)
-        return np.take_along_axis(values, source, axis=1)
-
     def _ballot(self, predicate: Value) -> Value:
-        def ballot(flags: Any, _: Any) -> Any:
-            sums = np.add.reduceat((flags & 1) << self.lane, np.arange(0, self.threads, WARP), axis=1)
-            return np.repeat(sums, WARP, axis=1)[:, : self.threads]
+        def ballot(flags: Any, lane: Any) -> Any:
+            lane = np.atleast_2d(np.asarray(lane, np.uint64))
+            sums = np.add.reduceat((flags & 1) << lane, np.arange(0, lane.shape[1], WARP), axis=1)
+            return np.repeat(sums, WARP, axis=1)[:, : lane.shape[1]]
 
         return self.pool.apply(ballot, predicate, self.own_lane)
+
+
+def _pick(values: Any, source: Any, lane: Any) -> Array:
+    """Each thread gets the value of lane `source` of its own warp."""
+    thread = np.arange(np.size(lane))[None, :]
+    source = np.minimum(thread // WARP * WARP + np.asarray(source).astype(np.int64) % WARP, thread.size - 1)
+    values, source = np.broadcast_arrays(np.asarray(values, np.uint64), source)
+    return np.take_along_axis(values, source, axis=1)
 
 
 def source_lanes(parts: tuple[str, ...], own: Array, lane: Any, clamp: Any) -> Any:

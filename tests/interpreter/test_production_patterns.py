@@ -1,0 +1,86 @@
+"""What production kernels rely on, each beside the nearest thing that is a fault."""
+
+import pytest
+
+from tests.interpreter.support import check, errors
+from unrace.launch import Buffer, TensorMap
+
+ONE = "setp.eq.u32 %p1, %t, 0;"
+CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
+PAIR = {"ctas": 2, "cluster": (2, 1, 1)}
+TENSOR_LOAD = "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes"
+
+
+def wait(place, parity, label):
+    return f"{label}: mbarrier.try_wait.parity.shared.b64 %p9, [{place}], {parity}; @!%p9 bra {label};"
+
+
+def severities(result):
+    return {(finding.code, finding.severity) for finding in result.findings}
+
+
+def test_one_instruction_may_release_a_stage_in_both_ctas():
+    body = f"""{ONE} @%p1 mbarrier.init.shared.b64 [bars], 2; {CLUSTER_SYNC}
+    setp.lt.u32 %p2, %t, 2; mov.u32 %r2, bars; mapa.shared::cluster.u32 %r3, %r2, %t; mov.u32 %r4, 0;
+    LOOP: @%p2 mbarrier.arrive.shared::cluster.b64 _, [%r3]; and.b32 %r5, %r4, 1; {{}}
+    add.u32 %r4, %r4, 1; setp.lt.u32 %p3, %r4, 5; @%p3 bra LOOP; {CLUSTER_SYNC}"""
+    assert not check(body.format(wait("bars", "%r5", "SPIN")), threads=32, **PAIR).findings
+    assert errors(check(body.format(""), threads=32, **PAIR)) == {"early-phase"}
+
+
+def test_a_warp_may_set_up_a_barrier_and_store_a_tile_with_all_its_lanes():
+    body = """mbarrier.init.shared.b64 [bars], 1; st.shared.u32 [%own], %t; fence.proxy.async; bar.sync 0;
+    cp.async.bulk.global.shared::cta.bulk_group [%out], [tile], 128;
+    cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
+    assert not check(body, threads=32).findings
+
+
+@pytest.mark.parametrize(("storing_warps", "expected"), [(2, set()), (3, {"operand-overwritten"})])
+def test_an_mma_may_read_past_a_short_tile_into_rows_that_nobody_takes(storing_warps, expected):
+    """A has 32 rows of its own. The next 32 lie in a buffer that warp 0 writes."""
+    body = f"""shr.u32 %r2, %tile, 4; cvt.u64.u32 %rd1, %r2; or.b64 %rd1, %rd1, 0x1000080000;
+    wgmma.mma_async.sync.aligned.m64n8k8.f32.tf32.tf32 {{%f1, %f2, %f3, %f4}}, %rd1, %rd1, 1, 1, 1;
+    {ONE} @%p1 st.shared.u32 [tile+1024], 0;
+    wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;
+    setp.lt.u32 %p2, %warp, {storing_warps}; @%p2 st.shared.f32 [%own+4096], %f1;"""
+    assert errors(check(body, threads=128)) == expected
+
+
+@pytest.mark.parametrize(
+    ("read_back", "expected"),
+    [
+        ("ld.shared.u32 %r1, [%own];", {("missing-proxy-fence-after-read", "warning")}),
+        ("", {("missing-proxy-fence", "error")}),
+    ],
+)
+def test_a_copy_over_dead_data_is_only_a_warning(read_back, expected):
+    body = f"""{ONE} @%p1 mbarrier.init.shared.b64 [bars], 1; st.shared.u32 [%own], %t; {read_back}
+    bar.sync 0;    @%p1 mbarrier.arrive.expect_tx.shared.b64 _, [bars], 256;
+    @%p1 {TENSOR_LOAD} [tile], [%data, {{0, 0}}], [bars]; {wait("bars", 0, "SPIN")}"""
+    assert severities(check(body, args={0: TensorMap(32, box=(4, 16))})) == expected
+
+
+@pytest.mark.parametrize(("offset", "expected"), [(0, set()), (128, {"missing-tensor-map-fence"})])
+def test_an_acquire_covers_only_the_map_that_it_names(offset, expected):
+    body = f"""mbarrier.init.shared.b64 [bars], 1; mbarrier.arrive.expect_tx.shared.b64 _, [bars], 256;
+    tensormap.replace.tile.global_address.global.b1024.b64 [%data], %out;
+    fence.proxy.tensormap::generic.release.gpu;
+    fence.proxy.tensormap::generic.acquire.gpu [%data+{offset}], 128;
+    {TENSOR_LOAD} [tile], [%data, {{0, 0}}], [bars]; {wait("bars", 0, "SPIN")}"""
+    assert errors(check(body, threads=1, args={0: TensorMap(32, box=(4, 16))})) == expected
+
+
+def test_a_commit_after_inval_is_a_warning():
+    body = """mbarrier.init.shared.b64 [bars], 1;
+    tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [bars];
+    mbarrier.inval.shared.b64 [bars];"""
+    assert severities(check(body, threads=1, target="sm_100a")) == {("mbarrier-misuse", "warning")}
+
+
+def test_a_read_only_field_of_a_struct_keeps_its_contents():
+    """The struct's address is taken, and its other pointer is written through."""
+    body = """mov.b64 %rd1, data; add.s64 %rd2, %rd1, 8; ld.param.u64 %rd3, [%rd2+-8];
+    ld.global.u32 %r2, [%rd3];
+    st.global.u32 [%out], 0; setp.lt.u32 %p2, %t, %r2; @%p2 st.shared.u32 [tile], %t;"""
+    assert check(body, args={0: Buffer(data=bytes([1, 0, 0, 0]))}).verdict == "clean"
+    assert check(body, args={0: Buffer(data=bytes([2, 0, 0, 0]))}).verdict == "hazard"
