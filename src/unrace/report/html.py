@@ -15,10 +15,11 @@ from unrace.report.sources import Sources
 def render_html(report: Report) -> str:
     faults, gaps = grouping.faults(report), grouping.gaps(report)
     anchors: dict[int, str] = {}
-    for prefix, groups in (("finding", faults), ("gap", gaps)):
-        for number, group in enumerate(groups, 1):
-            for result in group.results:
-                anchors.setdefault(id(result), f"{prefix}-{number}")
+    entries = [(f"finding-{number}", group.results) for number, group in enumerate(faults, 1)]
+    entries += [(f"gap-{number}", group.results) for number, group in enumerate(gaps, 1)]
+    for name, results in entries:
+        for result in results:
+            anchors.setdefault(id(result), name)
 
     def anchor(results: Sequence[Result]) -> str:
         """The entry that explains these results' verdict."""
