@@ -19,7 +19,7 @@ ROWS_OF_IN = TensorMap(32, box=(4, 16), shape=(4, 1024), strides_bytes=(16,), bu
 
 @dataclass(frozen=True)
 class Twin:
-    """`answer` gives the start of the fixed form's `out` from `in`. It is None where no GPU can run it.
+    """`answer` gives the start of the fixed form's `out` from `in`. Without one, the twin is never run.
 
     `may_stall` says that the broken form can hang or fault a GPU, so it is only ever checked.
     """
@@ -164,6 +164,7 @@ TWINS = (
     Twin("tile_load_not_awaited", "unfinished-write", lambda x: [x[:64]] * 2),
     Twin("map_changed_in_flight", "tensor-map-race", first(128), may_stall=True),
     Twin("map_not_acquired", "missing-tensor-map-fence", lambda x: [x[64:128]] * 2),
+    Twin("another_map_acquired", "missing-tensor-map-fence"),
     Twin(
         "multicast_of_the_wrong_operand",
         "duplicate-tile",

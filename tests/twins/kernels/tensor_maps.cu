@@ -63,6 +63,24 @@ TWIN map_not_acquired(const float* in, float* out, TensorMap* map) {
   out[t] = tile[t % 64];
 }
 
+// An acquire covers only the 128 bytes that it names.
+TWIN another_map_acquired(const float* in, float* out, TensorMap* map) {
+  __shared__ alignas(128) float tile[64];
+  __shared__ Barrier full;
+  const int t = threadIdx.x;
+  if (t == 0) {
+    INIT(&full, 1);
+    EXPECT(&full, 256);
+    POINT_MAP_AT(map, in + 64);  // reported
+    RELEASE_MAP();
+    ACQUIRE_MAP(FIXED ? static_cast<void*>(map) : out + 8192);
+    TILE_LOAD(tile, map, 0, 0, &full);  // reported
+  }
+  __syncthreads();
+  WAIT(&full, 0);
+  out[t] = tile[t % 64];
+}
+
 // The two CTAs share A and need different Bs, so it is A that should be multicast.
 TWIN PAIR multicast_of_the_wrong_operand(const float*, float4* out, const __grid_constant__ TensorMap map) {
   __shared__ alignas(128) float a[512], b[64];
