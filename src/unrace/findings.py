@@ -68,7 +68,9 @@ class Finding:
     waits: tuple[Wait, ...] = ()
 
     @classmethod
-    def of(cls, code: str, *accesses: Access, message: str = "", severity: Severity | None = None) -> "Finding":
+    def of(
+        cls, code: str, *accesses: Access, message: str = "", severity: Severity | None = None
+    ) -> "Finding":
         """A finding with the catalogue's kind, severity, headline and help, unless given."""
         entry = lookup(code)
         return cls(code, entry.kind, severity or entry.severity, message or entry.title, accesses, entry.help)
