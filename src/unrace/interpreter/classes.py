@@ -8,14 +8,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.values import Known, Pool, Varying
+from unrace.interpreter.values import Array, Known, Pool, Varying
+
+_MAX_SPLIT = 4
 
 
 class Class:
     """`clusters` gives each row's number in the grid. `alive` marks the rows still in the class."""
 
-    def __init__(self, pool: Pool, clusters: NDArray[np.int64], alive: NDArray[np.bool_]) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        clusters: NDArray[np.int64],
+        alive: NDArray[np.bool_],
+        *,
+        splits_freely: bool = False,
+    ) -> None:
         self.pool, self.clusters, self.alive = pool, clusters, alive.copy()
+        self.splits_freely = splits_freely
         self.row = int(alive.argmax())
         self.cluster = pool.of(clusters[:, None])
 
@@ -24,6 +34,15 @@ class Class:
         if isinstance(value, Varying) and value.by_cluster:
             return self.pool.of(value.array[self.row : self.row + 1])
         return value
+
+    def sort_out(self, arrays: list[Array]) -> int | None:
+        """Keeps the clusters that agree with the first in these, unless that makes many more classes."""
+        living = np.hstack([array[self.alive] for array in arrays])
+        digests = living @ np.arange(1, 2 * living.shape[1], 2, dtype=np.uint64)
+        if not self.splits_freely and len(np.unique(digests)) > _MAX_SPLIT:
+            return None
+        self.alive[self.alive] = (living == living[0]).all(axis=1)
+        return self.row
 
     def agree(self, value: Known, lanes: Lanes) -> Known:
         """The value in these threads: an integer if they all have the same."""

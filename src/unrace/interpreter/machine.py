@@ -88,6 +88,7 @@ class Machine:
         self.group, self._plan = group, plan
         self._guesses: dict[Unknown, bool] = {}
         self._guessed_sources: set[Source] = set()
+        self.pool.begin_run(group.sort_out)
         self.pending.clear()
         self.ctas.clear()
         self.run = Run(Trace(self._chunks, pending=self.pending))

@@ -19,7 +19,7 @@ from unrace.ptx.syntax import Instruction
 MAX_ITERATIONS = 500_000
 _BATCHES_PER_CHUNK = 12
 _REPEAT_CHECK_PERIOD = 4096
-_ELEMENTS_PER_STEP = 16
+ELEMENTS_PER_STEP = 16
 _VISITS_BEFORE_SHORTCUT = 32
 _STEPS_WORTH_A_SHORTCUT = 8
 
@@ -231,7 +231,7 @@ class Scheduler:
 
     def _charge(self, instruction: Instruction | None, *, stop: bool = True) -> None:
         elements = self.machine.pool.elements
-        self.budget -= (elements - self._elements) // _ELEMENTS_PER_STEP
+        self.budget -= (elements - self._elements) // ELEMENTS_PER_STEP
         self._elements = elements
         if self.budget < 0 and stop:
             raise OutOfSteps(instruction, "the check ran out of steps")

@@ -18,7 +18,7 @@ Array = NDArray[Any]  # always uint64; NumPy's stubs lose that in arithmetic wit
 MASK64 = (1 << 64) - 1
 MAX_ELEMENTS = 1 << 19
 _MAX_MEMO_ENTRIES = 1 << 14
-_MAX_POOL_BYTES = 96 << 20
+_MAX_POOL_BYTES = 64 << 20
 _MAX_SOURCES = 16
 
 
@@ -97,6 +97,22 @@ class Memo(dict[Any, Any]):
         return value
 
 
+class _PoolMemo(Memo):
+    """A result that holds only for the class being run is forgotten when the next run begins."""
+
+    __slots__ = ("pool",)
+
+    def __init__(self, compute: Callable[..., Any], pool: "Pool") -> None:
+        self.compute, self.pool = compute, pool
+
+    def __missing__(self, key: Any) -> Any:
+        before = self.pool.narrowings
+        value = Memo.__missing__(self, key)
+        if self.pool.narrowings != before:
+            self.pool.passing.append((self, key))
+        return value
+
+
 class Action:
     """`action[a, b]` is `compute(a, b)`, every time."""
 
@@ -117,7 +133,10 @@ class Pool:
         self._values: dict[tuple[bytes, int], Known] = {}
         self._memos: dict[Any, Memo] = {}
         self._bytes = 0
+        self._sort_out: Callable[[list[Array]], int | None] = lambda _: None
         self.elements = 0
+        self.narrowings = 0
+        self.passing: list[tuple[Memo, Any]] = []
         self.with_sameness = self.memo("sameness", lambda: _with_sameness)
 
     def of(self, array: NDArray[Any]) -> Known:
@@ -164,14 +183,14 @@ class Pool:
             else:
                 arguments.append(operand)
         if rows > 1 and columns > 1:
-            arguments = self._same_width(arguments, rows)
+            arguments = self._fitted(arguments, rows)
         result = function(*arguments)
         return self.of(result) if isinstance(result, np.ndarray) else int(result)
 
     def memo(self, name: Any, make: Callable[[], Callable[..., Any]]) -> Memo:
         """The memo of this name, shared by every instruction that computes the same."""
         if name not in self._memos:
-            self._memos[name] = Memo(make())
+            self._memos[name] = _PoolMemo(make(), self)
         return self._memos[name]
 
     def choose(self, condition: Value, chosen: Value, other: Value) -> Value:
@@ -181,19 +200,28 @@ class Pool:
             return chosen
         return other if chosen is UNDEFINED else self.apply(where, condition, chosen, other)
 
-    def _same_width(self, arguments: list[Any], rows: int) -> list[Any]:
-        """One warp's columns if that is all it takes, and otherwise every thread's."""
-        wide = [isinstance(each, np.ndarray) and each.shape[1] > 1 for each in arguments]
-        narrow = all(
-            _repeats_each_warp(each) for each, is_wide in zip(arguments, wide, strict=True) if is_wide
-        )
-        columns = np.arange(WARP if narrow else self._threads)
-        if rows * len(columns) > MAX_ELEMENTS:
+    def begin_run(self, sort_out: Callable[[list[Array]], int | None]) -> None:
+        """`sort_out` may narrow the class until some arrays agree in it, and then gives its first row."""
+        self._sort_out = sort_out
+        while self.passing:
+            memo, key = self.passing.pop()
+            memo.pop(key, None)
+
+    def _fitted(self, arguments: list[Any], rows: int) -> list[Any]:
+        """Keeps one warp's columns, or one cluster's row, where that is enough."""
+        arrays = [each for each in arguments if isinstance(each, np.ndarray)]
+        is_narrow = all(_repeats_each_warp(each) for each in arrays if each.shape[1] > 1)
+        row = None if is_narrow else self._sort_out([each for each in arrays if len(each) > 1])
+        columns = np.arange(WARP if is_narrow else self._threads)
+        if row is None and rows * len(columns) > MAX_ELEMENTS:
             raise TooWide
-        return [
-            each[:, columns % each.shape[1]] if is_wide and each.shape[1] != len(columns) else each
-            for each, is_wide in zip(arguments, wide, strict=True)
-        ]
+        self.narrowings += row is not None
+
+        def fit(array: Array) -> Array:
+            array = array if row is None or len(array) == 1 else array[row : row + 1]
+            return array if array.shape[1] in (1, len(columns)) else array[:, columns % array.shape[1]]
+
+        return [fit(each) if isinstance(each, np.ndarray) else each for each in arguments]
 
     def _forget(self) -> None:
         self._values.clear()

@@ -12,6 +12,7 @@ from unrace.interpreter.instructions.tiles import Duplicate, Tiles
 from unrace.interpreter.kernel import Kernel, coordinates
 from unrace.interpreter.outcomes import OutOfSteps, Run, Widen
 from unrace.interpreter.running import Runner
+from unrace.interpreter.scheduler import ELEMENTS_PER_STEP
 from unrace.interpreter.values import MAX_ELEMENTS, TooWide
 from unrace.ptx.syntax import Instruction
 
@@ -54,6 +55,7 @@ class _Explorer:
         self.kernel, self.machine = runner.kernel, runner.machine
         self.found = Exploration(tracked=self.machine.tracked, skips_loops=runner.slice.skips_loops)
         self.weight = 1
+        self.splits_freely = False
         self.tiles = self.machine.unit(Tiles)
 
     def explore(self) -> Exploration:
@@ -96,7 +98,7 @@ class _Explorer:
             while remaining.any():
                 if isinstance(self.runner.stop, OutOfSteps):
                     return covered
-                group = Class(self.kernel.pool, numbers, remaining)
+                group = Class(self.kernel.pool, numbers, remaining, splits_freely=self.splits_freely)
                 covered += self._cover_class(group)
                 remaining &= ~group.alive
         return covered
@@ -123,8 +125,14 @@ class _Explorer:
 
     def _run(self, group: Class, plan: list[bool]) -> Run:
         self.runner.scheduler.budget -= _STEPS_TO_START_A_RUN
+        budget, elements = self.runner.scheduler.budget, self.kernel.pool.elements
         run = self.runner.run(group, plan)
-        run.clusters = int(group.alive.sum()) * self.weight
+        members = int(group.alive.sum())
+        run.clusters = members * self.weight
+        # Arrays over all clusters pay only if they cost less than running a class's members one by one.
+        on_arrays = (self.kernel.pool.elements - elements) // ELEMENTS_PER_STEP
+        one_run = budget - self.runner.scheduler.budget - on_arrays + _STEPS_TO_START_A_RUN
+        self.splits_freely |= on_arrays > one_run * members
         return run
 
 
