@@ -20,6 +20,8 @@ BUILDS = {
     "bare.cubin": ["-cubin"],
     "cubin-only.fatbin": ["-fatbin", "-lineinfo", "-gencode=arch=compute_90,code=sm_90"],
     "two.fatbin": ["-fatbin", "-no-compress", *TWO_TARGETS],
+    "specific.fatbin": ["-fatbin", "-arch=sm_90a", "-gencode=arch=compute_90a,code=compute_90a"],
+    "stub.fatbin": ["-fatbin", TWO_TARGETS[1], "-gencode=arch=compute_90a,code=sm_90a"],
     "lz4.fatbin": ["-fatbin", "-lineinfo", "-Xfatbin=-compress-all", "-compress-mode=speed"],
     "zstd.o": ["-c", "-lineinfo", "-Xfatbin=-compress-all", "-compress-mode=size"],
 }
@@ -63,6 +65,16 @@ def test_the_ptx_from_a_cubin_assembles_again(built, tmp_path):
 @pytest.mark.parametrize(("arch", "target"), [("sm_86", "sm_80"), ("sm_90", "sm_90"), ("sm_100", "sm_90")])
 def test_the_newest_ptx_that_the_card_runs_is_chosen(built, arch, target):
     assert parse(unrace.load_launch(built("two.fatbin"), arch=arch, kernel="again").ptx, "").target == target
+
+
+@pytest.mark.parametrize(("arch", "target"), [("sm_90", "sm_90a"), ("sm_100", "sm_90")])
+def test_ptx_for_one_card_is_chosen_on_that_card_alone(built, arch, target):
+    (module,) = embedded_ptx(built("specific.fatbin").read_bytes(), arch)
+    assert parse(module, "").target == target
+
+
+def test_portable_ptx_does_not_stand_in_for_the_specific_code_that_runs(built):
+    assert embedded_ptx(built("stub.fatbin").read_bytes(), "sm_90") == []
 
 
 def test_a_binary_without_ptx_says_how_to_build_one(built):

@@ -143,11 +143,11 @@ def test_ptx_beside_a_cubin_counts_only_if_it_is_the_same_code(root, tmp_path):
     source = root / "tests/cases/ptx/shared-operand-triton3.6.0.ptx"
     tools.run([tools.require("ptxas"), "-arch=sm_90a", "-lineinfo", source, "-o", tmp_path / "k.cubin"])
     cubin, text = (tmp_path / "k.cubin").read_bytes(), source.read_text()
-    assert Code(cubin, source=text).ptx_of("shared_operand", 90) == text
+    assert Code(cubin, source=text).ptx_of("shared_operand", 90, "sm_90") == text
     assert "bar.sync" in Code(cubin, source=text.replace("bar.sync", "bar.arrive")).ptx_of(
-        "shared_operand", 90
+        "shared_operand", 90, "sm_90"
     )
-    assert Code(cubin).ptx_of("shared_operand", 80) is None
+    assert Code(cubin).ptx_of("shared_operand", 80, "sm_90") is None
 
 
 def test_a_wrapped_fatbin_is_read_to_its_own_length():

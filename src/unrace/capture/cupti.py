@@ -127,7 +127,7 @@ class Capture:
             )
         try:
             target = self._driver.ptx_target(start.function)
-            if (ptx := code.ptx_of(start.kernel, target)) is None:
+            if (ptx := code.ptx_of(start.kernel, target, self._driver.device().arch)) is None:
                 reason = f"it carries no PTX: {_HOW_TO_GET_PTX.replace('XX', str(target))}"
                 return Unchecked(start.kernel, reason, code.image)
             name = f"{hashlib.sha256(ptx.encode()).hexdigest()[:8]}.ptx"

@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -37,6 +37,7 @@ class Code:
     data: bytes = b""
     address: int = 0
     source: str = ""
+    _modules: dict[str, list[tuple[str, set[str]]]] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
     def image(self) -> bytes:
@@ -47,17 +48,19 @@ class Code:
         """Of code that was made at run time. Code in a program's own files is the same in every run."""
         return hashlib.sha256(self.data).digest()
 
-    @cached_property
-    def _modules(self) -> list[tuple[str, set[str]]]:
-        texts = embedded_ptx(self.image) if is_binary(self.image) else [self.image.decode(errors="replace")]
+    def _read_modules(self, arch: str) -> list[tuple[str, set[str]]]:
+        image = self.image
+        texts = embedded_ptx(image, arch) if is_binary(image) else [image.decode(errors="replace")]
         # A file beside a cubin can be stale, so it only stands in for PTX that says the same.
         if self.source and len(texts) == 1 and _NOT_CODE.sub("", texts[0]) == _NOT_CODE.sub("", self.source):
             texts = [self.source]
         return [(text, set(kernel_names(text))) for text in texts]
 
-    def ptx_of(self, kernel: str, target: int) -> str | None:
+    def ptx_of(self, kernel: str, target: int, arch: str) -> str | None:
         """PTX for another target than the one that runs may be other code, so it does not count."""
-        for text, kernels in self._modules:
+        if arch not in self._modules:
+            self._modules[arch] = self._read_modules(arch)
+        for text, kernels in self._modules[arch]:
             if kernel in kernels and (found := _TARGET.search(text)) and int(found[1]) == target:
                 return text
         return None
@@ -112,18 +115,18 @@ def _word(address: int) -> int:
 def _image_at(address: int) -> bytes:
     """The driver takes no length, so it comes from the image's own header."""
 
-    def field(layout: str, offset: int) -> tuple[int, ...]:
+    def header(layout: str, offset: int) -> tuple[int, ...]:
         return struct.unpack(layout, ctypes.string_at(address + offset, struct.calcsize(layout)))
 
     magic = _word(address)
     if magic == _WRAPPER_MAGIC:
-        return _image_at(field("<Q", 8)[0])
+        return _image_at(header("<Q", 8)[0])
     if magic == _FATBIN_MAGIC:
-        return ctypes.string_at(address, sum(field("<HQ", 6)))
+        return ctypes.string_at(address, sum(header("<HQ", 6)))
     if magic != _ELF_MAGIC:
         return ctypes.string_at(address)
-    programs, sections = field("<QQ", 32)
-    program_bytes, program_count, section_bytes, section_count = field("<4H", 54)
+    programs, sections = header("<QQ", 32)
+    program_bytes, program_count, section_bytes, section_count = header("<4H", 54)
     ends = programs + program_bytes * program_count, sections + section_bytes * section_count
     return ctypes.string_at(address, max(ends))
 

@@ -1,6 +1,7 @@
 """The PTX inside a cubin, a fatbin, or a host binary that holds fatbins."""
 
 import io
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,21 +23,22 @@ def is_binary(image: bytes) -> bool:
     return image.startswith((elf.MAGIC, fatbin.MAGIC))
 
 
-def embedded_ptx(image: bytes) -> list[str]:
+def embedded_ptx(image: bytes, arch: str | None = None) -> list[str]:
     """Every PTX module in a cubin, fatbin, object file or library; none if it holds only machine code."""
-    return list(dict.fromkeys(ptx for unit in units(image) for ptx in unit.ptx))
+    return list(dict.fromkeys(ptx for unit in units(image, arch) for ptx in unit.ptx))
 
 
-def units(image: bytes) -> list[Unit]:
+def units(image: bytes, arch: str | None = None) -> list[Unit]:
+    """With `arch`, a fatbin gives only the code that such a card would run, if it has any."""
     if image.startswith(fatbin.MAGIC):
-        return list(_in_fatbins(image))
+        return list(_in_fatbins(image, arch))
     if not image.startswith(elf.MAGIC):
         raise InputError("this is neither a cubin nor a fatbin")
     if elf.machine(image) == elf.CUDA:
         return [_cubin(image)]
     with elf.opened(io.BytesIO(image)) as host:
         sections = [section.data() for section in host.iter_sections() if section.name in fatbin.SECTIONS]
-    return [unit for section in sections for unit in _in_fatbins(section)]
+    return [unit for section in sections for unit in _in_fatbins(section, arch)]
 
 
 def _cubin(image: bytes) -> Unit:
@@ -50,13 +52,21 @@ def _cubin(image: bytes) -> Unit:
     return Unit(modules, [] if modules else [function.name for function in elf.cubin_functions(image)])
 
 
-def _in_fatbins(data: bytes) -> Iterator[Unit]:
+def _in_fatbins(data: bytes, arch: str | None) -> Iterator[Unit]:
     file = io.BytesIO(data)
-    for entries in fatbin.containers(file, 0, len(data)):
+    for every_entry in fatbin.containers(file, 0, len(data)):
+        entries = (arch and _chosen(every_entry, int(re.sub(r"\D", "", arch)))) or every_entry
         if modules := [_text(entry.read(file)) for entry in entries if entry.kind == fatbin.PTX]:
             yield Unit(modules, [])
         else:
             yield from (_cubin(entry.read(file)) for entry in entries if entry.kind == fatbin.CUBIN)
+
+
+def _chosen(entries: list[fatbin.Entry], sm: int) -> list[fatbin.Entry]:
+    """The driver's choice, with its PTX. `-arch=sm_90a` also embeds sm_90 PTX, which is often a stub."""
+    runnable = [entry for entry in entries if entry.kind in (fatbin.PTX, fatbin.CUBIN) and entry.runs_on(sm)]
+    best = max(runnable, key=lambda entry: (entry.kind == fatbin.CUBIN, entry.rank), default=None)
+    return [entry for entry in runnable if best and entry.rank == best.rank]
 
 
 def _text(data: bytes) -> str:

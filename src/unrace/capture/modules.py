@@ -81,7 +81,7 @@ def _listed(names: list[str]) -> str:
 
 def _launches_in_binary(name: str, image: bytes, options: LaunchOptions) -> list[Launch]:
     with fields.within(name):
-        found = units(image)
+        found = units(image, options.get("arch"))
     modules = list(dict.fromkeys(ptx for unit in found for ptx in unit.ptx))
     remedy = "build it with -lineinfo or -gencode arch=compute_XX,code=compute_XX"
     if not modules:

@@ -15,6 +15,7 @@ _HEADER = struct.Struct("<4s2xHQ")  # magic, header bytes, bytes of all entries
 _ENTRY_HEADER = struct.Struct("<H2xIQI8xI8xQ8xQ")
 _METHODS: dict[int, Literal["lz4", "zstd"]] = {0x2000: "lz4", 0x8000: "zstd"}
 _ALIGNMENT = 8
+_ONE_TARGET, _ONE_FAMILY = 0x100000, 0x200000  # as in sm_90a and sm_100f
 
 
 class Entry(NamedTuple):
@@ -26,6 +27,17 @@ class Entry(NamedTuple):
     size_bytes: int
     flags: int
     unpacked_bytes: int
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Equal for code built for one target, and higher for the one that the driver prefers."""
+        return self.sm, 2 if self.flags & _ONE_TARGET else 1 if self.flags & _ONE_FAMILY else 0
+
+    def runs_on(self, sm: int) -> bool:
+        if self.flags & _ONE_TARGET:
+            return sm == self.sm
+        is_portable = self.kind == PTX and not self.flags & _ONE_FAMILY
+        return sm >= self.sm and (is_portable or sm // 10 == self.sm // 10)
 
     def read(self, file: IO[bytes]) -> bytes:
         payload = read_at(file, self.start, self.size_bytes)
