@@ -6,6 +6,7 @@ Nothing here counts iterations, so a loop that has settled returns to exactly th
 from collections.abc import Hashable
 
 from unrace.ordering.atoms import Team
+from unrace.ordering.holdings import Holdings
 from unrace.ordering.layout import Layout
 
 Snapshot = tuple[int, ...]
@@ -21,7 +22,7 @@ class Knowledge:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.held = [layout.started[cta] for cta in layout.atoms.ctas]
+        self.held = Holdings(layout.started[cta] for cta in layout.atoms.ctas)
         self.live = layout.tokens
         self.private = 0
         self.fresh = 0
@@ -35,7 +36,7 @@ class Knowledge:
     def slot(self, name: Hashable) -> int:
         if name not in self._slots:
             self._slots[name] = len(self.held)
-            self.held.append(0)
+            self.held.append()
         return self._slots[name]
 
     def unordered(self, team: Team) -> int:
@@ -62,12 +63,13 @@ class Knowledge:
         if not fresh:
             return
         if stale := fresh & self.live:
-            self.held[:] = [bits ^ lost if (lost := bits & stale) else bits for bits in self.held]
+            self.held.forget(stale)
         held, mine, finished = self.held, self.layout.mine, fresh & self.layout.instant
-        for team in self._fresh_teams:
+        for team in self._fresh_teams if finished else ():
             for atom in team:
                 held[atom] |= finished & mine[atom]
-        held[self.ages[0]] |= fresh ^ finished
+        if fresh != finished:
+            held[self.ages[0]] |= fresh ^ finished
         self.private = self.private & ~fresh | finished
         self.live |= fresh
         self.fresh = 0
@@ -85,21 +87,11 @@ class Knowledge:
             self.held[atom] |= bits
         self.private &= ~(bits & own)
 
-    def age_token(self, latest: int) -> None:
-        """A round has ended, so whoever knew of the latest now knows of the one before."""
-        both = latest * 0b11
-        self.held[:] = [
-            bits ^ old ^ (old & latest) << 1 if (old := bits & both) else bits for bits in self.held
-        ]
-
-    def infer(self, premises: int, conclusion: int) -> None:
-        self.held[:] = [bits | conclusion if bits & premises == premises else bits for bits in self.held]
-
     def snapshot(self) -> Snapshot:
         self.settle()
-        return (self.live, self.private, self.overwritten, *self.held)
+        return (self.live, self.private, self.overwritten, *self.held.all())
 
     def restore(self, snapshot: Snapshot) -> None:
         self.settle()
         self.live, self.private, self.overwritten, *held = snapshot
-        self.held[:] = held + [0] * (len(self.held) - len(held))
+        self.held.reset(held + [0] * (len(self.held) - len(held)))

@@ -1,6 +1,6 @@
 """Walks traces and collects their faults. A stretch met again in a state already seen is skipped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,12 +15,14 @@ from unrace.ordering.trace import Chunk, Position, Trace, distinct_events
 
 # States share most of their integers, so this many bits take about 200 MB.
 _MAX_REMEMBERED_BITS = 4_000_000_000
+# Remembering this many bits of a state takes about as long as one event.
+_BITS_PER_EVENT = 12_000
 
 
 @dataclass(eq=False, slots=True)
 class _State:
     snapshot: Snapshot
-    after: dict[Chunk, "_State"] = field(default_factory=dict)
+    after: dict[tuple[Chunk, ...], "_State"] = field(default_factory=dict)
 
 
 def find_faults(traces: list[Trace], *, shortcuts: bool = True) -> list[Fault]:
@@ -57,6 +59,7 @@ class _Replay:
         }
         self.start = _State(self.knowledge.snapshot())
         self.states: dict[Snapshot, _State] = {}
+        self.landmarks: set[Chunk] = set()
         self.faults: list[Fault] = []
         self.reported: set[tuple[str, ev.Event | None, ev.Event]] = set()
         self.trace = Trace()
@@ -67,23 +70,38 @@ class _Replay:
         # `state` is where the walk stands, if that is a remembered state; `loaded` is what `knowledge` holds.
         state: _State | None = self.start
         loaded: _State | None = None
-        for self.chunk_index, chunk in enumerate(trace.chunks):
-            if state and chunk in state.after:
-                state = state.after[chunk]
+        for start, stretch in self._stretches(trace):
+            if state and stretch in state.after:
+                state = state.after[stretch]
                 continue
             if state and state is not loaded:
                 self.knowledge.restore(state.snapshot)
-            for self.event_index, event in enumerate(chunk.events):
-                self.handlers[type(event)](event)
-            loaded = self._remember() if self.shortcuts and chunk.uses > 1 else None
+            for self.chunk_index, chunk in enumerate(stretch, start):
+                for self.event_index, event in enumerate(chunk.events):
+                    self.handlers[type(event)](event)
+            loaded = self._remember() if self.shortcuts and stretch[-1].uses > 1 else None
             if state and loaded:
-                state.after[chunk] = loaded
+                state.after[stretch] = loaded
             state = loaded
         if state and state is not loaded:
             self.knowledge.restore(state.snapshot)
         if trace.finished:
             self.chunk_index, self.event_index = len(trace.chunks), 0
             self._check_exits()
+
+    def _stretches(self, trace: Trace) -> Iterator[tuple[int, tuple[Chunk, ...]]]:
+        """Runs of chunks, each long enough to be worth a state. Equal loops are cut at equal places."""
+        start = events = 0
+        for end, chunk in enumerate(trace.chunks, 1):
+            events += len(chunk.events)
+            if chunk not in self.landmarks:
+                if chunk.uses == 1 or events * _BITS_PER_EVENT < len(self.knowledge.held) * self.layout.width:
+                    continue
+                self.landmarks.add(chunk)
+            yield start, tuple(trace.chunks[start:end])
+            start, events = end, 0
+        if start < len(trace.chunks):
+            yield start, tuple(trace.chunks[start:])
 
     def _remember(self) -> _State:
         snapshot = self.knowledge.snapshot()

@@ -152,7 +152,7 @@ class Synchroniser:
             self._require(self.openers[channel], arrived, "round-may-end-early", event)
         token = self.layout.round_tokens.get(channel, 0)
         if token:
-            knowledge.age_token(token)
+            held.age(token)  # Whoever knew of the latest round now knows of the one before.
         held[closed] = held[opened] | token
         if channel.family != "mbarrier":
             held[opened] = 0
@@ -200,7 +200,7 @@ class Synchroniser:
         if token and held[last]:
             members, held[last] = held[last] & ~self.layout.tokens, 0
             if members:
-                knowledge.infer(members, token)
+                held.infer(members, token)
         self.races.run(event.use)
         knowledge.settle()
         if token:

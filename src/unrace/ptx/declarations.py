@@ -70,9 +70,10 @@ def _parameters(text: str | None) -> list[Variable]:
 def _initial_bytes(text: str, element: str) -> bytes | None:
     """None for an initializer that holds addresses, which only the loader knows."""
     size_bytes = type_bytes(element)
-    pieces = [piece.strip() for piece in re.sub("[{}]", "", text).split(",")]
+    pieces = re.sub(r"[{}\s]", "", text).split(",")
     try:
-        values = [parse_constant(piece, "d" if size_bytes == 8 else "f") for piece in pieces]
+        numbers = {piece: parse_constant(piece, "d" if size_bytes == 8 else "f") for piece in set(pieces)}
     except ValueError:
         return None
-    return b"".join((value % 256**size_bytes).to_bytes(size_bytes, "little") for value in values)
+    encoded = {piece: (n % 256**size_bytes).to_bytes(size_bytes, "little") for piece, n in numbers.items()}
+    return b"".join(map(encoded.__getitem__, pieces))
