@@ -172,6 +172,21 @@ def test_a_relaxed_cluster_barrier_inside_one_cta_is_a_warning():
     assert [(f.code, f.severity) for f in result.findings] == [("read-write-race", "warning")]
 
 
+@pytest.mark.parametrize(
+    ("between", "severities"),
+    [
+        ("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;", []),
+        ("barrier.cluster.arrive.relaxed; barrier.cluster.wait;", ["warning"]),
+        ("", ["error"]),
+    ],
+)
+def test_an_init_that_only_a_relaxed_cluster_barrier_follows_is_a_warning(between, severities):
+    body = f"""barrier.cluster.arrive.relaxed; barrier.cluster.wait;
+    setp.eq.u32 %p1, %t, 0; @%p1 mbarrier.init.shared.b64 [bars], 64; {between}
+    mbarrier.arrive.shared.b64 _, [bars];"""
+    assert [f.severity for f in check(body).findings if f.code == "mbarrier-misuse"] == severities
+
+
 def test_a_hang_names_the_line_and_what_is_missing():
     body = "setp.lt.u32 %p1, %t, 32; @%p1 bra A;\nbar.sync 1, 64; ret;\nA: bar.sync 2, 64;"
     (hang,) = check(body).findings

@@ -16,6 +16,7 @@ from unrace.ordering.events import (
     Commit,
     Done,
     Drain,
+    Flip,
     MemoryFence,
     Observe,
     Publishes,
@@ -108,6 +109,11 @@ class Judge:
             return Ruling(
                 "mbarrier-misuse", "this commit can arrive after its mbarrier is invalidated", "warning"
             )
+        is_first_use = (first.kind.role, second.kind.role) == (Role.BARRIER_SETUP, Role.BARRIER_USE)
+        if is_first_use and first.origin.parts[1] == "init" and self._crosses_relaxed(fault, first, second):
+            # CUTLASS's sm_100 GEMMs do this, and ptxas turns the missing fence into a NOP.
+            message = "a relaxed cluster barrier, with no fence.mbarrier_init, is all that follows this init"
+            return Ruling("mbarrier-misuse", message, "warning")
         if any(kind.role in (Role.BARRIER_SETUP, Role.BARRIER_USE) for kind in kinds):
             return Ruling("mbarrier-misuse", _barrier_problem(first, second))
         if first.kind.space == Space.TENSOR and any(kind.role == Role.ALLOCATION for kind in kinds):
@@ -127,9 +133,7 @@ class Judge:
             return _global_race(fault, first, second)
         if first.kind.done in (Done.AT_ONCE, Done.TENSOR_LOAD):
             code = "write-write-race" if first.kind.writes and second.kind.writes else "read-write-race"
-            if self.kernel.program.has("cluster.arrive.relaxed") and _crosses_relaxed_barrier(
-                fault, first, second
-            ):
+            if first.cta == first.owner == second.cta and self._crosses_relaxed(fault, first, second):
                 return Ruling(
                     code, "only a relaxed cluster barrier orders these two accesses of one CTA", "warning"
                 )
@@ -139,6 +143,23 @@ class Judge:
         if _was_left_pending(fault, first):
             return Ruling("wrong-wait-count")
         return Ruling("unfinished-write" if first.kind.writes else "operand-overwritten")
+
+    def _crosses_relaxed(self, fault: Fault, first: Access, second: Access) -> bool:
+        """The manual gives such a barrier no memory order. Inside one CTA, DeepGEMM relies on its having it."""
+        if not self.kernel.program.has("cluster.arrive.relaxed"):
+            return False
+        waited = arrived = 0
+        has_ended = False
+        for event in takewhile(lambda event: event is not first, fault.trace.before(fault.position)):
+            if not isinstance(event, Signal | Flip | Observe) or event.channel.family != "cluster":
+                continue
+            if isinstance(event, Flip):
+                has_ended |= not fault.second_mask & ~waited
+            elif isinstance(event, Observe):
+                waited |= event.mask if event.cta == second.cta else 0
+            elif has_ended and event.cta == first.cta:
+                arrived |= event.mask
+        return not fault.first_mask & ~arrived
 
     def _values(self, fault: Fault, first: Access, second: Access, run: Run) -> Verdict:
         size, block_of = self.kernel.cluster_size, self.kernel.flow.block_of
@@ -231,26 +252,6 @@ def _passed_two_barriers(fault: Fault, first: Access) -> bool:
         e for e in since if isinstance(e, Observe) and e.channel.family == "named" and e.cta == first.cta
     )
     return len(list(islice((wait for wait in waits if wait.mask & first.mask), 2))) == 2
-
-
-def _crosses_relaxed_barrier(fault: Fault, first: Access, second: Access) -> bool:
-    """The manual gives such a barrier no memory order. Inside one CTA, DeepGEMM relies on its having it."""
-    if not first.cta == first.owner == second.cta:
-        return False
-    waited, arrived = 0, 0
-    for event in fault.trace.before(fault.position):
-        if event is first:
-            break
-        if (
-            isinstance(event, Signal | Observe)
-            and event.channel.family == "cluster"
-            and event.cta == first.cta
-        ):
-            if isinstance(event, Observe):
-                waited |= event.mask
-            elif not fault.second_mask & ~waited:
-                arrived |= event.mask
-    return not fault.first_mask & ~arrived
 
 
 def _was_left_pending(fault: Fault, first: Access) -> bool:
