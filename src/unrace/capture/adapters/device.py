@@ -1,5 +1,6 @@
 """The absent GPU that the adapters launch on. Its memory is that of the program's CPU tensors."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -13,6 +14,9 @@ from unrace.capture.listening import Listener
 from unrace.capture.tensors import Buffers
 from unrace.launch import Argument, Buffer, Launch, Struct, TensorMap
 from unrace.ptx.syntax import Function
+
+# Far from anything that Linux maps, and far enough apart for any tensor.
+_STAND_IN_ADDRESSES = itertools.count(1 << 48, 1 << 38)
 
 
 @dataclass
@@ -32,11 +36,13 @@ class Device:
         return self.card.arch + ("a" if self.card.capability >= (9, 0) else "")
 
     def address_of(self, tensor: Any) -> int:
-        """A tensor's address, which `Pointers` can trace back to it from now on."""
+        """An address for the tensor, aligned as on a GPU. `Pointers` can trace it, and the true one, back."""
         with plain_torch():
             self._storages.add(storage := tensor.untyped_storage())
             vars(storage)["_unrace_dtype"] = tensor.dtype
-            return storage.data_ptr() + tensor.storage_offset() * tensor.element_size()
+            if "_unrace_address" not in vars(storage):
+                vars(storage)["_unrace_address"] = next(_STAND_IN_ADDRESSES)
+            return vars(storage)["_unrace_address"] + tensor.storage_offset() * tensor.element_size()
 
     def pointers(self) -> "Pointers":
         return Pointers(list(self._storages), self.listener.is_known)
@@ -62,7 +68,9 @@ class Pointers:
 
         with plain_torch():
             for storage in self._storages:
-                if 0 <= (offset := address - storage.data_ptr()) < storage.nbytes():
+                start = vars(storage)["_unrace_address"]
+                offset = address - (start if address >= start else storage.data_ptr())
+                if 0 <= offset < storage.nbytes():
                     whole = torch.empty(0, dtype=vars(storage)["_unrace_dtype"], device="cpu").set_(storage)
                     buffer = self._buffers.of(whole, name)
                     self.tensors[buffer.name] = whole

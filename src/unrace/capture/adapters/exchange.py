@@ -21,14 +21,14 @@ class OnDevice:
 
     def __init__(self, tensor: Any, device: Device) -> None:
         self._tensor = tensor
-        device.address_of(tensor)
+        self._address = device.address_of(tensor)
 
     def __dlpack__(self, **_: Any) -> Any:
         with plain_torch():
             capsule = torch.utils.dlpack.to_dlpack(self._tensor.detach())
-        ctypes.c_int32.from_address(
-            _capsule_pointer(capsule, b"dltensor") + _DL_DEVICE_OFFSET
-        ).value = _DL_CUDA
+        exported = _capsule_pointer(capsule, b"dltensor")
+        ctypes.c_uint64.from_address(exported).value = self._address  # torch exports no byte offset.
+        ctypes.c_int32.from_address(exported + _DL_DEVICE_OFFSET).value = _DL_CUDA
         return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
