@@ -4,6 +4,8 @@ Values hold a row for each cluster. Whenever a value decides something, the clus
 first are set aside for another run. Those left at the end did exactly what the first did.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +13,12 @@ from unrace.interpreter.lanes import Lanes
 from unrace.interpreter.values import Array, Known, Pool, Varying
 
 _MAX_SPLIT = 4
+_ELEMENTS_WORTH_A_RESTART = 500_000
+_SPARSE = 4
+
+
+class Sparse(Exception):
+    """Most rows belong to clusters that were set aside, so the others are better run again by themselves."""
 
 
 class Class:
@@ -22,10 +30,10 @@ class Class:
         clusters: NDArray[np.int64],
         alive: NDArray[np.bool_],
         *,
-        splits_freely: bool = False,
+        may_start_over: bool = False,
     ) -> None:
         self.pool, self.clusters, self.alive = pool, clusters, alive.copy()
-        self.splits_freely = splits_freely
+        self._patience = pool.elements + _ELEMENTS_WORTH_A_RESTART if may_start_over else math.inf
         self.row = int(alive.argmax())
         self.cluster = pool.of(clusters[:, None])
 
@@ -37,9 +45,13 @@ class Class:
 
     def sort_out(self, arrays: list[Array]) -> int | None:
         """Keeps the clusters that agree with the first in these, unless that makes many more classes."""
+        if self.pool.elements > self._patience and self.alive.sum() * _SPARSE <= len(self.alive):
+            raise Sparse
+        if not arrays:
+            return None
         living = np.hstack([array[self.alive] for array in arrays])
         digests = living @ np.arange(1, 2 * living.shape[1], 2, dtype=np.uint64)
-        if not self.splits_freely and len(np.unique(digests)) > _MAX_SPLIT:
+        if len(np.unique(digests)) > _MAX_SPLIT:
             return None
         self.alive[self.alive] = (living == living[0]).all(axis=1)
         return self.row

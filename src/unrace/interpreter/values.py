@@ -211,7 +211,7 @@ class Pool:
         """Keeps one warp's columns, or one cluster's row, where that is enough."""
         arrays = [each for each in arguments if isinstance(each, np.ndarray)]
         is_narrow = all(_repeats_each_warp(each) for each in arrays if each.shape[1] > 1)
-        row = None if is_narrow else self._sort_out([each for each in arrays if len(each) > 1])
+        row = self._sort_out([] if is_narrow else [each for each in arrays if len(each) > 1])
         columns = np.arange(WARP if is_narrow else self._threads)
         if row is None and rows * len(columns) > MAX_ELEMENTS:
             raise TooWide

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from math import prod
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unrace.hardware.targets import usual_sm_count
-from unrace.interpreter.classes import Class
+from unrace.interpreter.classes import Class, Sparse
 from unrace.interpreter.instructions.tiles import Duplicate, Tiles
 from unrace.interpreter.kernel import Kernel, coordinates
 from unrace.interpreter.outcomes import OutOfSteps, Run, Widen
 from unrace.interpreter.running import Runner
-from unrace.interpreter.scheduler import ELEMENTS_PER_STEP
 from unrace.interpreter.values import MAX_ELEMENTS, TooWide
 from unrace.ptx.syntax import Instruction
 
@@ -55,7 +55,7 @@ class _Explorer:
         self.kernel, self.machine = runner.kernel, runner.machine
         self.found = Exploration(tracked=self.machine.tracked, skips_loops=runner.slice.skips_loops)
         self.weight = 1
-        self.splits_freely = False
+        self.most_paths = MAX_GUESSED_PATHS
         self.tiles = self.machine.unit(Tiles)
 
     def explore(self) -> Exploration:
@@ -94,13 +94,20 @@ class _Explorer:
             if not self.machine.resident_clusters:
                 x, y, z = coordinates(numbers, sizes)
                 numbers = x + width * (y + height * z)
-            remaining = np.ones(len(numbers), bool)
-            while remaining.any():
-                if isinstance(self.runner.stop, OutOfSteps):
-                    return covered
-                group = Class(self.kernel.pool, numbers, remaining, splits_freely=self.splits_freely)
+            if isinstance(self.runner.stop, OutOfSteps):
+                break
+            covered += self._cover_clusters(numbers)
+        return covered
+
+    def _cover_clusters(self, numbers: NDArray[np.int64]) -> int:
+        covered, remaining = 0, np.ones(len(numbers), bool)
+        while remaining.any() and not isinstance(self.runner.stop, OutOfSteps):
+            group = Class(self.kernel.pool, numbers, remaining, may_start_over=True)
+            try:
                 covered += self._cover_class(group)
-                remaining &= ~group.alive
+            except Sparse:
+                covered += self._cover_clusters(numbers[group.alive])
+            remaining &= ~group.alive
         return covered
 
     def _cover_class(self, group: Class) -> int:
@@ -110,7 +117,7 @@ class _Explorer:
         if self.tiles.is_wanted and not self.machine.resident_clusters:
             self.tiles.end_run()
         paths = deque((group.alive, plan) for plan in _other_paths(runs[0], 0))
-        while paths and len(runs) < MAX_GUESSED_PATHS and not isinstance(self.runner.stop, OutOfSteps):
+        while paths and len(runs) < self.most_paths and not isinstance(self.runner.stop, OutOfSteps):
             alive, plan = paths.popleft()
             some = Class(self.kernel.pool, group.clusters, alive)
             runs.append(self._run(some, plan))
@@ -120,19 +127,15 @@ class _Explorer:
         if paths and not any(run.gaps for run in runs):
             reason = f"unknown data steers the synchronisation down more than {MAX_GUESSED_PATHS} paths"
             runs[0].gaps[runs[-1].last_guess] = reason
+        if paths:
+            self.most_paths = 1  # The verdict is open already, and no other path can prove an error.
         self.found.runs += runs
         return 0 if any(run.gaps for run in runs) else int(group.alive.sum())
 
     def _run(self, group: Class, plan: list[bool]) -> Run:
         self.runner.scheduler.budget -= _STEPS_TO_START_A_RUN
-        budget, elements = self.runner.scheduler.budget, self.kernel.pool.elements
         run = self.runner.run(group, plan)
-        members = int(group.alive.sum())
-        run.clusters = members * self.weight
-        # Arrays over all clusters pay only if they cost less than running a class's members one by one.
-        on_arrays = (self.kernel.pool.elements - elements) // ELEMENTS_PER_STEP
-        one_run = budget - self.runner.scheduler.budget - on_arrays + _STEPS_TO_START_A_RUN
-        self.splits_freely |= on_arrays > one_run * members
+        run.clusters = int(group.alive.sum()) * self.weight
         return run
 
 
