@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unrace.interpreter.arithmetic import comparison, integer_operation, with_carry
-from unrace.interpreter.floats import float_operation
+from unrace.interpreter.floats import float_comparison, float_operation
 
 
 def signed(value, bits):
@@ -99,3 +99,12 @@ def test_floats_compute_an_index_exactly_or_not_at_all():
     root = float_operation("sqrt.rn.f32")(float_operation("cvt.rn.f32.s32")(50))
     assert float_operation("cvt.rzi.s32.f32")(root) == 7
     assert float_operation("sqrt.approx.f32") is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "one", "tie", "rounded"), [("f16", 0x3C00, 2051, 2052), ("bf16", 0x3F80, 259, 260)]
+)
+def test_half_floats_are_converted_and_compared(kind, one, tie, rounded):
+    narrow, widen = float_operation(f"cvt.rn.{kind}.s32"), float_operation(f"cvt.rzi.s32.{kind}")
+    assert (narrow(1), widen(narrow(tie))) == (one, rounded)
+    assert [float_comparison("ne", kind)(bits, narrow(0)) for bits in (one, 0x8000, 0x7FFF)] == [1, 0, 0]

@@ -84,3 +84,35 @@ def test_a_read_only_field_of_a_struct_keeps_its_contents():
     st.global.u32 [%out], 0; setp.lt.u32 %p2, %t, %r2; @%p2 st.shared.u32 [tile], %t;"""
     assert check(body, args={0: Buffer(data=bytes([1, 0, 0, 0]))}).verdict == "clean"
     assert check(body, args={0: Buffer(data=bytes([2, 0, 0, 0]))}).verdict == "hazard"
+
+
+@pytest.mark.parametrize(
+    ("fence", "poll", "severity"),
+    [
+        ("fence.acq_rel.gpu;", "atom.global.cas.b32 %r1, [%data], 1, 0;", "warning"),
+        ("fence.acq_rel.gpu;", "ld.relaxed.gpu.global.b32 %r1, [%data];", "error"),
+        ("", "atom.global.cas.b32 %r1, [%data], 1, 0;", "error"),
+    ],
+)
+def test_a_released_flag_may_be_taken_with_a_relaxed_swap(fence, poll, severity):
+    body = f"""setp.eq.u32 %p1, %cta, 1; @%p1 bra SPIN;
+    st.global.u32 [%out], 7; {fence} red.relaxed.gpu.global.add.s32 [%data], 1; ret;
+    SPIN: {poll} setp.ne.u32 %p2, %r1, 1; @%p2 bra SPIN; ld.global.u32 %r2, [%out];"""
+    result = check(body, threads=1, ctas=2, args={0: Buffer(data=bytes(4))})
+    assert severities(result) == {("global-race", severity)}
+
+
+@pytest.mark.parametrize(
+    ("reader", "expected"),
+    [
+        ("%p1", {("unfinished-write", "warning")}),
+        ("%p2", {("unfinished-write", "error"), ("tensor-memory-misuse", "error")}),
+    ],
+)
+def test_only_the_warp_that_stored_may_load_tensor_memory_without_waiting(reader, expected):
+    body = f"""setp.eq.u32 %p1, %warp, 0; setp.eq.u32 %p2, %warp, 4;
+    @%p1 tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [bars], 32;
+    bar.sync 0; ld.shared.u32 %r1, [bars]; @%p1 tcgen05.st.sync.aligned.32x32b.x1.b32 [%r1], {{%t}};
+    bar.sync 0; @{reader} tcgen05.ld.sync.aligned.32x32b.x1.b32 {{%r2}}, [%r1]; tcgen05.wait::ld.sync.aligned;
+    bar.sync 0; @%p1 tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r1, 32;"""
+    assert severities(check(body, threads=160, target="sm_100a")) == expected

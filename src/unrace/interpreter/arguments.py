@@ -42,6 +42,7 @@ class Arguments:
         self.targets: dict[Root, Allocation] = {}
         self.labels: dict[str, str] = {}
         self.maps_in_params: set[int] = set()
+        self.map_roots: set[Root] = set()
         self.given = self._by_position()
         self._named: dict[str, Allocation] = {}
         self._place_params()
@@ -142,6 +143,7 @@ class Arguments:
             )
         if tensor_map.swizzle_bytes not in (0, 32, 64, 96, 128):
             raise InputError(f"the tensor map for {self.labels[root[0]]} has an impossible swizzle")
+        self.map_roots.add(root)
         cells.write_bytes(address, bytes(tensor_maps.MAP_BYTES))
         for offset, size, value in tensor_maps.encode(tensor_map, self._pointer(root, tensor_map.buffer)):
             cells.write(address + offset, size, value & mask_of(8 * size))

@@ -8,7 +8,8 @@ import numpy as np
 
 from unrace.interpreter.arithmetic import COMPARISONS, INTEGER_BITS, Function, extend
 
-_FLOATS = {"f32": (np.float32, np.uint32), "f64": (np.float64, np.uint64)}
+_FLOATS = {"f16": (np.float16, np.uint16), "f64": (np.float64, np.uint64)}
+_FLOATS |= dict.fromkeys(("f32", "bf16"), (np.float32, np.uint32))
 _ROUNDINGS = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 _EXACT: dict[str, Function] = {
     "add": np.add,
@@ -68,7 +69,7 @@ def _from_bits(bits: Any, type_name: str) -> Any:
     array = np.atleast_2d(np.asarray(bits, np.uint64))
     if type_name in _FLOATS:
         number, raw = _FLOATS[type_name]
-        return array.astype(raw).view(number)
+        return (array << 16 if type_name == "bf16" else array).astype(raw).view(number)
     signed = type_name[0] == "s"
     return extend(array, INTEGER_BITS[type_name], signed).view(np.int64 if signed else np.uint64)
 
@@ -76,7 +77,10 @@ def _from_bits(bits: Any, type_name: str) -> Any:
 def _to_bits(numbers: Any, type_name: str) -> Any:
     if type_name in _FLOATS:
         number, raw = _FLOATS[type_name]
-        return numbers.astype(number).view(raw).astype(np.uint64)
+        bits = numbers.astype(number).view(raw).astype(np.uint64)
+        if type_name == "bf16":  # to nearest, ties to even
+            return np.where(np.isnan(numbers), 0x7FFF, bits + 0x7FFF + (bits >> 16 & 1) >> 16)
+        return bits
     limits = np.iinfo(("int" if type_name[0] == "s" else "uint") + type_name[1:])
     high = min(limits.max, (1 << 63) - 1024)
     return (

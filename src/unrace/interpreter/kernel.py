@@ -71,9 +71,10 @@ class Kernel:
         roots, targets = self.pointers.roots(address.base), self.arguments.targets
         if address.coordinates and (place := self.pointers.parameter_place(address)) in targets:
             return {targets[place]}
-        if address.coordinates:  # a map anywhere in a struct
+        if address.coordinates:  # a map anywhere in a struct, or a copy of one that the kernel keeps
             names = {name for name, _ in roots}
-            return {target for root, target in targets.items() if root[0] in names} or {LOADED}
+            maps = {root for root in self.arguments.map_roots if root[0] in names}
+            return {targets[root] for root in maps | roots & targets.keys()} or {LOADED}
         return {targets.get(root, root) for root in roots if root == LOADED or root[0][0] != "<"} or (
             set() if roots else {LOADED}
         )

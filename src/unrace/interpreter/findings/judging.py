@@ -1,8 +1,9 @@
 """Decides which finding, if any, a fault of the ordering pass is."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, reduce
 from itertools import islice, takewhile
+from operator import or_
 from typing import NamedTuple
 
 from unrace.codes import Severity
@@ -16,6 +17,7 @@ from unrace.ordering.events import (
     Commit,
     Done,
     Drain,
+    Event,
     Flip,
     MemoryFence,
     Observe,
@@ -116,6 +118,13 @@ class Judge:
             return Ruling("mbarrier-misuse", message, "warning")
         if any(kind.role in (Role.BARRIER_SETUP, Role.BARRIER_USE) for kind in kinds):
             return Ruling("mbarrier-misuse", _barrier_problem(first, second))
+        if first.kind.done == Done.TENSOR_STORE:
+            # CUTLASS's stream-K relies on a warp's loads staying behind its stores.
+            if _reads_back(first, second) and not len(racing_threads(first, second)[0]):
+                message = "a warp loads these cells again with no tcgen05.wait::st after its store"
+                return Ruling("unfinished-write", message, "warning")
+            if second.kind.writes and _was_read_back(fault, first):
+                return None  # That load has the warning, and would race with this write too.
         if first.kind.space == Space.TENSOR and any(kind.role == Role.ALLOCATION for kind in kinds):
             return Ruling("tensor-memory-misuse", "tensor memory can be freed while it is still in use")
         if first.kind.space == Space.MAPS:
@@ -145,7 +154,7 @@ class Judge:
         return Ruling("unfinished-write" if first.kind.writes else "operand-overwritten")
 
     def _crosses_relaxed(self, fault: Fault, first: Access, second: Access) -> bool:
-        """The manual gives such a barrier no memory order. Inside one CTA, DeepGEMM relies on its having it."""
+        """The manual gives such a barrier no memory order, but DeepGEMM and CUTLASS rely on some."""
         if not self.kernel.program.has("cluster.arrive.relaxed"):
             return False
         waited = arrived = 0
@@ -228,13 +237,15 @@ def _barrier_problem(first: Access, second: Access) -> str:
 def _global_race(fault: Fault, first: Access, second: Access) -> Ruling:
     before = fault.trace.before(fault.position) if first.cta != second.cta else ()
     flags = [e for e in before if isinstance(e, Signal | Observe) and e.channel.family == "flag"]
-    seen = {e.channel for e in flags if isinstance(e, Observe) and e.cta == second.cta}
+    waits = [e for e in flags if isinstance(e, Observe) and e.cta == second.cta]
+    seen = {e.channel for e in waits}
     signals = [e for e in flags if isinstance(e, Signal) and e.cta == first.cta and e.channel in seen]
     if signals and first.kind.done == Done.BULK_WRITE and not fault.issuer_knows:
         return Ruling("release-before-store-completes")
     skips_cache = second.kind.strength != Strength.WEAK or {"cg", "cv"}.intersection(second.origin.parts)
-    if skips_cache and signals and _released(fault, first, signals):
-        # The last-block pattern of NVIDIA's own samples.
+    is_taken = any("cas" in wait.origin.parts for wait in waits[:1])
+    if (skips_cache or is_taken) and signals and _released(fault, first, signals):
+        # The last-block pattern of NVIDIA's own samples, and the stream-K barrier of CUTLASS.
         return Ruling("global-race", "a flag orders these two, but its reader does not acquire it", "warning")
     return Ruling("global-race")
 
@@ -244,6 +255,21 @@ def _released(fault: Fault, first: Access, signals: list[Signal]) -> bool:
         e for e in fault.trace.before(fault.position) if isinstance(e, MemoryFence) and e.cta == first.cta
     )
     return any(signal.publishes == Publishes.EVERYTHING for signal in signals) or any(f.reach for f in fences)
+
+
+def _reads_back(store: Access, later: Event) -> bool:
+    return (
+        isinstance(later, Access)
+        and later.kind.done == Done.TENSOR_LOAD
+        and later.cta == store.cta
+        and bool(store.pattern.common_bytes(later.pattern, later.base - store.base))
+    )
+
+
+def _was_read_back(fault: Fault, store: Access) -> bool:
+    since = takewhile(lambda event: event is not store, fault.trace.before(fault.position))
+    readers = reduce(or_, (event.mask for event in since if _reads_back(store, event)), 0)
+    return not fault.first_mask & ~readers
 
 
 def _passed_two_barriers(fault: Fault, first: Access) -> bool:
