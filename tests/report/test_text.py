@@ -7,6 +7,7 @@ from unrace import Access, Coverage, InputError, Report, Result, render
 from unrace.findings import Wait
 from unrace.report import wording
 from unrace.report.matrix import build_matrix
+from unrace.report.wording import kernel_name
 
 MIXED = """\
 error[operand-overwritten]: the tile is refilled while the tensor core reads it
@@ -102,3 +103,9 @@ def test_runs_of_numbers_are_shortened(numbers, text):
 def test_an_unknown_format_lists_the_known_ones():
     with pytest.raises(InputError, match="text, json, sarif, html"):
         render(Report(), "xml")
+
+
+def test_a_long_mangled_name_is_cut_to_its_scopes_and_a_checksum():
+    first, second = (kernel_name(f"_ZN7cutlass13device_kernelI{'N4cute' * 20}Li{n}EEvT_") for n in (64, 128))
+    assert first != second and first.startswith("cutlass::device_kernel<...> #")
+    assert kernel_name("_Z7reversePf") == "_Z7reversePf"

@@ -136,7 +136,7 @@ def _launches(results: Sequence[Result]) -> Text:
     first = results[0]
     name = wording.launch_name(first)
     others = f", and {len(results) - 1} more" if len(results) > 1 else ""
-    return _line(("  in: ", "bold"), first.kernel, f" ({name})" if name else "", others)
+    return _line(("  in: ", "bold"), wording.kernel_name(first.kernel), f" ({name})" if name else "", others)
 
 
 def _verdicts(report: Report, verbose: bool) -> Iterator[Text]:
@@ -166,7 +166,7 @@ def _kernel(name: str, results: list[Result], verbose: bool) -> Iterator[Text]:
     yield _line(
         (verdict, STYLES[verdict]),
         ": ",
-        (name, "bold"),
+        (name if verbose else wording.kernel_name(name), "bold"),
         f" ({about})" if about else "",
         f": {extent}" if extent else "",
     )

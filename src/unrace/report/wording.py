@@ -1,6 +1,7 @@
 """Small phrases that every format shares."""
 
 import re
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import groupby
@@ -10,11 +11,25 @@ from unrace.report.grouping import fault_key
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SHOWN_RANGES = 6
+_LONGEST_MANGLED_NAME = 80
 
 
 def printable(text: str) -> str:
     """`text` with control characters spelt out, so that a file cannot drive the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def kernel_name(name: str) -> str:
+    """A C++ template's mangled name can fill a screen. Its instances are told apart by a checksum."""
+    start = re.match(r"_ZN?L?", name)
+    if not start or len(name) <= _LONGEST_MANGLED_NAME:
+        return name
+    rest, scopes = name[start.end() :], list[str]()
+    while length := re.match(r"[0-9]{1,3}", rest):
+        end = length.end() + int(length[0])
+        scopes, rest = [*scopes, rest[length.end() : end]], rest[end:]
+    checksum = zlib.crc32(name.encode(errors="replace")) >> 8
+    return f"{'::'.join(scopes)}{'<...>' * rest.startswith('I')} #{checksum:06x}" if scopes else name
 
 
 def count(number: int, noun: str) -> str:
