@@ -13,7 +13,7 @@ from tests.gpu.fake_gpu import FakeGpu, floats
 from unrace import Buffer, Struct, TensorMap
 from unrace.capture import cupti_calls as calls
 from unrace.capture.cupti import capturing
-from unrace.capture.cupti_modules import Code, _image_at
+from unrace.capture.cupti_modules import Code, image_at
 from unrace.gpu import driver as cuda
 from unrace.gpu.driver import TiledMap
 from unrace.machine_code import tools
@@ -154,7 +154,7 @@ def test_a_wrapped_fatbin_is_read_to_its_own_length():
     fatbin = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, 5) + b"12345"
     memory = ctypes.create_string_buffer(fatbin + b"what follows")
     wrapper = ctypes.create_string_buffer(struct.pack("<IIQQ", 0x466243B1, 1, ctypes.addressof(memory), 0))
-    assert _image_at(ctypes.addressof(wrapper)) == fatbin
+    assert image_at(ctypes.addressof(wrapper)) == fatbin
 
 
 PROGRAM = """

@@ -24,6 +24,7 @@ class Settings:
     vary: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     global_memory: Literal["auto", "full", "off"] = "auto"
     ptx_only: bool = False
+    trust_reads: bool = False
     strict: bool = False
     jobs: int | None = None
     baseline: Path | None = None
@@ -107,6 +108,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "vary": _vary,
     "global_memory": _global_memory,
     "ptx_only": fields.boolean,
+    "trust_reads": fields.boolean,
     "strict": fields.boolean,
     "jobs": lambda value: fields.integer(value, minimum=1),
     "baseline": _path,

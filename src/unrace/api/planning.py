@@ -26,7 +26,10 @@ def plans(settings: Settings, *, prune: bool = True, cache: bool = True) -> tupl
         notes.append(f"there is no NVIDIA GPU and no architecture was named, so {DEFAULT_ARCH} was assumed")
     selection = Selection(settings.kernels, settings.exclude, settings.vary, prune)
     store = result_cache(settings) if cache else Cache(None)
-    return [Plan(arch, selection, store, settings.jobs or default_jobs()) for arch in archs], notes
+    if settings.trust_reads and archs[0]:
+        notes.append("as told, no launch was taken to depend on a made-up value")
+    jobs = settings.jobs or default_jobs()
+    return [Plan(arch, selection, store, jobs, settings.trust_reads) for arch in archs], notes
 
 
 def _has_gpu() -> bool:

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -24,6 +24,7 @@ from unrace.api.checking import GlobalMemory
 from unrace.api.ledger import Ledger, unlaunched
 from unrace.api.planning import plans
 from unrace.capture.events import SpoolReader
+from unrace.capture.native.hosting import cuda_imports, hosting
 from unrace.capture.reading import PathLike
 from unrace.errors import InputError
 from unrace.findings import Report
@@ -45,6 +46,7 @@ def run(
     vary: Mapping[str, Iterable[Any]] | None = None,
     prune: bool = True,
     ptx_only: bool | None = None,
+    trust_reads: bool | None = None,
     halt: bool = False,
     save: PathLike | None = None,
     baseline: PathLike | Literal[False] | None = None,
@@ -68,6 +70,7 @@ def run(
         exclude=exclude,
         vary=vary,
         ptx_only=ptx_only,
+        trust_reads=trust_reads,
         global_memory=global_memory,
         jobs=jobs,
     )
@@ -111,14 +114,21 @@ class _Watch:
         self._status: int | None = None
 
     def run(self, command: list[str], orders: recording.Orders, stdout: IO[Any] | int | None) -> int:
-        with tempfile.TemporaryDirectory(prefix="unrace-", ignore_cleanup_errors=True) as folder:
-            spool = SpoolReader(Path(folder))
-            environment = recording.environment(orders, Path(folder))
+        with ExitStack() as stack:
+            scratch = tempfile.TemporaryDirectory(prefix="unrace-", ignore_cleanup_errors=True)
+            folder, host = Path(stack.enter_context(scratch)), None
+            spool, environment = SpoolReader(folder), recording.environment(orders, folder)
+            if orders.plan.arch and (imports := cuda_imports(command[0])) is not None:
+                host = stack.enter_context(hosting(imports, orders.plan, self._ledger.take, folder))
+                environment |= host.environment
             try:
-                process = subprocess.Popen(command, env=environment, stdout=stdout)
+                inherited = host.descriptors if host else ()
+                process = subprocess.Popen(command, env=environment, stdout=stdout, pass_fds=inherited)
             except OSError as error:
                 raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
             try:
+                if host:
+                    host.serve(self._show_progress)
                 while process.poll() is None:
                     self._read(spool)
                     self._work()
@@ -130,8 +140,7 @@ class _Watch:
     def finish(self) -> None:
         while self._ledger.is_checking():
             self._work()
-        if self._progress:
-            self._progress(*self._ledger.progress())
+        self._show_progress()
 
     def ending(self) -> str:
         return "" if self._status is None else f"; the program {_fate(self._status)}"
@@ -140,9 +149,12 @@ class _Watch:
         for event in spool.new_events():
             self._ledger.take(event)
 
-    def _work(self) -> None:
+    def _show_progress(self) -> None:
         if self._progress:
             self._progress(*self._ledger.progress())
+
+    def _work(self) -> None:
+        self._show_progress()
         if not self._checker.step():
             time.sleep(_POLL_S)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from unrace.errors import InputError
+from unrace.hardware.targets import MAX_GRID, MAX_THREADS, REGISTER_FILE, SHARED_START
 
 DEFAULT_ARCH = "sm_90"
 _KIB = 1024
@@ -32,6 +33,34 @@ class Card:
     @property
     def warp_size(self) -> int:
         return 64 if self.is_amd else 32
+
+    def attribute(self, number: int) -> int:
+        """The answer to `cudaDeviceGetAttribute`."""
+        answers = {
+            **dict(enumerate((MAX_THREADS, MAX_THREADS, MAX_THREADS, 64, *MAX_GRID), start=1)),
+            8: 48 * _KIB,  # shared memory for a CTA that does not opt in
+            9: 64 * _KIB,  # constant memory
+            10: self.warp_size,
+            16: self.sm_count,
+            38: self.l2_bytes,
+            39: self.threads_per_sm,
+            75: self.capability[0],
+            76: self.capability[1],
+            81: self.smem_bytes + SHARED_START,
+            97: self.smem_bytes,
+            106: 32
+            if self.threads_per_sm == 2048
+            else 16
+            if self.capability == (8, 6)
+            else 24,  # CTAs in an SM
+            111: SHARED_START,
+            120: int(self.capability >= (9, 0)),  # clusters
+            **dict.fromkeys((12, 82), REGISTER_FILE),
+            **dict.fromkeys((41, 83, 95), 1),  # unified addresses, managed memory, cooperative launches
+        }
+        if number not in answers:
+            raise NotImplementedError(f"device attribute {number} is not known")
+        return answers[number]
 
 
 _CARDS = (

@@ -10,7 +10,7 @@ from typing import Any
 from unrace.capture import cupti_calls as calls
 from unrace.capture.cupti_arguments import Arguments, TensorMaps
 from unrace.capture.cupti_calls import CallbackData, Start
-from unrace.capture.cupti_modules import Code, Modules
+from unrace.capture.cupti_modules import Code, Modules, how_to_get_ptx, ptx_name
 from unrace.errors import UnraceError
 from unrace.gpu.driver import Device, Driver, open_driver
 from unrace.launch import Launch
@@ -19,7 +19,6 @@ from unrace.ptx.syntax import Variable
 
 # A cubin built with line info carries its PTX. These ask the JIT compilers that leave it out for that.
 _LINE_INFO = {"DG_JIT_WITH_LINEINFO": "1", "CUTE_DSL_LINEINFO": "1"}
-_HOW_TO_GET_PTX = "build it with -lineinfo, or with -gencode arch=compute_XX,code=compute_XX for this GPU"
 
 
 @dataclass(frozen=True)
@@ -128,9 +127,8 @@ class Capture:
         try:
             target = self._driver.ptx_target(start.function)
             if (ptx := code.ptx_of(start.kernel, target, self._driver.device().arch)) is None:
-                reason = f"it carries no PTX: {_HOW_TO_GET_PTX.replace('XX', str(target))}"
-                return Unchecked(start.kernel, reason, code.image)
-            name = f"{hashlib.sha256(ptx.encode()).hexdigest()[:8]}.ptx"
+                return Unchecked(start.kernel, how_to_get_ptx(target), code.image)
+            name = ptx_name(ptx)
             return _Kernel(ptx, name, parse(ptx, name).functions[start.kernel].params)
         except UnraceError as error:
             return Unchecked(start.kernel, f"its PTX could not be read ({error})", code.image)

@@ -6,6 +6,7 @@ import struct
 import sys
 from collections import OrderedDict
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from unrace.capture.cupti_calls import (
 )
 from unrace.capture.tensors import MAX_CONTENTS_BYTES
 from unrace.gpu import tensor_maps
-from unrace.gpu.driver import Driver, TiledMap
+from unrace.gpu.driver import TiledMap
 from unrace.launch import Argument, Buffer, Struct, TensorMap
 from unrace.ptx.syntax import Variable
 
@@ -33,6 +34,12 @@ _FLOAT_FORMATS = {"f32": "<f", "f64": "<d"}
 def is_address(word: int) -> bool:
     """Whether it lies where Linux puts host and device memory."""
     return 1 << 32 <= word < 1 << 57
+
+
+class DeviceMemory(Protocol):
+    def allocation(self, address: int, /) -> tuple[int, int] | None: ...
+
+    def read(self, address: int, size: int, stream: int, /) -> bytes | None: ...
 
 
 class TensorMaps:
@@ -72,7 +79,10 @@ class TensorMaps:
         return self._known.get(_map_key(data)) if len(data) == MAP_BYTES else None
 
     def _remember(self, address: int, tiled: TiledMap) -> None:
-        key = _map_key(ctypes.string_at(address, MAP_BYTES))
+        self.remember(ctypes.string_at(address, MAP_BYTES), tiled)
+
+    def remember(self, data: bytes, tiled: TiledMap) -> None:
+        key = _map_key(data)
         self._known[key] = tiled
         self._known.move_to_end(key)
         if len(self._known) > _REMEMBERED_MAPS:
@@ -87,7 +97,7 @@ def _map_key(data: bytes) -> bytes:
 class Allocations:
     """The allocations that one launch points into, in the order first met."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: DeviceMemory) -> None:
         self._driver = driver
         self._blocks: list[tuple[int, int]] | None = None
         self.ranges: list[tuple[int, int]] = []
@@ -126,7 +136,7 @@ class Arguments:
     With `stream` None the launch is only being recorded, and no buffer's contents are known yet.
     """
 
-    def __init__(self, driver: Driver, maps: TensorMaps, stream: int | None) -> None:
+    def __init__(self, driver: DeviceMemory, maps: TensorMaps, stream: int | None) -> None:
         self._driver, self._maps, self._stream = driver, maps, stream
         self._allocations = Allocations(driver)
         self._contents: dict[int, bytes | None] = {}
@@ -140,6 +150,10 @@ class Arguments:
         if (pointer := self._pointer(value)) is not None:
             return pointer
         return Buffer() if parameter.is_pointer and value else value  # Pinned host memory, for one.
+
+    def buffers(self) -> dict[str, int]:
+        """Where each buffer of the arguments so far starts, by its name."""
+        return {_buffer_name(position): start for position, (start, _) in enumerate(self._allocations.ranges)}
 
     def _struct(self, data: bytes) -> Struct | TensorMap:
         fields: dict[int, Buffer | TensorMap] = {}
@@ -169,15 +183,19 @@ class Arguments:
         start = address - buffer.offset
         if start not in self._contents:
             data = self._driver.read(start, buffer.size_bytes or 0, self._stream)
-            if tiled := self._maps.find(data):
+            if data and (tiled := self._maps.find(data)):
                 return self._map(tiled)
-            self._contents[start] = data if _holds_integers(data) else None
+            self._contents[start] = data if data and _holds_integers(data) else None
         return replace(buffer, data=self._contents[start])
 
     def _buffer(self, address: int) -> Buffer | None:
         if (place := self._allocations.locate(address)) is None:
             return None
-        return Buffer(f"buffer{place[0]}", place[1], self._allocations.ranges[place[0]][1])
+        return Buffer(_buffer_name(place[0]), place[1], self._allocations.ranges[place[0]][1])
+
+
+def _buffer_name(position: int) -> str:
+    return f"buffer{position}"
 
 
 def _holds_integers(data: bytes) -> bool:

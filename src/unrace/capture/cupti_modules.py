@@ -6,8 +6,9 @@ import inspect
 import os
 import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from unrace.capture.cupti_calls import (
@@ -41,7 +42,7 @@ class Code:
 
     @cached_property
     def image(self) -> bytes:
-        return self.data or _image_at(self.address)
+        return self.data or image_at(self.address)
 
     @cached_property
     def digest(self) -> bytes:
@@ -56,12 +57,12 @@ class Code:
             texts = [self.source]
         return [(text, set(kernel_names(text))) for text in texts]
 
-    def ptx_of(self, kernel: str, target: int, arch: str) -> str | None:
+    def ptx_of(self, kernel: str, target: int | None, arch: str) -> str | None:
         """PTX for another target than the one that runs may be other code, so it does not count."""
         if arch not in self._modules:
             self._modules[arch] = self._read_modules(arch)
         for text, kernels in self._modules[arch]:
-            if kernel in kernels and (found := _TARGET.search(text)) and int(found[1]) == target:
+            if kernel in kernels and (found := _TARGET.search(text)) and target in (None, int(found[1])):
                 return text
         return None
 
@@ -102,33 +103,43 @@ class Modules:
                 address=load.source
             )  # Part of a program's file, and perhaps large: read it on demand.
         else:
-            code = Code(_image_at(load.source), source=_triton_ptx())
+            code = Code(image_at(load.source), source=_triton_ptx())
         self._by_handle[load.handle[0]] = code
         if call in LIBRARY_LOADS:
             self._libraries[load.handle[0]] = None
+
+
+def how_to_get_ptx(target: int) -> str:
+    gencode = f"-gencode arch=compute_{target},code=compute_{target}"
+    return f"it carries no PTX: build it with -lineinfo, or with {gencode} for this GPU"
+
+
+@lru_cache(maxsize=16)
+def ptx_name(ptx: str) -> str:
+    return f"{hashlib.sha256(ptx.encode()).hexdigest()[:8]}.ptx"
 
 
 def _word(address: int) -> int:
     return int.from_bytes(ctypes.string_at(address, 4), "little")
 
 
-def _image_at(address: int) -> bytes:
+def image_at(address: int, read: Callable[[int, int], bytes] = ctypes.string_at) -> bytes:
     """The driver takes no length, so it comes from the image's own header."""
 
     def header(layout: str, offset: int) -> tuple[int, ...]:
-        return struct.unpack(layout, ctypes.string_at(address + offset, struct.calcsize(layout)))
+        return struct.unpack(layout, read(address + offset, struct.calcsize(layout)))
 
-    magic = _word(address)
+    (magic,) = header("<I", 0)
     if magic == _WRAPPER_MAGIC:
-        return _image_at(header("<Q", 8)[0])
+        return image_at(header("<Q", 8)[0], read)
     if magic == _FATBIN_MAGIC:
-        return ctypes.string_at(address, sum(header("<HQ", 6)))
+        return read(address, sum(header("<HQ", 6)))
     if magic != _ELF_MAGIC:
-        return ctypes.string_at(address)
+        return read(address, -1)  # PTX, up to its NUL
     programs, sections = header("<QQ", 32)
     program_bytes, program_count, section_bytes, section_count = header("<4H", 54)
     ends = programs + program_bytes * program_count, sections + section_bytes * section_count
-    return ctypes.string_at(address, max(ends))
+    return read(address, max(ends))
 
 
 def _triton_ptx() -> str:

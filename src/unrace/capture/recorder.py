@@ -41,6 +41,7 @@ class Plan:
     selection: Selection = field(default_factory=Selection)
     cache: Cache = field(default_factory=lambda: Cache(None))
     jobs: int = 1
+    trust_reads: bool = False
 
 
 class Recorder(Listener):
@@ -199,7 +200,7 @@ class Recorder(Listener):
         read, branches = self._dependence.read(what)
         if self._is_new(read):
             self._emit(events.ReadUnknown(str(read)))
-        for branch in branches:
+        for branch in () if self._plan.trust_reads else branches:
             self._unchecked(events.PROGRAM, branch)
 
     def _unseen(self, kernel: str, reason: str) -> None:
@@ -208,7 +209,7 @@ class Recorder(Listener):
 
     def _doubts(self) -> tuple[Gap, ...]:
         read = self._dependence.doubt()
-        if read is None:
+        if read is None or self._plan.trust_reads:
             return ()
         reason = f"the launch depends on a made-up value: the program reads {read.what}"
         return (Gap(reason, read.file, read.line),)

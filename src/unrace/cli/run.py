@@ -44,7 +44,10 @@ def command(
         bool, typer.Option("--no-prune", help="Also check the configurations that an autotuner prunes.")
     ] = False,
     ptx_only: Annotated[
-        bool, typer.Option("--ptx-only", help="On a GPU, only list kernels with no PTX, such as torch's own.")
+        bool, typer.Option("--ptx-only", help="Only list kernels with no PTX, such as torch's own.")
+    ] = False,
+    trust_reads: Annotated[
+        bool, typer.Option("--trust-reads", help="With no GPU, take it that no launch depends on an output.")
     ] = False,
     halt: Annotated[
         bool, typer.Option("--halt", help="On a GPU, check each new launch first and stop at a hazard.")
@@ -67,9 +70,9 @@ def command(
     strict: options.StrictOption = False,
     verbose: options.VerboseOption = False,
 ) -> None:
-    """Run an unchanged Python program and check every distinct launch that it makes.
+    """Run an unchanged program and check every distinct launch that it makes.
 
-    With --arch, or with no GPU, Triton and Gluon kernels are compiled and checked instead of run.
+    With --arch, or with no GPU, kernels are checked instead of run.
     Otherwise the program runs on the GPU and every launch is captured. Options go before the program.
     """
     name, *arguments = program
@@ -91,6 +94,7 @@ def command(
                 vary=parse_variations(vary) if vary else None,
                 prune=not no_prune,
                 ptx_only=ptx_only or None,
+                trust_reads=trust_reads or None,
                 halt=halt,
                 save=save,
                 baseline=False if write_baseline else baseline,

@@ -56,19 +56,7 @@ class Runtime:
         _store(c_uint64, handle, 1 + names.index(ctypes.string_at(name).decode()))
 
     def _device_attribute(self, value: int, attribute: int, _ordinal: int) -> None:
-        card = self._device.card
-        answers = {  # by cudaDeviceAttr
-            16: card.sm_count,
-            38: card.l2_bytes,
-            39: card.threads_per_sm,
-            75: card.capability[0],
-            76: card.capability[1],
-            81: card.smem_bytes + 1024,
-            97: card.smem_bytes,
-        }
-        if attribute not in answers:
-            raise NotImplementedError(f"device attribute {attribute} is not known")
-        _store(c_int32, value, answers[attribute])
+        _store(c_int32, value, self._device.card.attribute(attribute))
 
     def _kernel_attribute(self, value: int, attribute: int, handle: int, _ordinal: int) -> None:
         if attribute != _STATIC_SMEM:

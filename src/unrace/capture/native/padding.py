@@ -1,0 +1,43 @@
+"""Struct padding holds whatever was on the stack, which would make every launch a new one."""
+
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unrace.capture.cupti_arguments import MAP_BYTES, TensorMaps
+from unrace.capture.cupti_modules import ptx_name
+from unrace.interpreter.instructions.addressing import shape_of
+from unrace.interpreter.pointers import PARAM, Pointers, address_of
+from unrace.interpreter.program import Program, names_in
+from unrace.ptx.parser import parse
+
+
+def without_padding(ptx: str, kernel: str, parameter: str, data: bytes, maps: TensorMaps) -> bytes:
+    """Zeros in place of the bytes that are neither loaded nor part of a tensor map."""
+    if (loaded := _loaded_bytes(ptx, kernel).get(parameter)) is None:
+        return data
+    kept = loaded.copy()
+    for offset in range(0, len(data), 8):
+        if maps.find(data[offset : offset + MAP_BYTES]):
+            kept[offset : offset + MAP_BYTES] = True
+    return (np.frombuffer(data, np.uint8) * kept).tobytes()
+
+
+@lru_cache(maxsize=64)
+def _loaded_bytes(ptx: str, kernel: str) -> dict[str, NDArray[np.bool_]]:
+    """For each struct that is only loaded from at constant offsets."""
+    module = parse(ptx, ptx_name(ptx))
+    program = Program(module, module.functions[kernel])
+    pointers = Pointers(program)
+    loaded = {each.name: np.zeros(each.size_bytes, bool) for each in program.kernel.params if each.is_array}
+    for store in (program.body[at] for at in program.by_name.get("st", ())):
+        if any(PARAM in pointers.roots(name) for name in names_in(store.operands[1])):
+            return {}
+    for load in (program.body[at] for at in program.by_name.get("ld", ())):
+        address, shape = address_of(load), shape_of(load.parts)
+        if (place := pointers.parameter_place(address)) and place[0] in loaded:
+            loaded[place[0]][place[1] : place[1] + shape.elements * shape.element_bytes] = True
+        elif PARAM in (roots := pointers.roots(address.base)):
+            loaded = {name: mask for name, mask in loaded.items() if (name, 0) not in roots}
+    return loaded
