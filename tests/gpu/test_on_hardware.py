@@ -190,7 +190,8 @@ def test_the_switch_works_under_an_autotuner_and_in_a_cuda_graph(racy_triton):
     torch.testing.assert_close(out, gluon_reference(a, b, out), atol=0.01, rtol=0)
 
 
-def test_a_launch_recorded_in_a_graph_is_captured_and_the_graph_still_runs(tmp_path):
+def test_a_launch_recorded_in_a_graph_is_captured_and_the_graph_still_runs(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(root), prepend=":")
     (tmp_path / "program.py").write_text(
         "import torch\n"
         "from tests.gpu.test_on_hardware import gluon_call, gluon_inputs\n"

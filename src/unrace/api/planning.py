@@ -2,7 +2,7 @@
 
 from unrace.adoption.settings import Settings
 from unrace.capture.cache import Cache, default_folder
-from unrace.capture.cards import DEFAULT_ARCH
+from unrace.capture.cards import DEFAULT_ARCH, card_for
 from unrace.capture.recorder import Plan
 from unrace.capture.selection import Selection
 from unrace.capture.triton_support import default_jobs
@@ -13,11 +13,18 @@ def result_cache(settings: Settings) -> Cache:
     return Cache(default_folder(settings.cache_dir))
 
 
-def plans(settings: Settings, *, prune: bool = True, cache: bool = True) -> tuple[list[Plan], list[str]]:
+def plans(
+    settings: Settings, *, prune: bool = True, cache: bool = True, is_compiled: bool = False
+) -> tuple[list[Plan], list[str]]:
     """A plan for each architecture, or one for this machine's GPU; and notes on what was assumed."""
     archs: tuple[str | None, ...] = settings.arch
     notes = []
-    if not archs and _has_gpu():
+    if not archs and is_compiled and _has_gpu():
+        from unrace.gpu.driver import open_driver
+
+        archs = (card_for(open_driver().device(0).arch).arch,)
+        notes.append(f"a compiled program is never run on the GPU; it was checked as on {archs[0]}")
+    elif not archs and _has_gpu():
         if settings.vary or not prune:
             raise InputError("configurations that the program does not try are never run: add --arch")
         archs = (None,)

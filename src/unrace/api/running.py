@@ -76,7 +76,8 @@ def run(
     )
     command = [*_program(script, module), *map(str, args)]
     policy = Policy() if baseline is False else Policy.load(baseline, settings)
-    targets, notes = plans(settings, prune=prune, cache=cache)
+    imports = cuda_imports(command[0])
+    targets, notes = plans(settings, prune=prune, cache=cache, is_compiled=imports is not None)
     if halt and targets[0].arch:
         raise InputError("--halt stops a program before it hangs a GPU, and this run uses none")
     with _workers(executor, targets[0].jobs) as executor:
@@ -87,7 +88,7 @@ def run(
             for plan in targets:
                 orders = recording.Orders(plan, settings.global_memory, policy if halt else None)
                 earlier_reads, earlier_launches = len(ledger.reads), ledger.progress()[1]
-                if (status := watch.run(command, orders, stdout)) and not ledger.halted:
+                if (status := watch.run(command, imports, orders, stdout)) and not ledger.halted:
                     where = plan.arch if len(targets) > 1 else None
                     failures.append(_failure(status, where, len(ledger.reads) > earlier_reads))
                 elif len(targets) > 1 and ledger.progress()[1] == earlier_launches:
@@ -113,12 +114,19 @@ class _Watch:
         self._progress = progress
         self._status: int | None = None
 
-    def run(self, command: list[str], orders: recording.Orders, stdout: IO[Any] | int | None) -> int:
+    def run(
+        self,
+        command: list[str],
+        imports: set[str] | None,
+        orders: recording.Orders,
+        stdout: IO[Any] | int | None,
+    ) -> int:
+        """`imports` are those of a compiled CUDA program."""
         with ExitStack() as stack:
             scratch = tempfile.TemporaryDirectory(prefix="unrace-", ignore_cleanup_errors=True)
             folder, host = Path(stack.enter_context(scratch)), None
             spool, environment = SpoolReader(folder), recording.environment(orders, folder)
-            if orders.plan.arch and (imports := cuda_imports(command[0])) is not None:
+            if imports is not None:
                 host = stack.enter_context(hosting(imports, orders.plan, self._ledger.take, folder))
                 environment |= host.environment
             try:

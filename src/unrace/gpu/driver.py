@@ -106,8 +106,9 @@ class Driver:
     def use_first_device(self) -> None:
         self.call("cuCtxSetCurrent", self.query(c_void_p, "cuDevicePrimaryCtxRetain", 0))
 
-    def device(self) -> Device:
-        ordinal = self.query(c_int, "cuCtxGetDevice")
+    def device(self, ordinal: int | None = None) -> Device:
+        """By default, that of the current context."""
+        ordinal = self.query(c_int, "cuCtxGetDevice") if ordinal is None else ordinal
         name = ctypes.create_string_buffer(256)
         self.call("cuDeviceGetName", name, len(name), ordinal)
         major, minor, sm_count, max_smem = (

@@ -59,7 +59,7 @@ def cuda_imports(path: str) -> set[str] | None:
         return None
     if has_kernels and "__cudaRegisterFatBinary" not in imports:
         raise InputError(
-            f"{path} has the CUDA runtime linked into it, so it needs a GPU. To check it without one, "
+            f"{path} has the CUDA runtime linked into it, where unrace cannot see its launches: "
             "link it with `nvcc -cudart shared`, or with CMAKE_CUDA_RUNTIME_LIBRARY=Shared"
         )
     return imports if uses_cuda else None
