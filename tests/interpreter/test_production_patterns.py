@@ -116,3 +116,38 @@ def test_only_the_warp_that_stored_may_load_tensor_memory_without_waiting(reader
     bar.sync 0; @{reader} tcgen05.ld.sync.aligned.32x32b.x1.b32 {{%r2}}, [%r1]; tcgen05.wait::ld.sync.aligned;
     bar.sync 0; @%p1 tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r1, 32;"""
     assert severities(check(body, threads=160, target="sm_100a")) == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "keep", "expected"),
+    [(1, 0, 0, set()), (0, 1, 0, {"read-write-race"}), (1, 0, 1, {"read-write-race"})],
+)
+def test_one_thread_may_release_what_its_warpgroup_read_before_a_finished_mma(before, after, keep, expected):
+    read = "ld.shared.u32 %r1, [%own+8192];"
+    body = f"""{ONE} @%p1 mbarrier.init.shared.b64 [bars], 1; bar.sync 0;
+    setp.eq.u32 %p2, %warp, 4; @%p2 bra PRODUCER; {read * before}
+    cvt.u64.u32 %rd1, %tile; shr.u64 %rd1, %rd1, 4; wgmma.fence.sync.aligned;
+    wgmma.mma_async.sync.aligned.m64n8k8.f32.tf32.tf32 {{%f1, %f2, %f3, %f4}}, %rd1, %rd1, 1, 1, 1;
+    wgmma.commit_group.sync.aligned; {read * after} wgmma.wait_group.sync.aligned {keep};
+    @%p1 mbarrier.arrive.shared.b64 _, [bars]; ret;
+    PRODUCER: {wait("bars", 0, "SPIN")} st.shared.u32 [%own+7808], %t;"""
+    assert errors(check(body, threads=160)) == expected
+
+
+@pytest.mark.parametrize(("expected_bytes", "verdict"), [(2048, "clean"), (4096, "hazard")])
+def test_an_im2col_copy_brings_its_channels_for_each_pixel(expected_bytes, verdict):
+    body = f"""mbarrier.init.shared.b64 [bars], 1;
+    mbarrier.arrive.expect_tx.shared.b64 _, [bars], {expected_bytes};
+    cp.async.bulk.tensor.3d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster
+    [tile], [%data, {{0, 0, 0}}], [bars], {{0}}, 1; {wait("bars", 0, "SPIN")}"""
+    assert check(body, threads=1, args={0: TensorMap(16, box=(64, 16))}).verdict == verdict
+
+
+def test_a_table_may_be_indexed_by_what_a_scheduler_left_in_shared_memory():
+    body = f"""{ONE} @%p1 st.shared.u32 [bars], 4; bar.sync 0; ld.shared.u32 %r1, [bars];
+    cvt.u64.u32 %rd1, %r1; add.u64 %rd1, %rd1, %data; ld.global.u32 %r2, [%rd1];
+    add.u32 %r3, %own, %r2; st.shared.u32 [%r3], %t; ld.shared.u32 %r4, [%own];"""
+    verdicts = [
+        check(body, args={0: Buffer(data=bytes([0, 0, 0, 0, step, 0, 0, 0]))}).verdict for step in (0, 4)
+    ]
+    assert verdicts == ["clean", "hazard"]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import cache, reduce
+from itertools import pairwise
 from operator import or_
 
 from unrace.ordering.atoms import Team
@@ -26,7 +27,7 @@ from unrace.ordering.events import (
 )
 from unrace.ordering.knowledge import Knowledge
 from unrace.ordering.races import RaceCheck, Reporter
-from unrace.ordering.threads import WARP, WARPGROUP
+from unrace.ordering.threads import WARP, WARPGROUP, lowest
 
 _GENERIC = (Done.AT_ONCE, Done.COPY_GROUP)
 
@@ -47,6 +48,16 @@ class Synchroniser:
             lambda origin: sum(s.bits for a, s in layout.sites.items() if a.origin is origin)
         )
         self.reads = layout.select(writes=(False,), done=(Done.AT_ONCE,)) | layout.control
+        # One thread of a warpgroup may release a stage for all: they had loaded from it before their MMA ran.
+        self.loads = layout.select(done=(Done.MMA_GROUP,)) and self.reads & ~layout.control
+        self.loads_before_mma = cache(
+            lambda group: [knowledge.slot(("loads", group, age)) for age in range(layout.queue_depth - 1)]
+        )
+        self.vouched = cache(
+            lambda atom: knowledge.slot(
+                ("vouched", layout.atoms.ctas[atom], lowest(layout.atoms.masks[atom]) // WARPGROUP)
+            )
+        )
         self.inits = layout.select(role=(Role.BARRIER_SETUP,))
         # Tensor memory has no caches to flush, so finished work on it needs no release.
         tensor_work = layout.select(space=(Space.TENSOR,)) | layout.select(role=(Role.ALLOCATION,))
@@ -83,6 +94,12 @@ class Synchroniser:
             held[slot] ^= leaving ^ moving
             moving = leaving
         held[self.knowledge.ages[-1]] |= moving
+        if Done.MMA_GROUP in event.queues and self.loads:
+            for group in self.units(self.team(event.cta, event.mask), WARPGROUP):
+                slots = self.loads_before_mma(group)
+                for older, newer in pairwise(reversed(slots)):
+                    held[older] = held[newer]
+                held[slots[0]] = self.knowledge.joined(group) & self.loads & self.own(group)
 
     def drain(self, event: Drain) -> None:
         knowledge, held = self.knowledge, self.held
@@ -97,6 +114,8 @@ class Synchroniser:
             for group in self.units(team, WARPGROUP):
                 progress = knowledge.joined(group) & self.layout.control
                 knowledge.teach(group, finished & self.own(group) | progress, 0)
+                if self.loads:
+                    held[self.vouched(group[0])] |= held[self.loads_before_mma(group)[max(event.keep, 0)]]
             return
         for atom in team:
             news = finished & self.layout.mine[atom] & ~held[atom]
@@ -210,6 +229,8 @@ class Synchroniser:
         layout, knowledge = self.layout, self.knowledge
         known, publishes = knowledge.joined(team), event.publishes
         if publishes == Publishes.EVERYTHING:
+            if self.loads and event.channel.family == "mbarrier":
+                return reduce(or_, (self.held[slot] for slot in set(map(self.vouched, team))), known)
             return known
         if publishes == Publishes.FENCED:
             slots = [knowledge.slot(("released", atom, event.reach)) for atom in team]

@@ -29,6 +29,7 @@ _ATTRIBUTE_BYTES = 72
 _RESERVED_SMEM, _CTAS_PER_SM = 111, 106  # cudaDeviceAttr
 _REGISTERS = 128
 _PORTABLE_CLUSTER = 8
+_LARGEST_BOX = 256
 
 
 class Launches:
@@ -57,7 +58,7 @@ class Launches:
                 "i", at, _PORTABLE_CLUSTER
             ),
             "cuTensorMapEncodeTiled": self._encode_tiled,
-            "cuTensorMapEncodeIm2col": lambda at: self._program.write(at, bytes(MAP_BYTES)),
+            "cuTensorMapEncodeIm2col": self._encode_im2col,
             "cuTensorMapReplaceAddress": self._replace_address,
         }
 
@@ -178,6 +179,11 @@ class Launches:
         tile = load(f"{rank}I", box), load(f"{rank}I", steps)
         tiled = TiledMap(narrow(kind), address, *sizes, *tile, narrow(swizzle))
         self._write_map(result, None if narrow(interleave) else tiled)
+
+    def _encode_im2col(self, result: int, kind: int, _rank: int, address: int, *rest: int) -> None:
+        channels, pixels, _steps, interleave, swizzle = map(narrow, rest[4:9])
+        tiled = TiledMap(narrow(kind), address, (), (), (channels, pixels), (), swizzle)
+        self._write_map(result, None if interleave or pixels > _LARGEST_BOX else tiled)
 
     def _replace_address(self, result: int, address: int) -> None:
         tiled = self._maps.find(self._program.read(result, MAP_BYTES))

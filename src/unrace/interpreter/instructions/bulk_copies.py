@@ -17,21 +17,22 @@ from unrace.interpreter.instructions.tensor_maps import Map, TensorMaps
 from unrace.interpreter.instructions.tiles import Tiles
 from unrace.interpreter.lanes import Lanes
 from unrace.interpreter.lowering import Effect, Lowering
+from unrace.interpreter.outcomes import Undecided
 from unrace.interpreter.pointers import address_of
 from unrace.interpreter.segments import LANES, Group, Segment
 from unrace.interpreter.values import MASK64, Sameness, Unknown, Value, sameness_of
 from unrace.ordering.events import Access, Done, Kind, Publishes, Space, Strength
 from unrace.ordering.footprints import Pattern
 from unrace.ordering.threads import WARP, Indices, ones
-from unrace.ptx.syntax import Address, Instruction
+from unrace.ptx.syntax import Address, Instruction, Vector
 
 _FLOAT_TYPES = ("f16", "bf16", "f32", "f64")
 _GATHERED_ROWS = 4
 
 
 def lower_bulk_copy(lowering: Lowering, instruction: Instruction) -> None:
-    if "im2col" in instruction.opcode:
-        lower_undecided(lowering, "there is no rule for im2col tensor copies")
+    if "im2col::w" in instruction.opcode:
+        lower_undecided(lowering, "there is no rule for im2col::w tensor copies")
         return
     lower_grid_wait_check(lowering)
     _Copy(lowering, instruction)
@@ -62,11 +63,13 @@ class _Copy:
         self.multicasts = "multicast::cluster" in parts
         self.follows_global = machine.sees_global and not self.stays_shared
         self.follows_global &= self.is_store or lowering.kernel.may_be_written(self.far)
-        self.notes_tiles = self.tiles.is_wanted and self.is_tensor and not self.is_store
+        self.is_im2col = "im2col" in instruction.opcode
+        self.notes_tiles = self.tiles.is_wanted and self.is_tensor and not (self.is_store or self.is_im2col)
+        numbers = (each for each in instruction.operands[3:] if not isinstance(each, Address | Vector))
         operands = (
             self.near,
             self.barrier,
-            instruction.operands[instruction.operands.index(self.barrier, 2) + 1] if self.multicasts else 0,
+            next(numbers, 0) if self.multicasts else 0,
             0 if self.is_tensor else instruction.operands[2],
             self.far if self.is_tensor or self.follows_global or self.stays_shared else 0,
             *(self.far.coordinates if self.follows_global or self.notes_tiles else ()),
@@ -114,6 +117,10 @@ class _Copy:
         near, barrier, mask, size, far = self.machine.spread(
             thread, instruction, "a bulk copy's operand", *values
         )[0][1]
+        if box and self.is_im2col and len(box.extents) != 2:
+            raise Undecided(
+                instruction, "an im2col copy needs a map whose box is its channels and its pixels"
+            )
         if not box and not size & 0xFFFFFFFF:
             return Delivery()
         near, barrier = to_signed(near + self.near.offset, 32), barrier + self.barrier.offset
@@ -181,8 +188,11 @@ class _Copy:
         if unknown := next((value for value in values if isinstance(value, Unknown)), None):
             machine.gap(instruction, machine.explain(unknown, "a copy's global address"))
             return delivery
-        if tensor_map and not (tensor_map.shape and all(tensor_map.shape)):
-            machine.gap(instruction, "a tensor map's shape is not given")
+        if tensor_map and (self.is_im2col or not (tensor_map.shape and all(tensor_map.shape))):
+            reason = (
+                "im2col addresses are not followed" if self.is_im2col else "a tensor map's shape is not given"
+            )
+            machine.gap(instruction, reason)
             return delivery
         address, *numbers = machine.spread(thread, instruction, "", *values)[0][1]
         if tensor_map:

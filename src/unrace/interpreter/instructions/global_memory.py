@@ -10,6 +10,7 @@ from unrace.interpreter.cells import Cells
 from unrace.interpreter.lanes import Lanes
 from unrace.interpreter.lowering import Lowering
 from unrace.interpreter.machine import Machine, in_threads
+from unrace.interpreter.pointers import address_of
 from unrace.interpreter.values import MASK64, Known, Memo, Sameness, Source, Unknown, Value, sameness_of
 from unrace.ordering.events import Access, Event, Kind, NeedsGridWait
 from unrace.ordering.footprints import Pattern
@@ -56,6 +57,8 @@ class GlobalMemory:
     ) -> Value:
         """What the buffer held at launch."""
         if isinstance(address, Unknown):
+            if all(source.needs for source in address.sources) and self._is_table(instruction):
+                return Unknown(address.sources, address.sameness)  # A wider slice may know it.
             return Unknown(address.sources | {Source("data in global memory", instruction)}, address.sameness)
         machine = self.machine
         example = int(in_threads(machine.group.example(address), lanes)[0]) + offset & MASK64
@@ -82,6 +85,10 @@ class GlobalMemory:
             if writes and not strong.intersection(body[position].parts)
             for root in self.kernel.pointers.roots(address.base)
         }
+
+    def _is_table(self, load: Instruction) -> bool:
+        targets = map(self.kernel.arguments.targets.get, self.kernel.pointers.roots(address_of(load).base))
+        return any(target and target.data for target in targets)
 
     def _access(
         self, instruction: Instruction, lanes: Lanes, pattern: Pattern, base: int, kind: Kind
