@@ -45,7 +45,8 @@ def verdicts(report):
         ("2 count reverse 2 reverse", ["clean", "incomplete", "clean"]),
         ("2 reverse count read 2 reverse 1 reverse", ["clean", "clean", "incomplete"]),
         ("managed count 2 reverse", ["clean", "incomplete"]),
-        ("2 reverse graph", ["clean", "incomplete"]),
+        ("2 begin reverse end 3 replay", ["clean", "hazard"]),
+        ("2 reverse unknown", ["clean", "incomplete"]),
     ],
 )
 def test_a_launch_is_checked_with_what_the_host_has_put_in_memory(program, steps, expected):

@@ -151,3 +151,33 @@ def test_a_table_may_be_indexed_by_what_a_scheduler_left_in_shared_memory():
         check(body, args={0: Buffer(data=bytes([0, 0, 0, 0, step, 0, 0, 0]))}).verdict for step in (0, 4)
     ]
     assert verdicts == ["clean", "hazard"]
+
+
+@pytest.mark.parametrize(("expecting", "expected"), [("%p1", set()), ("%p2", {"early-phase"})])
+def test_more_bytes_may_be_expected_after_the_arrival_until_a_copy_starts(expecting, expected):
+    copy = "@%p1 cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
+    body = f"""{ONE} setp.eq.u32 %p2, %t, 1; @%p1 mbarrier.init.shared.b64 [bars], 1; bar.sync 0;
+    @%p1 mbarrier.arrive.expect_tx.shared.b64 _, [bars], 64;
+    @{expecting} mbarrier.expect_tx.shared.b64 [bars], 64;
+    {copy} [tile], [%data], 64, [bars]; {copy} [tile+64], [%data], 64, [bars]; {wait("bars", 0, "SPIN")}"""
+    assert errors(check(body)) == expected
+
+
+@pytest.mark.parametrize(("read", "severity"), [("", "warning"), ("ld.shared.u32 %r1, [tile];", "error")])
+def test_copies_may_overlap_in_bytes_that_nothing_reads(read, severity):
+    copy = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [tile], [%data], 64, [bars];"
+    body = f"""mbarrier.init.shared.b64 [bars], 1; mbarrier.arrive.expect_tx.shared.b64 _, [bars], 128;
+    {copy} {copy} {wait("bars", 0, "SPIN")} {read}"""
+    assert severities(check(body, threads=1)) == {("unfinished-write", severity)}
+
+
+def test_rounds_may_mix_on_a_barrier_that_nothing_waits_on():
+    assert severities(check("bar.arrive 1, 64;", threads=128)) == {("mixed-barrier-rounds", "warning")}
+
+
+@pytest.mark.parametrize(("early", "late", "severity"), [(1, 0, "warning"), (0, 1, "error")])
+def test_a_relaxed_cluster_barrier_passes_on_only_a_copy_that_was_awaited(early, late, severity):
+    finish = "cp.async.wait_all;"
+    body = f"""{ONE} @%p1 cp.async.ca.shared.global [tile], [%data], 4; {finish * early}
+    barrier.cluster.arrive.relaxed; barrier.cluster.wait; {finish * late} ld.shared.u32 %r1, [tile];"""
+    assert {finding.severity for finding in check(body).findings} == {severity}

@@ -53,6 +53,8 @@ void launch_clustered(float* out, int rubbish) {
 int main(int, char** arguments) {
   int *rounds, number;
   float* out;
+  cudaGraph_t graph;
+  cudaGraphExec_t instance;
   cudaMalloc(&rounds, 4);
   cudaMalloc(&out, 40ull << 30);
   while (*++arguments) {
@@ -67,7 +69,10 @@ int main(int, char** arguments) {
     if (step == "unfence") cudaMemcpyToSymbol(use_barrier, &(number = 0), 4);
     if (step == "read") cudaMemcpy(&number, rounds, 4, cudaMemcpyDeviceToHost), printf("%d\n", number);
     if (step == "managed") cudaMallocManaged(&rounds, 4), *rounds = 3;
-    if (step == "graph") cudaGraphLaunch(nullptr, nullptr);
+    if (step == "begin") cudaStreamBeginCapture(nullptr, cudaStreamCaptureModeGlobal);
+    if (step == "end") cudaStreamEndCapture(nullptr, &graph), cudaGraphInstantiate(&instance, graph);
+    if (step == "replay") cudaGraphLaunch(instance, nullptr);
+    if (step == "unknown") cudaGraphCreate(&graph, 0);
     if (step == "overflow") cudaMemset(rounds, 0, 8), puts(cudaGetErrorName(cudaGetLastError()));
     if (step == "fork" && !fork()) reverse<<<2, 64>>>(rounds, out);
     if (step == "fork") wait(nullptr);

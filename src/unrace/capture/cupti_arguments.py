@@ -25,6 +25,8 @@ from unrace.launch import Argument, Buffer, Struct, TensorMap
 from unrace.ptx.syntax import Variable
 
 MAP_BYTES = 128
+# Memory that does not exist starts here: Linux maps nothing nearby, and no two sizes side by side spell it.
+STAND_IN_ADDRESS = 0xB5A7C3 << 32
 _REMEMBERED_MAPS = 1 << 16
 _LARGEST_INDEX = 1 << 26  # every float but the tiniest is larger, read as an integer
 _ZEROS_KEPT_BYTES = 4096

@@ -19,7 +19,10 @@ class Unsupported(Exception):
 
 
 class Descriptor(NamedTuple):
-    """`span` is the swizzle's width in bytes, or 0. `atom` is the size of the pieces that it permutes."""
+    """`span` is the swizzle's width in bytes, or 0. `atom` is the size of the pieces that it permutes.
+
+    If `continues`, a row that runs past the swizzle's width goes on at `leading` bytes from `start`.
+    """
 
     start: int
     leading: int
@@ -27,16 +30,19 @@ class Descriptor(NamedTuple):
     span: int
     atom: int = 16
     base_offset: int = 0
+    continues: bool = False
 
 
 def decode(bits: int, *, tcgen05: bool) -> Descriptor:
     start, leading, stride = ((bits >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     if not tcgen05:
         span, atom = _WGMMA_SPANS[bits >> 62 & 3], 16
+    elif bits >> 52 & 1 and bits >> 61 == 2:
+        return Descriptor(start, leading - start, stride, 128, continues=True)
     elif bits >> 61 in _TCGEN05_SPANS and not bits >> 52 & 1:
         span, atom = _TCGEN05_SPANS[bits >> 61], 32 if bits >> 61 == 1 else 16
     else:
-        raise Unsupported("the matrix descriptor has an absolute leading address or an undefined swizzle")
+        raise Unsupported("the matrix descriptor has a swizzle that the manual does not define for it")
     return Descriptor(start, leading, stride, span, atom, bits >> 49 & 7)
 
 
@@ -45,7 +51,7 @@ def operand_chunks(
     descriptor: Descriptor, rows: range, k_bytes: int, element_bytes: int, mn_major: bool
 ) -> NDArray[np.int64]:
     """The address of each 16-byte chunk in `rows` (along M or N), each `k_bytes` long."""
-    start, leading, stride, span, atom, base_offset = descriptor
+    start, leading, stride, span, atom, base_offset, continues = descriptor
     if mn_major:
         across = np.arange(rows.start * element_bytes // 16 * 16, rows.stop * element_bytes, 16)[:, None]
         k, k_rows = np.arange(k_bytes // element_bytes), 4 if atom == 32 else 8
@@ -55,7 +61,10 @@ def operand_chunks(
             offsets = across // 16 * stride + k % 8 * 16 + k // 8 * leading
     else:
         row, along = np.arange(rows.start, rows.stop)[:, None], np.arange(0, k_bytes, 16)
-        if span:
+        if continues:
+            beyond = along - (span - start % span)
+            offsets = row % 8 * span + row // 8 * stride + np.where(beyond < 0, along, leading + beyond)
+        elif span:
             offsets = row % 8 * span + row // 8 * stride + along % span + along // span * leading
         else:
             offsets = row % 8 * 16 + row // 8 * stride + along // 16 * leading

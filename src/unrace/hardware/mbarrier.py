@@ -19,6 +19,7 @@ class Mbarrier:
     phase: int = 0
     bytes_due: int = 0
     bytes_expected: int = 0
+    arrival_expects: bool = False
     contributor: Any = None
     arrivers: dict[Any, int] = field(default_factory=dict)
 
@@ -34,12 +35,14 @@ class Mbarrier:
         self.pending -= arrivals
         if arrivals:
             self.arrivers[who] = self.phase
+            self.arrival_expects |= expected_bytes > 0
         return self.pending == 0 and self.bytes_due == 0
 
     def flip(self) -> None:
         self.phase += 1
         self.pending = self.expected
         self.bytes_expected = 0
+        self.arrival_expects = False
         self.contributor = None
 
     def shortfall(self) -> str:

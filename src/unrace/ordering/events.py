@@ -139,9 +139,10 @@ class Signal(Event):
     """A contribution to a channel's current round. `use` is the access to the barrier object itself.
 
     If `follows_round`, an earlier round exists that it could fall into. One that `holds_open` only delays
-    the round, so it must come before one that `arrives`. One that `replaces` discards what the channel held.
-    `reach` is as in MemoryFence, for the fences that a FENCED signal draws on. `twin` is the use of another
-    barrier that the same warps make in the same instruction: to know of one is to know of both.
+    the round, so it must come before one that `arrives`, or before all that `lands` bytes which an arrival
+    expects. One that `replaces` discards what the channel held. `reach` is as in MemoryFence, for the
+    fences that a FENCED signal draws on. `twin` is the use of another barrier that the same warps make in the
+    same instruction: to know of one is to know of both.
     """
 
     channel: Channel
@@ -154,14 +155,19 @@ class Signal(Event):
     reach: int = 1
     twin: Access | None = None
     arrives: bool = False
+    lands: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class Flip(Event):
-    """A round ends. If `unaided`, these threads ended it alone and so know that it has."""
+    """A round ends. If `unaided`, these threads ended it alone and so know that it has.
+
+    If it `needed_bytes`, an arrival expected some.
+    """
 
     channel: Channel
     unaided: bool = False
+    needed_bytes: bool = False
 
 
 @dataclass(eq=False, slots=True)

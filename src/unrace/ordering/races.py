@@ -50,7 +50,7 @@ class RaceCheck:
             while setups:
                 setup = self.layout.site_at(setups.bit_length() - 1)
                 setups &= ~setup.bits
-                if _share_bytes(setup.access, access):
+                if share_bytes(setup.access, access):
                     under |= 1 << setup.first_bit
             if under:
                 self._setups_under[site] = under
@@ -71,7 +71,7 @@ class RaceCheck:
         while suspects.bit_length() > layout.token_count:
             earlier = layout.site_at(suspects.bit_length() - 1)
             suspects ^= suspects & earlier.bits
-            if not _share_bytes(earlier.access, access):
+            if not share_bytes(earlier.access, access):
                 disjoint |= earlier.bits
                 continue
             known = known or {atom: knowledge.known_to(atom) for atom in site.team}
@@ -150,7 +150,7 @@ def _agents(access: Access) -> Indices:
     return threads & -WARP if access.kind.collective else threads
 
 
-def _share_bytes(first: Access, second: Access) -> bool:
+def share_bytes(first: Access, second: Access) -> bool:
     return bool(first.pattern.common_bytes(second.pattern, second.base - first.base))
 
 

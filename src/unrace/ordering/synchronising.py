@@ -160,6 +160,10 @@ class Synchroniser:
         held[slot] = bits if event.replaces else held[slot] | bits
         if channel in self.openers and event.arrives:
             held[knowledge.slot(("arrived", channel))] |= bits
+        elif channel in self.openers and event.lands:
+            landed = knowledge.slot(("landed", channel))
+            # What every delivery knows. One token that is never forgotten tells that there has been one.
+            held[landed] = (held[landed] or -1) & bits | self.layout.grid_waited
 
     def flip(self, event: Flip) -> None:
         knowledge, held, channel = self.knowledge, self.held, event.channel
@@ -167,7 +171,9 @@ class Synchroniser:
         opened, closed = knowledge.slot(("open", channel)), knowledge.slot(("closed", channel))
         self._require(self.waits.get(channel, 0), held[opened], "wait-may-be-lapped", event)
         if channel in self.openers:
-            arrived = held[knowledge.slot(("arrived", channel))]
+            landed = knowledge.slot(("landed", channel))
+            arrived = held[knowledge.slot(("arrived", channel))] | (held[landed] if event.needed_bytes else 0)
+            held[landed] = 0
             self._require(self.openers[channel], arrived, "round-may-end-early", event)
         token = self.layout.round_tokens.get(channel, 0)
         if token:

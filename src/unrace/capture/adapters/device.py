@@ -10,13 +10,13 @@ from typing import Any
 from unrace.capture.adapters.writes import written_parameters
 from unrace.capture.cache import Cache
 from unrace.capture.cards import Card
+from unrace.capture.cupti_arguments import STAND_IN_ADDRESS
 from unrace.capture.listening import Listener
 from unrace.capture.tensors import Buffers
 from unrace.launch import Argument, Buffer, Launch, Struct, TensorMap
 from unrace.ptx.syntax import Function
 
-# Far from anything that Linux maps, and far enough apart for any tensor.
-_STAND_IN_ADDRESSES = itertools.count(1 << 48, 1 << 38)
+_STAND_IN_ADDRESSES = itertools.count(STAND_IN_ADDRESS, 1 << 38)  # far enough apart for any tensor
 
 
 @dataclass

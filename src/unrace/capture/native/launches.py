@@ -1,65 +1,57 @@
-"""The program's launches and tensor maps, and its questions about kernels."""
+"""The program's launches, and what each may write."""
 
-import hashlib
 import struct
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from functools import partial
 from math import prod
 
 from unrace.capture.cards import Card
-from unrace.capture.cupti_arguments import MAP_BYTES, Arguments, TensorMaps
+from unrace.capture.cupti_arguments import Arguments, TensorMaps
 from unrace.capture.cupti_modules import how_to_get_ptx, ptx_name
 from unrace.capture.native.channel import Channel, Refusal, Status, narrow
+from unrace.capture.native.graphs import Graphs
 from unrace.capture.native.memory import Block, Memory
 from unrace.capture.native.padding import without_padding
 from unrace.capture.native.registry import Entry, Registry
 from unrace.capture.native.reporting import Reporter
 from unrace.errors import UnraceError
-from unrace.gpu.driver import CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION, Shape, TiledMap
+from unrace.gpu.driver import CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION, Shape
 from unrace.hardware.targets import MAX_THREADS
 from unrace.interpreter.arguments import Allocation
 from unrace.interpreter.geometry import resolve
 from unrace.interpreter.kernel import Kernel
 from unrace.launch import Argument, Dim3, Launch
 from unrace.ptx.parser import parse
+from unrace.ptx.syntax import Variable
 
 _PREFERRED_CLUSTER = 11  # cudaLaunchAttributeID
-_DYNAMIC_SMEM = 8  # cudaFuncAttribute
 _ATTRIBUTE_BYTES = 72
-_RESERVED_SMEM, _CTAS_PER_SM = 111, 106  # cudaDeviceAttr
-_REGISTERS = 128
-_PORTABLE_CLUSTER = 8
-_LARGEST_BOX = 256
 
 
 class Launches:
     def __init__(
-        self, program: Channel, card: Card, memory: Memory, registry: Registry, reporter: Reporter
+        self,
+        program: Channel,
+        card: Card,
+        memory: Memory,
+        registry: Registry,
+        maps: TensorMaps,
+        graphs: Graphs,
+        reporter: Reporter,
     ) -> None:
         self._program, self._card, self._memory = program, card, memory
         self._registry, self._reporter = registry, reporter
-        self._maps = TensorMaps()
+        self._maps, self._graphs = maps, graphs
         self._pushed: list[tuple[int, ...]] = []
         self._written: dict[tuple[str, str], set[str] | None] = {}
 
     def calls(self) -> Mapping[str, Callable[..., int | None]]:
-        occupancy = "cudaOccupancyMaxActiveBlocksPerMultiprocessor"
         return {
             "__cudaPushCallConfiguration": lambda a, b, c, d, e, f: self._pushed.append((a, b, c, d, e, f)),
             "__cudaPopCallConfiguration": self._pop,
             **dict.fromkeys(("__cudaLaunchKernel", "cudaLaunchKernel"), self._launch_plain),
             "cudaLaunchCooperativeKernel": self._launch_plain,
             "cudaLaunchKernelExC": self._launch_configured,
-            "cudaFuncSetAttribute": self._set_attribute,
-            "cudaFuncGetAttributes": self._attributes,
-            **dict.fromkeys((occupancy, f"{occupancy}WithFlags"), self._resident_ctas),
-            "cudaOccupancyMaxActiveClusters": self._resident_clusters,
-            "cudaOccupancyMaxPotentialClusterSize": lambda at: self._program.store(
-                "i", at, _PORTABLE_CLUSTER
-            ),
-            "cuTensorMapEncodeTiled": self._encode_tiled,
-            "cuTensorMapEncodeIm2col": self._encode_im2col,
-            "cuTensorMapReplaceAddress": self._replace_address,
         }
 
     def _pop(self, grid: int, block: int, smem: int, stream: int) -> None:
@@ -73,18 +65,7 @@ class Launches:
         self._launch(handle, [Shape(_dim3(xy, z), _dim3(xy2, z2), smem)], values)
 
     def _launch_configured(self, config: int, handle: int, values: int) -> None:
-        self._launch(handle, list(self._shapes(config)), values)
-
-    def _shapes(self, config: int) -> Iterator[Shape]:
-        """A launch that prefers a larger cluster may get either."""
-        *sizes, smem, _stream, attributes, count = self._program.load("6IQQQI", config)
-        records = (self._program.load("I4x3I", attributes + _ATTRIBUTE_BYTES * at) for at in range(count))
-        settings = {name: (x, y, z) for name, x, y, z in records}
-        is_dependent = bool(settings.get(PROGRAMMATIC_SERIALIZATION, (0,))[0])
-        grid, block = (sizes[0], sizes[1], sizes[2]), (sizes[3], sizes[4], sizes[5])
-        yield Shape(grid, block, smem, settings.get(CLUSTER_DIMENSION), is_dependent)
-        if all(settings.get(_PREFERRED_CLUSTER, (0,))):
-            yield Shape(grid, block, smem, settings[_PREFERRED_CLUSTER], is_dependent)
+        self._launch(handle, list(shapes_in(self._program, config)), values)
 
     def _launch(self, handle: int, shapes: list[Shape], values: int) -> None:
         entry = self._registry.entry(handle)
@@ -98,14 +79,21 @@ class Launches:
             self._reporter.without_ptx(entry.name, str(error), self._registry.code(entry).image)
             self._memory.spoil(self._memory.behind_stored_pointers(()), entry.name)
             return
-        reader = Arguments(self._memory, self._maps, stream=0)
-        args: dict[int | str, Argument] = {}
-        for parameter, address in zip(
-            parameters, self._program.load(f"{len(parameters)}Q", values), strict=True
-        ):
-            data = self._program.read(address, parameter.size_bytes)
-            data = without_padding(ptx, entry.name, parameter.name, data, self._maps)
-            args[len(args)] = reader.read(parameter, data)
+        addresses = self._program.load(f"{len(parameters)}Q", values)
+        given = [
+            (
+                each,
+                without_padding(
+                    ptx, entry.name, each.name, self._program.read(at, each.size_bytes), self._maps
+                ),
+            )
+            for each, at in zip(parameters, addresses, strict=True)
+        ]
+        self._graphs.run(partial(self._start, entry, shapes, given))
+
+    def _start(self, entry: Entry, shapes: list[Shape], given: list[tuple[Variable, bytes]]) -> None:
+        ptx, reader = self._registry.ptx(entry) or "", Arguments(self._memory, self._maps, stream=0)
+        args: dict[int | str, Argument] = {at: reader.read(*pair) for at, pair in enumerate(given)}
         for shape in shapes:
             launch = Launch(
                 ptx,
@@ -137,64 +125,17 @@ class Launches:
             blocks |= self._memory.behind_stored_pointers(arguments.values())
         self._memory.spoil(blocks, entry.name)
 
-    def _static_smem(self, handle: int) -> int:
-        entry = self._registry.entry(handle)
-        if (ptx := self._registry.ptx(entry)) is None:
-            return 0
-        variables = parse(ptx, ptx_name(ptx)).functions[entry.name].variables.values()
-        return sum(each.size_bytes for each in variables if each.space == "shared")
 
-    def _set_attribute(self, handle: int, attribute: int, value: int) -> None:
-        if (
-            narrow(attribute) == _DYNAMIC_SMEM
-            and narrow(value) + self._static_smem(handle) > self._card.smem_bytes
-        ):
-            raise Refusal(Status.cudaErrorInvalidValue)
-
-    def _attributes(self, result: int, handle: int) -> None:
-        static, target = self._static_smem(handle), int(self._card.arch[3:])
-        numbers = MAX_THREADS, _REGISTERS, target, target, 0, self._card.smem_bytes - static
-        self._program.store("3Q6i", result, static, 0, 0, *numbers)
-
-    def _ctas_per_sm(self, handle: int, threads: int, smem: int) -> int:
-        """Registers are left out, since only ptxas knows them."""
-        card, reserved = self._card, self._card.attribute(_RESERVED_SMEM)
-        by_smem = (card.smem_bytes + reserved) // (smem + self._static_smem(handle) + reserved)
-        return min(by_smem, card.threads_per_sm // max(threads, 1), card.attribute(_CTAS_PER_SM))
-
-    def _resident_ctas(self, result: int, handle: int, threads: int, smem: int) -> None:
-        self._program.store("i", result, self._ctas_per_sm(handle, narrow(threads), smem))
-
-    def _resident_clusters(self, result: int, handle: int, config: int) -> None:
-        shape = next(self._shapes(config))
-        ctas = self._card.sm_count * self._ctas_per_sm(handle, prod(shape.block), shape.smem)
-        self._program.store("i", result, ctas // max(prod(shape.cluster or ()), 1))
-
-    def _encode_tiled(self, result: int, kind: int, rank: int, address: int, *rest: int) -> None:
-        shape, strides, box, steps, interleave, swizzle = rest[:6]
-        if not 1 <= (rank := narrow(rank)) <= 5:
-            raise Refusal(Status.cudaErrorInvalidValue)
-        load = self._program.load
-        sizes = load(f"{rank}Q", shape), load(f"{rank - 1}Q", strides)
-        tile = load(f"{rank}I", box), load(f"{rank}I", steps)
-        tiled = TiledMap(narrow(kind), address, *sizes, *tile, narrow(swizzle))
-        self._write_map(result, None if narrow(interleave) else tiled)
-
-    def _encode_im2col(self, result: int, kind: int, _rank: int, address: int, *rest: int) -> None:
-        channels, pixels, _steps, interleave, swizzle = map(narrow, rest[4:9])
-        tiled = TiledMap(narrow(kind), address, (), (), (channels, pixels), (), swizzle)
-        self._write_map(result, None if interleave or pixels > _LARGEST_BOX else tiled)
-
-    def _replace_address(self, result: int, address: int) -> None:
-        tiled = self._maps.find(self._program.read(result, MAP_BYTES))
-        self._write_map(result, tiled and replace(tiled, address=address))
-
-    def _write_map(self, address: int, tiled: TiledMap | None) -> None:
-        """A map's bytes are opaque, so any will do that tell it from the others."""
-        data = hashlib.shake_128(repr(tiled).encode()).digest(MAP_BYTES)
-        if tiled:
-            self._maps.remember(data, tiled)
-        self._program.write(address, data)
+def shapes_in(program: Channel, config: int) -> Iterator[Shape]:
+    """A launch that prefers a larger cluster may get either."""
+    *sizes, smem, _stream, attributes, count = program.load("6IQQQI", config)
+    records = (program.load("I4x3I", attributes + _ATTRIBUTE_BYTES * at) for at in range(count))
+    settings = {name: (x, y, z) for name, x, y, z in records}
+    is_dependent = bool(settings.get(PROGRAMMATIC_SERIALIZATION, (0,))[0])
+    grid, block = (sizes[0], sizes[1], sizes[2]), (sizes[3], sizes[4], sizes[5])
+    yield Shape(grid, block, smem, settings.get(CLUSTER_DIMENSION), is_dependent)
+    if all(settings.get(_PREFERRED_CLUSTER, (0,))):
+        yield Shape(grid, block, smem, settings[_PREFERRED_CLUSTER], is_dependent)
 
 
 def _dim3(xy: int, z: int) -> Dim3:

@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
+from unrace.capture.cupti_arguments import STAND_IN_ADDRESS
 from unrace.capture.native.channel import Channel, Refusal, Status
 from unrace.capture.tensors import MAX_CONTENTS_BYTES
 
-_FIRST_ADDRESS = 1 << 45  # Linux puts nothing of the program's there.
 _SPACING = 1 << 12
 
 
@@ -33,7 +33,7 @@ class Memory:
         self._program, self._capacity, self._on_read = program, capacity, on_read
         self._blocks: dict[int, Block] = {}
         self._starts: list[int] = []
-        self._next_address = _FIRST_ADDRESS
+        self._next_address = STAND_IN_ADDRESS
         self._used = 0
 
     def calls(self) -> Mapping[str, Callable[..., int | None]]:
@@ -133,7 +133,7 @@ class Memory:
         if (
             address + size > block.address + block.size
             if block
-            else _FIRST_ADDRESS <= address < self._next_address
+            else STAND_IN_ADDRESS <= address < self._next_address
         ):
             raise Refusal(Status.cudaErrorInvalidValue)
         return block

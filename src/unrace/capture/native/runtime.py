@@ -4,13 +4,17 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from unrace.capture import events
 from unrace.capture.cards import card_for
+from unrace.capture.cupti_arguments import TensorMaps
 from unrace.capture.native.channel import Channel, Refusal, Status, narrow
+from unrace.capture.native.graphs import Graphs
 from unrace.capture.native.launches import Launches
+from unrace.capture.native.map_encoding import MapEncoder
 from unrace.capture.native.memory import Memory
+from unrace.capture.native.occupancy import Occupancy
 from unrace.capture.native.queries import Queries
 from unrace.capture.native.registry import Registry
 from unrace.capture.native.reporting import Reporter
@@ -25,6 +29,7 @@ _IDLE = (
     *("cudaDeviceSynchronize", "cudaDeviceSetLimit", "cudaSetDeviceFlags", "cudaDeviceSetCacheConfig"),
     *("cudaFuncSetCacheConfig", "cudaProfilerStart", "cudaProfilerStop", "cudaMemAdvise"),
     *("cudaMemPrefetchAsync", "cudaCtxResetPersistingL2Cache", "cudaStreamSetAttribute"),
+    *("cudaGraphDestroy", "cudaGraphExecDestroy", "cudaGraphUpload"),
     *(f"cudaStream{name}" for name in ("Synchronize", "Query", "WaitEvent", "Destroy")),
     *(f"cudaEvent{name}" for name in ("Synchronize", "Query", "Record", "RecordWithFlags", "Destroy")),
 )
@@ -36,6 +41,7 @@ _MAKE_A_HANDLE = (
 _DRIVER_DOORS = ("cuDriverGetVersion", "cuGetProcAddress", "cuGetProcAddress_v2")
 _PER_THREAD_SUFFIX = re.compile(r"_pt(sz|ds)$")
 _CUDA_NAME = re.compile(r"(__cuda|cuda|cublas|cu)[A-Z]\w*", re.ASCII)
+_STREAM_WORK = re.compile(r"cu(da)?Mem(cpy|set)\w*Async")
 _CUBLAS_SETTING = re.compile(r"cublas(Set(Stream|MathMode|Workspace|PointerMode|AtomicsMode)|Destroy)")
 _CUBLAS_PRODUCT = re.compile(r"cublas[SDHCZ]?[gG]emm(Ex|StridedBatched(Ex)?|_v2)?")
 
@@ -50,6 +56,7 @@ class Runtime:
         self._program, self._reporter = program, Reporter(plan, emit)
         self._memory = Memory(program, card.memory_bytes, self._reporter.read)
         registry = Registry(program, self._memory, card.arch)
+        maps, self._graphs = TensorMaps(), Graphs(program)
         handles = itertools.count(0x100, 0x100)
         self._status = 0
         self._texts: dict[int, int] = {}
@@ -59,7 +66,10 @@ class Runtime:
             **Queries(program, card).calls(),
             **self._memory.calls(),
             **registry.calls(),
-            **Launches(program, card, self._memory, registry, self._reporter).calls(),
+            **self._graphs.calls(),
+            **MapEncoder(program, maps).calls(),
+            **Occupancy(program, card, registry).calls(),
+            **Launches(program, card, self._memory, registry, maps, self._graphs, self._reporter).calls(),
             **dict.fromkeys(("cuGetErrorString", "cuGetErrorName"), self._store_error_text),
             **dict.fromkeys(("cudaGetErrorString", "cudaGetErrorName"), self._error_text),
             "cudaGetLastError": self._take_status,
@@ -77,10 +87,13 @@ class Runtime:
         number, *words = self._program.next_call()
         name = _PER_THREAD_SUFFIX.sub("", self.names[number])
         try:
-            if handler := self._handlers.get(name):
-                result = handler(*words[: _arity(handler)]) or 0
+            handler, result = self._handlers.get(name), 0
+            if handler is None:
+                self._foreign(name, words)
+            elif _STREAM_WORK.fullmatch(name):
+                self._graphs.run(partial(handler, *words[: _arity(handler)]))
             else:
-                result = self._foreign(name, words)
+                result = handler(*words[: _arity(handler)]) or 0
         except Refusal as refusal:
             result = self._status = refusal.status
         except NotImplementedError as error:
@@ -91,7 +104,7 @@ class Runtime:
     def note_stray_child(self) -> None:
         self._reporter.unanswered("a child of the program used CUDA, and was stopped; run that child itself")
 
-    def _foreign(self, name: str, words: list[int]) -> int:
+    def _foreign(self, name: str, words: list[int]) -> None:
         """Tests often take their reference from cuBLAS."""
         if _CUBLAS_PRODUCT.fullmatch(name):
             self._reporter.without_ptx(name, "cuBLAS's kernels carry no PTX")
@@ -102,7 +115,6 @@ class Runtime:
             )
         elif not _CUBLAS_SETTING.match(name):
             raise NotImplementedError("only a GPU can answer that")
-        return 0
 
     def _error_text(self, status: int) -> int:
         if (status := narrow(status)) not in self._texts:

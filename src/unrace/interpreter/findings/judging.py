@@ -1,12 +1,12 @@
 """Decides which finding, if any, a fault of the ordering pass is."""
 
 from collections.abc import Mapping
-from functools import cache, reduce
-from itertools import islice, takewhile
-from operator import or_
+from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 from unrace.codes import Severity
+from unrace.interpreter.findings import history
 from unrace.interpreter.findings.unused_rows import UnusedRows
 from unrace.interpreter.kernel import Kernel
 from unrace.interpreter.numbering import Numbering, Verdict, compare
@@ -14,14 +14,8 @@ from unrace.interpreter.outcomes import Run
 from unrace.interpreter.program import results_of, sources_of
 from unrace.ordering.events import (
     Access,
-    Commit,
     Done,
-    Drain,
-    Event,
-    Flip,
-    MemoryFence,
     Observe,
-    Publishes,
     Role,
     Signal,
     Space,
@@ -29,10 +23,8 @@ from unrace.ordering.events import (
 )
 from unrace.ordering.faults import Fault
 from unrace.ordering.races import racing_threads
+from unrace.ordering.trace import distinct_events
 from unrace.ptx.syntax import Instruction
-
-_COUNTED = (Done.COPY_GROUP, Done.BULK_READ, Done.BULK_WRITE, Done.MMA_GROUP)
-_MAX_LOOKBACK = 20_000
 
 
 class Ruling(NamedTuple):
@@ -77,7 +69,11 @@ class Judge:
         if fault.rule in _BY_RULE:
             return _BY_RULE[fault.rule]
         if isinstance(second, Signal):
-            return Ruling("early-phase" if second.channel.family == "mbarrier" else "mixed-barrier-rounds")
+            if second.channel.family == "mbarrier":
+                return Ruling("early-phase")
+            waits = (event for event in distinct_events([fault.trace]) if isinstance(event, Observe))
+            is_awaited = any(wait.channel == second.channel for wait in waits)
+            return Ruling("mixed-barrier-rounds", severity=None if is_awaited else "warning")
         assert isinstance(second, Access)
         if fault.rule == "only-a-commit-is-left":
             # FlashAttention-4 ends so: back-to-back commits, of which the peer waits for the first.
@@ -99,7 +95,7 @@ class Judge:
             return Ruling("missing-tensor-map-fence")
         if first.kind.writes:
             return Ruling("missing-proxy-fence" + "-after-copy" * (first.kind.done == Done.COPY_GROUP))
-        is_over = self._is_used_at_once(first.origin) or _passed_two_barriers(fault, first)
+        is_over = self._is_used_at_once(first.origin) or history.passed_two_barriers(fault, first)
         return Ruling("missing-proxy-fence-after-read", severity="note" if is_over else None)
 
     def _race(self, fault: Fault, first: Access, second: Access, run: Run) -> Ruling | None:
@@ -120,10 +116,10 @@ class Judge:
             return Ruling("mbarrier-misuse", _barrier_problem(first, second))
         if first.kind.done == Done.TENSOR_STORE:
             # CUTLASS's stream-K relies on a warp's loads staying behind its stores.
-            if _reads_back(first, second) and not len(racing_threads(first, second)[0]):
+            if history.reads_back(first, second) and not len(racing_threads(first, second)[0]):
                 message = "a warp loads these cells again with no tcgen05.wait::st after its store"
                 return Ruling("unfinished-write", message, "warning")
-            if second.kind.writes and _was_read_back(fault, first):
+            if second.kind.writes and history.was_read_back(fault, first):
                 return None  # That load has the warning, and would race with this write too.
         if first.kind.space == Space.TENSOR and any(kind.role == Role.ALLOCATION for kind in kinds):
             return Ruling("tensor-memory-misuse", "tensor memory can be freed while it is still in use")
@@ -140,35 +136,30 @@ class Judge:
             return None if values == "same" else Ruling("possible-write-write-race")
         if first.kind.space == Space.GLOBAL:
             return _global_race(fault, first, second)
-        if first.kind.done in (Done.AT_ONCE, Done.TENSOR_LOAD):
-            code = "write-write-race" if first.kind.writes and second.kind.writes else "read-write-race"
-            if first.cta == first.owner == second.cta and self._crosses_relaxed(fault, first, second):
-                return Ruling(
-                    code, "only a relaxed cluster barrier orders these two accesses of one CTA", "warning"
-                )
+        code = "write-write-race" if first.kind.writes and second.kind.writes else "read-write-race"
+        is_finished = first.kind.done in (Done.AT_ONCE, Done.TENSOR_LOAD)
+        if (
+            (is_finished or (first.kind.done == Done.COPY_GROUP and fault.issuer_knows))
+            and first.cta == first.owner == second.cta
+            and self._crosses_relaxed(fault, first, second)
+        ):
+            return Ruling(
+                code, "only a relaxed cluster barrier orders these two accesses of one CTA", "warning"
+            )
+        if is_finished:
             return Ruling(code)
+        if first.kind == second.kind and first.kind.done == Done.SIGNAL and not history.is_read(fault, first):
+            # CUTLASS warms the L2 cache so.
+            return Ruling("unfinished-write", "two copies overlap, in bytes that nothing reads", "warning")
         if self._unused_rows.cover(fault, first, second):
             return None
-        if _was_left_pending(fault, first):
+        if history.was_left_pending(fault, first):
             return Ruling("wrong-wait-count")
         return Ruling("unfinished-write" if first.kind.writes else "operand-overwritten")
 
     def _crosses_relaxed(self, fault: Fault, first: Access, second: Access) -> bool:
-        """The manual gives such a barrier no memory order, but DeepGEMM and CUTLASS rely on some."""
-        if not self.kernel.program.has("cluster.arrive.relaxed"):
-            return False
-        waited = arrived = 0
-        has_ended = False
-        for event in takewhile(lambda event: event is not first, fault.trace.before(fault.position)):
-            if not isinstance(event, Signal | Flip | Observe) or event.channel.family != "cluster":
-                continue
-            if isinstance(event, Flip):
-                has_ended |= not fault.second_mask & ~waited
-            elif isinstance(event, Observe):
-                waited |= event.mask if event.cta == second.cta else 0
-            elif has_ended and event.cta == first.cta:
-                arrived |= event.mask
-        return not fault.first_mask & ~arrived
+        has_one = self.kernel.program.has("cluster.arrive.relaxed")
+        return has_one and history.crosses_relaxed_barrier(fault, first, second)
 
     def _values(self, fault: Fault, first: Access, second: Access, run: Run) -> Verdict:
         size, block_of = self.kernel.cluster_size, self.kernel.flow.block_of
@@ -244,56 +235,7 @@ def _global_race(fault: Fault, first: Access, second: Access) -> Ruling:
         return Ruling("release-before-store-completes")
     skips_cache = second.kind.strength != Strength.WEAK or {"cg", "cv"}.intersection(second.origin.parts)
     is_taken = any("cas" in wait.origin.parts for wait in waits[:1])
-    if (skips_cache or is_taken) and signals and _released(fault, first, signals):
+    if (skips_cache or is_taken) and signals and history.released(fault, first, signals):
         # The last-block pattern of NVIDIA's own samples, and the stream-K barrier of CUTLASS.
         return Ruling("global-race", "a flag orders these two, but its reader does not acquire it", "warning")
     return Ruling("global-race")
-
-
-def _released(fault: Fault, first: Access, signals: list[Signal]) -> bool:
-    fences = (
-        e for e in fault.trace.before(fault.position) if isinstance(e, MemoryFence) and e.cta == first.cta
-    )
-    return any(signal.publishes == Publishes.EVERYTHING for signal in signals) or any(f.reach for f in fences)
-
-
-def _reads_back(store: Access, later: Event) -> bool:
-    return (
-        isinstance(later, Access)
-        and later.kind.done == Done.TENSOR_LOAD
-        and later.cta == store.cta
-        and bool(store.pattern.common_bytes(later.pattern, later.base - store.base))
-    )
-
-
-def _was_read_back(fault: Fault, store: Access) -> bool:
-    since = takewhile(lambda event: event is not store, fault.trace.before(fault.position))
-    readers = reduce(or_, (event.mask for event in since if _reads_back(store, event)), 0)
-    return not fault.first_mask & ~readers
-
-
-def _passed_two_barriers(fault: Fault, first: Access) -> bool:
-    since = takewhile(lambda event: event is not first, fault.trace.before(fault.position))
-    waits = (
-        e for e in since if isinstance(e, Observe) and e.channel.family == "named" and e.cta == first.cta
-    )
-    return len(list(islice((wait for wait in waits if wait.mask & first.mask), 2))) == 2
-
-
-def _was_left_pending(fault: Fault, first: Access) -> bool:
-    """Whether its threads committed it and then waited, but with a count that let it stay in flight."""
-    if first.kind.done not in _COUNTED or fault.issuer_knows:
-        return False
-    waited = committed = False
-    for event in islice(fault.trace.before(fault.position), _MAX_LOOKBACK):
-        if event is first:
-            return committed
-        if (
-            isinstance(event, Drain | Commit)
-            and event.cta == first.cta
-            and event.mask & first.mask
-            and first.kind.done in event.queues
-        ):
-            waited |= isinstance(event, Drain)
-            committed |= waited and isinstance(event, Commit)
-    return False

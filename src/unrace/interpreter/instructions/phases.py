@@ -113,9 +113,8 @@ class Phases:
             lanes, arrivals, contribution.expects * lanes.count, contribution.lands * lanes.count
         ):
             unaided = barrier.contributor is lanes and lanes.in_one_warp
-            machine.pending.append(
-                (machine.event(Flip, contribution.instruction, lanes, contribution.channel, unaided),)
-            )
+            fields = contribution.channel, unaided, barrier.arrival_expects
+            machine.pending.append((machine.event(Flip, contribution.instruction, lanes, *fields),))
             barrier.flip()
             self._flipped = True
             self.scheduler.wake(self.waiting[contribution.channel])
@@ -152,6 +151,7 @@ class Phases:
                 reach=reach,
                 twin=contribution.twin,
                 arrives=contribution.arrivals > 0,
+                lands=contribution.lands > 0,
             ),
         )
         return contribution.signals[later]

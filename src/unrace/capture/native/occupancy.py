@@ -1,0 +1,67 @@
+"""What the program is told about its kernels."""
+
+from collections.abc import Callable, Mapping
+from math import prod
+
+from unrace.capture.cards import Card
+from unrace.capture.cupti_modules import ptx_name
+from unrace.capture.native.channel import Channel, Refusal, Status, narrow
+from unrace.capture.native.launches import shapes_in
+from unrace.capture.native.registry import Registry
+from unrace.hardware.targets import MAX_THREADS
+from unrace.ptx.parser import parse
+
+_DYNAMIC_SMEM = 8  # cudaFuncAttribute
+_RESERVED_SMEM, _CTAS_PER_SM = 111, 106  # cudaDeviceAttr
+_REGISTERS = 128
+_PORTABLE_CLUSTER = 8
+
+
+class Occupancy:
+    def __init__(self, program: Channel, card: Card, registry: Registry) -> None:
+        self._program, self._card, self._registry = program, card, registry
+
+    def calls(self) -> Mapping[str, Callable[..., int | None]]:
+        per_sm = "cudaOccupancyMaxActiveBlocksPerMultiprocessor"
+        return {
+            "cudaFuncSetAttribute": self._set_attribute,
+            "cudaFuncGetAttributes": self._attributes,
+            **dict.fromkeys((per_sm, f"{per_sm}WithFlags"), self._resident_ctas),
+            "cudaOccupancyMaxActiveClusters": self._resident_clusters,
+            "cudaOccupancyMaxPotentialClusterSize": lambda at: self._program.store(
+                "i", at, _PORTABLE_CLUSTER
+            ),
+        }
+
+    def _static_smem(self, handle: int) -> int:
+        entry = self._registry.entry(handle)
+        if (ptx := self._registry.ptx(entry)) is None:
+            return 0
+        variables = parse(ptx, ptx_name(ptx)).functions[entry.name].variables.values()
+        return sum(each.size_bytes for each in variables if each.space == "shared")
+
+    def _set_attribute(self, handle: int, attribute: int, value: int) -> None:
+        if (
+            narrow(attribute) == _DYNAMIC_SMEM
+            and narrow(value) + self._static_smem(handle) > self._card.smem_bytes
+        ):
+            raise Refusal(Status.cudaErrorInvalidValue)
+
+    def _attributes(self, result: int, handle: int) -> None:
+        static, target = self._static_smem(handle), int(self._card.arch[3:])
+        numbers = MAX_THREADS, _REGISTERS, target, target, 0, self._card.smem_bytes - static
+        self._program.store("3Q6i", result, static, 0, 0, *numbers)
+
+    def _ctas_per_sm(self, handle: int, threads: int, smem: int) -> int:
+        """Registers are left out, since only ptxas knows them."""
+        card, reserved = self._card, self._card.attribute(_RESERVED_SMEM)
+        by_smem = (card.smem_bytes + reserved) // (smem + self._static_smem(handle) + reserved)
+        return min(by_smem, card.threads_per_sm // max(threads, 1), card.attribute(_CTAS_PER_SM))
+
+    def _resident_ctas(self, result: int, handle: int, threads: int, smem: int) -> None:
+        self._program.store("i", result, self._ctas_per_sm(handle, narrow(threads), smem))
+
+    def _resident_clusters(self, result: int, handle: int, config: int) -> None:
+        shape = next(shapes_in(self._program, config))
+        ctas = self._card.sm_count * self._ctas_per_sm(handle, prod(shape.block), shape.smem)
+        self._program.store("i", result, ctas // max(prod(shape.cluster or ()), 1))
