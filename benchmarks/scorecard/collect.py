@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.scorecard import corpus
 
-SOURCES = ("deepgemm", "triton", "fla", "liger", "flash_attn", "tilelang", "inductor")
+SOURCES = ("deepgemm", "cutlass", "triton", "fla", "liger", "flash_attn", "tilelang", "inductor")
 RELEASES = ("3.6.0", "3.7.0", "3.7.1", "3.8.0", "3.9.0")
 _CACHES = ("UNRACE", "TRITON", "TILELANG", "CUTE_DSL")
 

@@ -5,7 +5,7 @@ import struct
 from enum import IntEnum
 from typing import Any
 
-_CALL = struct.Struct("<21Q")
+_CALL = struct.Struct("<22Q")
 _ORDER = struct.Struct("<4Q")
 _MAP_FAILED = (1 << 64) - 1
 
@@ -38,14 +38,16 @@ def narrow(word: int) -> int:
 
 
 class Channel:
-    """Every method raises `ConnectionError` once the program has ended."""
+    """Every method raises `ConnectionError` once the program has ended. `thread` is the caller."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
+        self.thread = 0
 
     def next_call(self) -> tuple[int, ...]:
         """The function's number, and then its arguments."""
-        return _CALL.unpack(self._receive(_CALL.size))
+        number, self.thread, *arguments = _CALL.unpack(self._receive(_CALL.size))
+        return number, *arguments
 
     def finish(self, result: int) -> None:
         self._socket.sendall(_ORDER.pack(_Order.FINISH, result, 0, 0))

@@ -85,7 +85,8 @@ static Word forward(Word *call, size_t size) {
 #define FORWARD(number, name)                                                                           \
   Word name(Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h, Word i, Word j, Word k,     \
             Word l, Word m, Word n, Word o, Word p, Word q, Word r, Word s, Word t) {                   \
-    Word call[] = {number, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t};                 \
+    Word thread = (Word)pthread_self();                                                                 \
+    Word call[] = {number, thread, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t};         \
     return forward(call, sizeof call);                                                                  \
   }
 #include "names.h"

@@ -1,6 +1,7 @@
 """The program's launches, and what each may write."""
 
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from math import prod
@@ -42,12 +43,12 @@ class Launches:
         self._program, self._card, self._memory = program, card, memory
         self._registry, self._reporter = registry, reporter
         self._maps, self._graphs = maps, graphs
-        self._pushed: list[tuple[int, ...]] = []
+        self._pushed: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
         self._written: dict[tuple[str, str], set[str] | None] = {}
 
     def calls(self) -> Mapping[str, Callable[..., int | None]]:
         return {
-            "__cudaPushCallConfiguration": lambda a, b, c, d, e, f: self._pushed.append((a, b, c, d, e, f)),
+            "__cudaPushCallConfiguration": lambda *words: self._pushed[self._program.thread].append(words),
             "__cudaPopCallConfiguration": self._pop,
             **dict.fromkeys(("__cudaLaunchKernel", "cudaLaunchKernel"), self._launch_plain),
             "cudaLaunchCooperativeKernel": self._launch_plain,
@@ -55,7 +56,7 @@ class Launches:
         }
 
     def _pop(self, grid: int, block: int, smem: int, stream: int) -> None:
-        words = self._pushed.pop()
+        words = self._pushed[self._program.thread].pop()
         self._program.store("3I", grid, *_dim3(*words[:2]))
         self._program.store("3I", block, *_dim3(*words[2:4]))
         self._program.store("Q", smem, words[4])
