@@ -11,6 +11,7 @@ DEFAULT_ARCH = "sm_90"
 _KIB = 1024
 _MIB = 1024**2
 _GIB = 1024**3
+_CLOCK_KHZ = 1_500_000  # made up, like every timing
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Card:
             8: 48 * _KIB,  # shared memory for a CTA that does not opt in
             9: 64 * _KIB,  # constant memory
             10: self.warp_size,
+            13: _CLOCK_KHZ,
             16: self.sm_count,
             38: self.l2_bytes,
             39: self.threads_per_sm,
@@ -56,7 +58,10 @@ class Card:
             111: SHARED_START,
             120: int(self.capability >= (9, 0)),  # clusters
             **dict.fromkeys((12, 82), REGISTER_FILE),
-            **dict.fromkeys((41, 83, 95), 1),  # unified addresses, managed memory, cooperative launches
+            **dict.fromkeys((17, 18, 20), 0),  # a watchdog, an integrated card, a restricted compute mode
+            **dict.fromkeys(
+                (19, 31, 41, 83, 89, 95, 115), 1
+            ),  # kinds of memory and of launch that it supports
         }
         if number not in answers:
             raise NotImplementedError(f"device attribute {number} is not known")
