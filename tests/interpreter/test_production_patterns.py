@@ -90,11 +90,12 @@ def test_a_read_only_field_of_a_struct_keeps_its_contents():
     ("fence", "poll", "severity"),
     [
         ("fence.acq_rel.gpu;", "atom.global.cas.b32 %r1, [%data], 1, 0;", "warning"),
+        ("fence.acq_rel.gpu;", "atom.global.add.u32 %r1, [%data], 0;", "warning"),
         ("fence.acq_rel.gpu;", "ld.relaxed.gpu.global.b32 %r1, [%data];", "error"),
         ("", "atom.global.cas.b32 %r1, [%data], 1, 0;", "error"),
     ],
 )
-def test_a_released_flag_may_be_taken_with_a_relaxed_swap(fence, poll, severity):
+def test_a_released_flag_may_be_taken_with_a_relaxed_atomic(fence, poll, severity):
     body = f"""setp.eq.u32 %p1, %cta, 1; @%p1 bra SPIN;
     st.global.u32 [%out], 7; {fence} red.relaxed.gpu.global.add.s32 [%data], 1; ret;
     SPIN: {poll} setp.ne.u32 %p2, %r1, 1; @%p2 bra SPIN; ld.global.u32 %r2, [%out];"""
@@ -181,3 +182,9 @@ def test_a_relaxed_cluster_barrier_passes_on_only_a_copy_that_was_awaited(early,
     body = f"""{ONE} @%p1 cp.async.ca.shared.global [tile], [%data], 4; {finish * early}
     barrier.cluster.arrive.relaxed; barrier.cluster.wait; {finish * late} ld.shared.u32 %r1, [tile];"""
     assert {finding.severity for finding in check(body).findings} == {severity}
+
+
+@pytest.mark.parametrize(("threads", "expected"), [(32, set()), (64, {"mbarrier-misuse"})])
+def test_a_lane_may_use_at_once_a_barrier_that_only_its_warp_has_set_up(threads, expected):
+    body = f"{ONE} mbarrier.init.shared.b64 [bars], 1; @%p1 mbarrier.arrive.shared.b64 _, [bars];"
+    assert errors(check(body, threads=threads)) == expected

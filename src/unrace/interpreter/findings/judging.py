@@ -23,6 +23,7 @@ from unrace.ordering.events import (
 )
 from unrace.ordering.faults import Fault
 from unrace.ordering.races import racing_threads
+from unrace.ordering.threads import warps_of
 from unrace.ordering.trace import distinct_events
 from unrace.ptx.syntax import Instruction
 
@@ -107,8 +108,10 @@ class Judge:
             return Ruling(
                 "mbarrier-misuse", "this commit can arrive after its mbarrier is invalidated", "warning"
             )
-        is_first_use = (first.kind.role, second.kind.role) == (Role.BARRIER_SETUP, Role.BARRIER_USE)
-        if is_first_use and first.origin.parts[1] == "init" and self._crosses_relaxed(fault, first, second):
+        is_first_use = first.origin.parts[:2] == ("mbarrier", "init") and second.kind.role == Role.BARRIER_USE
+        if is_first_use and first.cta == second.cta and _within_one_warp(second.mask, first.mask):
+            return None  # each user has set it up itself, in one instruction with the rest of its warp
+        if is_first_use and self._crosses_relaxed(fault, first, second):
             # CUTLASS's sm_100 GEMMs do this, and ptxas turns the missing fence into a NOP.
             message = "a relaxed cluster barrier, with no fence.mbarrier_init, is all that follows this init"
             return Ruling("mbarrier-misuse", message, "warning")
@@ -202,6 +205,10 @@ def _position_of(kernel: Kernel, instruction: Instruction) -> int:
     )
 
 
+def _within_one_warp(some: int, threads: int) -> bool:
+    return not some & ~threads and len(warps_of(threads)) == 1
+
+
 def _at_exit(access: Access) -> Ruling | None:
     if access.owner != access.cta:
         return Ruling("exit-while-in-use")
@@ -234,7 +241,7 @@ def _global_race(fault: Fault, first: Access, second: Access) -> Ruling:
     if signals and first.kind.done == Done.BULK_WRITE and not fault.issuer_knows:
         return Ruling("release-before-store-completes")
     skips_cache = second.kind.strength != Strength.WEAK or {"cg", "cv"}.intersection(second.origin.parts)
-    is_taken = any("cas" in wait.origin.parts for wait in waits[:1])
+    is_taken = any(wait.origin.parts[0] == "atom" for wait in waits[:1])
     if (skips_cache or is_taken) and signals and history.released(fault, first, signals):
         # The last-block pattern of NVIDIA's own samples, and the stream-K barrier of CUTLASS.
         return Ruling("global-race", "a flag orders these two, but its reader does not acquire it", "warning")
