@@ -10,7 +10,7 @@ from unrace.ordering.faults import Fault
 from unrace.ordering.knowledge import Knowledge, Snapshot
 from unrace.ordering.layout import Layout
 from unrace.ordering.races import RaceCheck
-from unrace.ordering.synchronising import Synchroniser
+from unrace.ordering.synchronising import NeedsInference, Synchroniser
 from unrace.ordering.trace import Chunk, Position, Trace, distinct_events
 
 # States share most of their integers, so this many bits take about 200 MB.
@@ -27,7 +27,14 @@ class _State:
 
 def find_faults(traces: list[Trace], *, shortcuts: bool = True) -> list[Fault]:
     """Each pair of events is reported once, in the first trace that shows it."""
-    replay = _Replay(distinct_events(traces), shortcuts)
+    events = distinct_events(traces)
+    try:
+        return _faults(traces, _Replay(events, shortcuts, infers=not shortcuts))
+    except NeedsInference:
+        return _faults(traces, _Replay(events, shortcuts, infers=True))
+
+
+def _faults(traces: list[Trace], replay: "_Replay") -> list[Fault]:
     seen: set[tuple[Chunk, ...]] = set()
     for trace in traces:
         replay.walk(trace)
@@ -38,12 +45,12 @@ def find_faults(traces: list[Trace], *, shortcuts: bool = True) -> list[Fault]:
 
 
 class _Replay:
-    def __init__(self, events: list[ev.Event], shortcuts: bool) -> None:
+    def __init__(self, events: list[ev.Event], shortcuts: bool, *, infers: bool) -> None:
         self.layout = Layout(events)
         self.knowledge = Knowledge(self.layout)
         self.shortcuts = shortcuts
         races = RaceCheck(self.knowledge, self._report)
-        sync = Synchroniser(self.knowledge, races, events, self._report)
+        sync = Synchroniser(self.knowledge, races, events, self._report, infers=infers)
         self.handlers: dict[type, Callable[[Any], None]] = {
             ev.Access: races.run,
             ev.Meet: sync.meet,

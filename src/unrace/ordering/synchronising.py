@@ -32,8 +32,15 @@ from unrace.ordering.threads import WARP, WARPGROUP, lowest
 _GENERIC = (Done.AT_ONCE, Done.COPY_GROUP)
 
 
+class NeedsInference(Exception):
+    """Some threads may know that a phase has ended without having heard so. That is costly to work out."""
+
+
 class Synchroniser:
-    def __init__(self, knowledge: Knowledge, races: RaceCheck, events: list[Event], report: Reporter) -> None:
+    def __init__(
+        self, knowledge: Knowledge, races: RaceCheck, events: list[Event], report: Reporter, *, infers: bool
+    ) -> None:
+        self.infers = infers
         self.knowledge, self.races, self.report = knowledge, races, report
         self.layout = layout = knowledge.layout
         self.held = knowledge.held
@@ -148,11 +155,13 @@ class Synchroniser:
     def signal(self, event: Signal) -> None:
         knowledge, held, channel = self.knowledge, self.held, event.channel
         team = self.team(event.cta, event.mask)
-        if event.use:
+        if event.use and self.infers:
             self._note_contribution(event)
+        elif event.use:
+            self.races.run(event.use)
         knowledge.settle()
         if event.follows_round and (late := self._lacking(team, self.layout.round_tokens[channel])):
-            self.report("may-join-earlier-round", None, event, 0, late, False)
+            self._report_round("may-join-earlier-round", event, late)
         bits = self._published(event, team) | self._finished(event.twin)
         if channel.family == "flag" and channel.owner < 0:
             self._check_stores_landed(event, bits)
@@ -181,7 +190,7 @@ class Synchroniser:
         held[closed] = held[opened] | token
         if channel.family != "mbarrier":
             held[opened] = 0
-        elif token:
+        elif token and self.infers:
             members, last = knowledge.slot(("members", channel)), knowledge.slot(("last members", channel))
             held[members], held[last] = 0, held[members]
         if event.unaided:
@@ -194,7 +203,7 @@ class Synchroniser:
         knowledge.settle()
         team = self.team(event.cta, event.mask)
         if event.follows_round and (early := self._lacking(team, self.layout.round_tokens[channel] * 0b11)):
-            self.report("may-see-earlier-round", None, event, 0, early, False)
+            self._report_round("may-see-earlier-round", event, early)
         bits = held[knowledge.slot(("open" if channel.family == "flag" else "closed", channel))]
         if not event.acquires:
             reach = int(channel.owner != event.cta)
@@ -215,6 +224,11 @@ class Synchroniser:
     def needs_grid_wait(self, event: NeedsGridWait) -> None:
         if early := self._lacking(self.team(event.cta, event.mask), self.layout.grid_waited):
             self.report("before-grid-wait", None, event, 0, early, False)
+
+    def _report_round(self, rule: str, event: Signal | Observe, threads: int) -> None:
+        if not self.infers and event.channel.family == "mbarrier":
+            raise NeedsInference
+        self.report(rule, None, event, 0, threads, False)
 
     def _note_contribution(self, event: Signal) -> None:
         """Whoever knows of every contribution to a phase knows that it has ended, without waiting for it."""

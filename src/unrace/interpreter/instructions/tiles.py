@@ -51,7 +51,8 @@ class Tiles:
     def multiply(self, *events: Event) -> None:
         """`events` are one MMA's accesses. A step along K changes the same coordinates as the step before,
         so only the first products of each output tile are kept."""
-        sources = self._sources[events, len(self._fills)]
+        # A run with work stealing only repeats tiles that have been seen.
+        sources = not self.machine.resident_clusters and self._sources[events, len(self._fills)]
         if not sources:
             return
         fills = [self._fills[place] for place, _ in sources]
