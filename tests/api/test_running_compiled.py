@@ -88,6 +88,13 @@ def test_a_child_process_cannot_launch_unseen(program):
     assert verdicts(report) == ["clean", "incomplete"] and "child" in report.results[1].gaps[0].reason
 
 
+def test_a_program_in_this_folder_needs_no_path_and_an_nvidia_target(program):
+    Path("local").symlink_to(program)
+    assert verdicts(run("local", "2 reverse")) == ["clean"]
+    with pytest.raises(InputError, match="cannot run on gfx942"):
+        run("local", "2 reverse", arch="sm_90,gfx942")
+
+
 def test_a_program_with_the_runtime_linked_in_is_refused(tmp_path):
     with pytest.raises(InputError, match="-cudart shared"):
         run(build(tmp_path)[0], "")

@@ -31,6 +31,8 @@ def plans(
     elif not archs:
         archs = (DEFAULT_ARCH,)
         notes.append(f"there is no NVIDIA GPU and no architecture was named, so {DEFAULT_ARCH} was assumed")
+    if is_compiled and (foreign := [arch for arch in archs if card_for(arch or "").is_amd]):
+        raise InputError(f"a CUDA program cannot run on {foreign[0]}")
     selection = Selection(settings.kernels, settings.exclude, settings.vary, prune)
     store = result_cache(settings) if cache else Cache(None)
     if settings.trust_reads and archs[0]:

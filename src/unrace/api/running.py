@@ -216,7 +216,7 @@ def _program(script: PathLike | None, module: str | None) -> list[str]:
         return [command]
     if not os.path.exists(name):
         raise InputError(f"cannot run {name}: no such file or command; for a module, use -m")
-    return [sys.executable, "--", name]
+    return [sys.executable, "--", name] if cuda_imports(name) is None else [os.path.abspath(name)]
 
 
 def _folder(save: PathLike | None) -> Path | None:

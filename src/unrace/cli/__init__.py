@@ -19,7 +19,7 @@ from unrace.report.wording import printable
 EXIT_FAILURE = 2
 COMMANDS = {
     "check": "Check kernels in PTX, CUDA C++, cubins or saved launches.",
-    "run": "Run an unchanged Python program and check every launch it makes.",
+    "run": "Run an unchanged program and check every launch it makes.",
     "scan": "Apply the machine-code rules to NVIDIA and AMD binaries and listings.",
     "fix": "Insert the least synchronisation that makes the check pass.",
     "stress": "Repeat launches on a GPU and compare their outputs bit for bit.",

@@ -19,7 +19,6 @@ from unrace.capture.native.queries import Queries
 from unrace.capture.native.registry import Registry
 from unrace.capture.native.reporting import Reporter
 from unrace.capture.recorder import Plan
-from unrace.errors import InputError
 
 Handler = Callable[..., int | None]
 
@@ -51,8 +50,6 @@ class Runtime:
 
     def __init__(self, program: Channel, plan: Plan, emit: events.Emit, imports: set[str]) -> None:
         card = card_for(plan.arch or "")
-        if card.is_amd:
-            raise InputError(f"a CUDA program cannot run on {card.arch}")
         self._program, self._reporter = program, Reporter(plan, emit)
         self._memory = Memory(program, card.memory_bytes, self._reporter.read)
         registry = Registry(program, self._memory, card.arch)
