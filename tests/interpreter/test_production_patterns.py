@@ -188,3 +188,29 @@ def test_a_relaxed_cluster_barrier_passes_on_only_a_copy_that_was_awaited(early,
 def test_a_lane_may_use_at_once_a_barrier_that_only_its_warp_has_set_up(threads, expected):
     body = f"{ONE} mbarrier.init.shared.b64 [bars], 1; @%p1 mbarrier.arrive.shared.b64 _, [bars];"
     assert errors(check(body, threads=threads)) == expected
+
+
+@pytest.mark.parametrize(("peeked", "verdict"), [(0, "clean"), (1, "incomplete")])
+def test_a_peek_must_be_for_the_phase_of_the_wait_that_it_skips(peeked, verdict):
+    body = f"""mbarrier.init.shared.b64 [bars], 1; mbarrier.arrive.shared.b64 _, [bars];
+    mbarrier.try_wait.parity.shared.b64 %p2, [bars], {peeked}; @%p2 bra DONE;
+    {wait("bars", 0, "SPIN")} DONE:"""
+    assert check(body, threads=1).verdict == verdict
+
+
+def test_a_peek_at_the_end_of_a_pipelines_loop_does_not_wait():
+    body = f"""{ONE} @%p1 mbarrier.init.shared.b64 [bars], 1; bar.sync 0;
+    mov.u32 %r1, 0; mov.u32 %r2, 1; setp.eq.u32 %p2, 0, 0;
+    LOOP: @%p2 bra READY; {wait("bars", 0, "SPIN")}
+    READY: @!%p1 bra NEXT; st.shared.u32 [tile], %t;
+    NEXT: mbarrier.try_wait.parity.shared.b64 %p2, [bars], 0;
+    add.u32 %r1, %r1, 1; setp.lt.u32 %p3, %r1, %r2; @%p3 bra LOOP;"""
+    assert check(body).verdict == "clean"
+
+
+def test_a_loop_on_unknown_data_may_store_where_values_are_followed():
+    body = """st.shared.u32 [bars], 4; ld.shared.u32 %r1, [bars]; add.u32 %r2, %r1, %tile;
+    st.shared.u32 [%r2], 0;
+    ld.global.u32 %r3, [%data]; setp.eq.u32 %p2, %r3, 0;
+    LOOP: st.shared.u32 [%own+64], %t; @%p2 bra LOOP;"""
+    assert check(body, threads=1).verdict == "clean"

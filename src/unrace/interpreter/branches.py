@@ -166,7 +166,7 @@ class Branch:
         sameness = Sameness.NONE
         if guard.sameness and all(item.reads != (LANES,) for item in steps):
             slots = {slot for item in steps for slot in (item.destination, *item.reads)} - {LANES}
-            values = [registers[slot] for slot in slots if type(registers[slot]) is not tuple]
+            values = [registers[slot] for slot in slots if isinstance(registers[slot], Value)]
             sameness = unknown_from([guard, *values]).sameness
         for item in steps:
             registers[item.destination] = Unknown(guard.sources, sameness)

@@ -130,12 +130,18 @@ class _Wait:
         if not plan:
             return segment.next
         if not self.spins and not self.decides_work:
-            for lanes, *_ in plan:
+            for lanes, channel, parity, _ in plan:
                 self.lowering.assign(registers, self.result, lanes, 0)
+                for wait in self.skippable_waits:
+                    self.phases.peeked[wait, lanes] = channel, parity & 1
             return segment.next
         stopped = None
         for lanes, channel, parity, events in plan:
             barrier = self.phases.barriers.get(channel)
+            if self.phases.peeked.pop((self.position, lanes), None) not in (None, (channel, parity & 1)):
+                machine.gap(
+                    self.instruction, "this wait is skipped if another phase, tried earlier, has ended"
+                )
             if barrier and barrier.passes(parity):
                 machine.pending.append(events[barrier.phase > 1])
                 self.lowering.assign(registers, self.result, lanes, 1)
@@ -151,16 +157,32 @@ class _Wait:
 
     @cached_property
     def spins(self) -> bool:
-        return is_polled(self.lowering, self.position) and bool(self._users)
+        body, home = self.lowering.program.body, self.lowering.flow.block_of[self.position]
+        is_stored = any(body[at].parts[0] == "st" for at in self._users)
+        return (home in self._decided or is_stored) and is_polled(self.lowering, self.position)
+
+    @cached_property
+    def skippable_waits(self) -> list[int]:
+        """A peek that says no stands for one that says yes only if these wait for the same phase."""
+        return [at for at in self.lowering.effects if self._is_wait(at) and self._is_decided(at)]
 
     @cached_property
     def decides_work(self) -> bool:
         """Whether the answer decides anything but further waiting."""
-        lowering, flow = self.lowering, self.lowering.flow
-        body = lowering.program.body
-        work = [at for at in lowering.effects if not set(_WAITS).intersection(body[at].parts)]
-        regions = [flow.region(flow.block_of[at]) for at in self._users if body[at].parts[0] == "bra"]
-        return any(at in self._users or any(flow.block_of[at] in region for region in regions) for at in work)
+        return any(self._is_decided(at) for at in self.lowering.effects if not self._is_wait(at))
+
+    def _is_wait(self, position: int) -> bool:
+        return bool(set(_WAITS).intersection(self.lowering.program.body[position].parts))
+
+    def _is_decided(self, position: int) -> bool:
+        return position in self._users or self.lowering.flow.block_of[position] in self._decided
+
+    @cached_property
+    def _decided(self) -> set[int]:
+        """The blocks that run or not by the answer."""
+        flow, body = self.lowering.flow, self.lowering.program.body
+        branches = (at for at in self._users if body[at].parts[0] in ("bra", "ret", "exit"))
+        return {block for at in branches for block in flow.region(flow.block_of[at])}
 
     @cached_property
     def _users(self) -> set[int]:

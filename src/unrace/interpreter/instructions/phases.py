@@ -55,6 +55,7 @@ class Phases:
     def reset(self) -> None:
         self.barriers: dict[Channel, Mbarrier] = {}
         self.waiting: dict[Channel, list[Group]] = defaultdict(list)
+        self.peeked: dict[tuple[int, Lanes], tuple[Channel, int]] = {}
         self._flipped = False
 
     def channel(

@@ -95,13 +95,11 @@ def lower_result(lowering: Lowering, instruction: Instruction) -> None:
 
 
 def lower_unknown(lowering: Lowering, instruction: Instruction) -> None:
-    calls = instruction.parts[0] == "call"
-    registers.lower_undecided(
-        lowering,
-        "this call cannot be followed: its target is external, indirect or recursive"
-        if calls
-        else f"there is no rule for the instruction {instruction.opcode}",
-    )
+    reason = f"there is no rule for the instruction {instruction.opcode}"
+    if instruction.parts[0] == "call":
+        target = next((operand for operand in instruction.operands if isinstance(operand, str)), "")
+        reason = f"this call cannot be followed: its target {target} is external, indirect or recursive"
+    registers.lower_undecided(lowering, reason)
 
 
 def _could_matter(instruction: Instruction) -> bool:
