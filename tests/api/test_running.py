@@ -125,3 +125,15 @@ def test_no_launch_is_no_pass_and_the_programs_own_sitecustomize_runs(project, m
     report = unrace.run(sys.executable, ["idle.py"], arch="sm_90", jobs=1)
     assert capfd.readouterr().out == "own False\n"
     assert report.exit_code() == 3 and "launched no kernel" in report.notes[-1]
+
+
+@pytest.mark.usefixtures("shared_cache")
+def test_a_trusted_read_leaves_a_later_hazard_a_hazard():
+    body = """
+        import torch
+        counts = torch.arange(64, device="cuda")
+        double[1,](counts, counts, 64)
+        if counts.max().item() < 1e9:
+            square[1,](a, out, False)
+    """
+    assert (run(body).verdict, run(body, trust_reads=True).verdict) == ("incomplete", "hazard")

@@ -81,15 +81,10 @@ class Launches:
             self._memory.spoil(self._memory.behind_stored_pointers(()), entry.name)
             return
         addresses = self._program.load(f"{len(parameters)}Q", values)
-        given = [
-            (
-                each,
-                without_padding(
-                    ptx, entry.name, each.name, self._program.read(at, each.size_bytes), self._maps
-                ),
-            )
-            for each, at in zip(parameters, addresses, strict=True)
-        ]
+        given = []
+        for parameter, address in zip(parameters, addresses, strict=True):
+            data = self._program.read(address, parameter.size_bytes)
+            given.append((parameter, without_padding(ptx, entry.name, parameter.name, data, self._maps)))
         self._graphs.run(partial(self._start, entry, shapes, given))
 
     def _start(self, entry: Entry, shapes: list[Shape], given: list[tuple[Variable, bytes]]) -> None:

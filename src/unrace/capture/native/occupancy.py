@@ -11,7 +11,7 @@ from unrace.capture.native.registry import Registry
 from unrace.hardware.targets import MAX_THREADS
 from unrace.ptx.parser import parse
 
-_DYNAMIC_SMEM = 8  # cudaFuncAttribute
+_DYNAMIC_SMEM, _REQUIRED_CLUSTER = 8, (11, 12, 13)  # cudaFuncAttribute
 _RESERVED_SMEM, _CTAS_PER_SM = 111, 106  # cudaDeviceAttr
 _REGISTERS = 128
 _PORTABLE_CLUSTER = 8
@@ -41,6 +41,8 @@ class Occupancy:
         return sum(each.size_bytes for each in variables if each.space == "shared")
 
     def _set_attribute(self, handle: int, attribute: int, value: int) -> None:
+        if narrow(attribute) in _REQUIRED_CLUSTER:
+            raise NotImplementedError("give the cluster's size in the launch, or with __cluster_dims__")
         if (
             narrow(attribute) == _DYNAMIC_SMEM
             and narrow(value) + self._static_smem(handle) > self._card.smem_bytes

@@ -55,7 +55,7 @@ class Runtime:
         registry = Registry(program, self._memory, card.arch)
         maps, self._graphs = TensorMaps(), Graphs(program)
         handles = itertools.count(0x100, 0x100)
-        self._status = 0
+        self._status, self._arity = 0, cache(_arity)
         self._texts: dict[int, int] = {}
         self._handlers: dict[str, Handler] = {
             **dict.fromkeys(_IDLE, lambda: None),
@@ -88,9 +88,9 @@ class Runtime:
             if handler is None:
                 self._foreign(name, words)
             elif _STREAM_WORK.fullmatch(name):
-                self._graphs.run(partial(handler, *words[: _arity(handler)]))
+                self._graphs.run(partial(handler, *words[: self._arity(handler)]))
             else:
-                result = handler(*words[: _arity(handler)]) or 0
+                result = handler(*words[: self._arity(handler)]) or 0
         except Refusal as refusal:
             result = self._status = refusal.status
         except NotImplementedError as error:
@@ -134,7 +134,6 @@ class Runtime:
         self._program.store("i", found, 0)
 
 
-@cache
 def _arity(handler: Handler) -> int | None:
     """How many of a call's words the handler takes; None for all."""
     parameters = inspect.signature(handler).parameters.values()
