@@ -132,7 +132,7 @@ def test_a_trusted_read_leaves_a_later_hazard_a_hazard():
     body = """
         import torch
         counts = torch.arange(64, device="cuda")
-        double[1,](counts, counts, 64)
+        double[1,](counts, counts, 64)  # in place
         if counts.max().item() < 1e9:
             square[1,](a, out, False)
     """

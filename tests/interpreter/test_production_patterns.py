@@ -214,3 +214,14 @@ def test_a_loop_on_unknown_data_may_store_where_values_are_followed():
     ld.global.u32 %r3, [%data]; setp.eq.u32 %p2, %r3, 0;
     LOOP: st.shared.u32 [%own+64], %t; @%p2 bra LOOP;"""
     assert check(body, threads=1).verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    ("use", "severity"),
+    [("", "warning"), ("st.shared.u32 [%own], %r3;", "error"), ("setp.eq.u32 %p1, 0, 0;", "error")],
+)
+def test_spare_warps_may_load_what_is_updated_in_place(use, severity):
+    body = f"""and.b32 %r1, %t, 31; mul.wide.u32 %rd1, %r1, 4; add.u64 %rd1, %rd1, %data;
+    setp.eq.u32 %p1, %warp, 0; ld.global.u32 %r2, [%rd1]; add.u32 %r3, %r2, 1; {use}
+    @%p1 st.global.u32 [%rd1], %r3;"""
+    assert severities(check(body)) == {("global-race", severity)}
