@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from unrace.codes import Severity
 from unrace.interpreter.findings import history
+from unrace.interpreter.findings.spare_reads import is_spare_read
 from unrace.interpreter.findings.unused_rows import UnusedRows
 from unrace.interpreter.kernel import Kernel
 from unrace.interpreter.numbering import Numbering, Verdict, compare
@@ -26,27 +27,6 @@ from unrace.ordering.races import racing_threads
 from unrace.ordering.threads import warps_of
 from unrace.ordering.trace import distinct_events
 from unrace.ptx.syntax import Instruction
-
-_WITHIN_A_THREAD = {
-    *(
-        "mov",
-        "cvt",
-        "add",
-        "sub",
-        "mul",
-        "mad",
-        "fma",
-        "div",
-        "rem",
-        "neg",
-        "abs",
-        "min",
-        "max",
-        "setp",
-        "selp",
-    ),
-    *("and", "or", "xor", "not", "shl", "shr", "prmt", "bfe", "ex2", "lg2", "rcp", "sqrt", "rsqrt", "tanh"),
-}
 
 
 class Ruling(NamedTuple):
@@ -159,7 +139,7 @@ class Judge:
         if values != "different":
             return None if values == "same" else Ruling("possible-write-write-race")
         if first.kind.space == Space.GLOBAL:
-            if self._is_spare_read(fault, first, second):
+            if is_spare_read(self.kernel.program.body, self._position, fault, first, second):
                 message = "spare threads read these bytes as they are written, and do not store their result"
                 return Ruling("global-race", message, "warning")
             return _global_race(fault, first, second)
@@ -187,27 +167,6 @@ class Judge:
     def _crosses_relaxed(self, fault: Fault, first: Access, second: Access) -> bool:
         has_one = self.kernel.program.has("cluster.arrive.relaxed")
         return has_one and history.crosses_relaxed_barrier(fault, first, second)
-
-    def _is_spare_read(self, fault: Fault, first: Access, second: Access) -> bool:
-        """Where a block is smaller than its CTA, Triton has every warp load it and only some store."""
-        load, store = (second, first) if first.kind.writes else (first, second)
-        readers = fault.second_mask if load is second else fault.first_mask
-        is_plain = (load.origin.parts[0], store.origin.parts[0]) == ("ld", "st")
-        if not is_plain or load.cta != store.cta or readers & store.mask:
-            return False
-        body, start, end = self.kernel.program.body, self._position(load.origin), self._position(store.origin)
-        if start > end or any(each.parts[0] in ("bra", "brx") for each in body[start:end]):
-            return False
-        tainted = set(results_of(load.origin))
-        for instruction in body[start + 1 :] + body[:start]:
-            if instruction is store.origin or tainted.isdisjoint(
-                [*sources_of(instruction), instruction.guard]
-            ):
-                continue
-            if instruction.parts[0] not in _WITHIN_A_THREAD:
-                return False
-            tainted.update(results_of(instruction))
-        return True
 
     def _values(self, fault: Fault, first: Access, second: Access, run: Run) -> Verdict:
         size, block_of = self.kernel.cluster_size, self.kernel.flow.block_of

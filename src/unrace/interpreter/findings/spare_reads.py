@@ -1,0 +1,48 @@
+"""Recognises a racing load whose value goes nowhere.
+
+Where a block is smaller than its CTA, Triton has every warp load it and only some store.
+"""
+
+from collections.abc import Callable
+
+from unrace.interpreter.program import results_of, sources_of
+from unrace.ordering.events import Access
+from unrace.ordering.faults import Fault
+from unrace.ptx.syntax import Instruction
+
+_WITHIN_A_THREAD = frozenset(
+    """abs add and bfe cvt div ex2 fma lg2 mad max min mov mul neg not or prmt rcp rem rsqrt selp setp shl
+    shr sqrt sub tanh xor""".split()  # noqa: SIM905
+)
+
+
+def is_spare_read(
+    body: list[Instruction],
+    position: Callable[[Instruction], int],
+    fault: Fault,
+    first: Access,
+    second: Access,
+) -> bool:
+    load, store = (second, first) if first.kind.writes else (first, second)
+    readers = fault.second_mask if load is second else fault.first_mask
+    is_plain = (load.origin.parts[0], store.origin.parts[0]) == ("ld", "st")
+    if not is_plain or load.cta != store.cta or readers & store.mask:
+        return False
+    start, end = position(load.origin), position(store.origin)
+    if start > end or any(each.parts[0] in ("bra", "brx") for each in body[start:end]):
+        return False
+    others = [each for each in body[start + 1 :] + body[:start] if each is not store.origin]
+    return _stays_in_registers(set(results_of(load.origin)), others)
+
+
+def _stays_in_registers(tainted: set[str], instructions: list[Instruction]) -> bool:
+    count = 0
+    while count < len(tainted):  # A loop can carry a value back to an earlier instruction.
+        count = len(tainted)
+        for instruction in instructions:
+            if tainted.isdisjoint([*sources_of(instruction), instruction.guard]):
+                continue
+            if instruction.parts[0] not in _WITHIN_A_THREAD:
+                return False
+            tainted.update(results_of(instruction))
+    return True
