@@ -46,6 +46,8 @@ def verdicts(report):
         ("2 reverse count read 2 reverse 1 reverse", ["clean", "clean", "incomplete"]),
         ("managed count 2 reverse", ["clean", "incomplete"]),
         ("2 begin reverse end 3 replay", ["clean", "hazard"]),
+        ("3 begin clear end reverse", ["incomplete"]),
+        ("3 begin clear end replay reverse", ["clean"]),
         ("2 reverse unknown", ["clean", "incomplete"]),
     ],
 )

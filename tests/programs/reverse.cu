@@ -64,6 +64,7 @@ int main(int, char** arguments) {
       cudaMemcpy(rounds, &number, 4, cudaMemcpyHostToDevice);
     }
     if (step == "reverse") reverse<<<2, 64>>>(rounds, out);
+    if (step == "clear") cudaMemsetAsync(rounds, 0, 4);
     if (step == "count") count<<<1, 1>>>(rounds);
     if (step == "clustered") launch_clustered(out, (uintptr_t)arguments & 0xFF);
     if (step == "unfence") cudaMemcpyToSymbol(use_barrier, &(number = 0), 4);

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from unrace.capture.native.channel import Channel, Refusal, Status
+from unrace.capture.native.memory import Block, Memory
 
 Work = Callable[[], object]
 
@@ -10,9 +11,10 @@ Work = Callable[[], object]
 class Graphs:
     """A graph's handle, and that of its instances, is its position counted from 1."""
 
-    def __init__(self, program: Channel) -> None:
-        self._program = program
+    def __init__(self, program: Channel, memory: Memory) -> None:
+        self._program, self._memory = program, memory
         self._graphs: list[list[Work]] = []
+        self._before: dict[Block, bytes | None] = {}
         self._is_capturing = False
 
     def calls(self) -> Mapping[str, Callable[..., int | None]]:
@@ -33,9 +35,13 @@ class Graphs:
     def _begin(self) -> None:
         self._graphs.append([])
         self._is_capturing = True
+        self._before = self._memory.device_contents()
 
     def _end(self, _stream: int, result: int) -> None:
+        """What the captured work changed is unknown until the graph is launched."""
         self._is_capturing = False
+        after = self._memory.device_contents()
+        self._memory.spoil((block for block in after if after[block] != self._before.get(block)), "a graph")
         self._program.store("Q", result, len(self._graphs))
 
     def _instantiate(self, result: int, graph: int) -> None:

@@ -71,6 +71,10 @@ class Memory:
             return self._program.read(address, size)
         return bytes(block.data) if block.data is not None and block.is_set else None
 
+    def device_contents(self) -> dict[Block, bytes | None]:
+        blocks = (block for block in self._blocks.values() if not block.is_host)
+        return {block: self.read(block.address, block.size) for block in blocks}
+
     def reserve(self, size: int) -> Block:
         address = self._next_address
         self._next_address += (size // _SPACING + 2) * _SPACING

@@ -53,7 +53,7 @@ class Runtime:
         self._program, self._reporter = program, Reporter(plan, emit)
         self._memory = Memory(program, card.memory_bytes, self._reporter.read)
         registry = Registry(program, self._memory, card.arch)
-        maps, self._graphs = TensorMaps(), Graphs(program)
+        maps, self._graphs = TensorMaps(), Graphs(program, self._memory)
         handles = itertools.count(0x100, 0x100)
         self._status, self._arity = 0, cache(_arity)
         self._texts: dict[int, int] = {}
