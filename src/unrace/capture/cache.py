@@ -13,7 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from unrace.launch import Launch
+
 LAYOUT = "v1"
+
+
+def launch_identity(launch: Launch) -> tuple[str, bytes]:
+    """Equal for equal launches, without holding on to their buffers' contents."""
+    return launch.ptx, hashlib.sha256(repr(launch).encode()).digest()
 
 
 def digest(*parts: str | bytes) -> str:

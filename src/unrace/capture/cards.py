@@ -8,6 +8,7 @@ from unrace.errors import InputError
 from unrace.hardware.targets import MAX_GRID, MAX_THREADS, REGISTER_FILE, SHARED_START
 
 DEFAULT_ARCH = "sm_90"
+REGISTERS_UNKNOWN = 128  # Only ptxas knows. Programs divide by this to size a persistent grid.
 _KIB = 1024
 _MIB = 1024**2
 _GIB = 1024**3
@@ -35,6 +36,14 @@ class Card:
     def warp_size(self) -> int:
         return 64 if self.is_amd else 32
 
+    @property
+    def sm_number(self) -> int:
+        return 10 * self.capability[0] + self.capability[1]
+
+    @property
+    def ctas_per_sm(self) -> int:
+        return 32 if self.threads_per_sm == 2048 else 16 if self.capability == (8, 6) else 24
+
     def attribute(self, number: int) -> int:
         """The answer to `cudaDeviceGetAttribute`."""
         answers = {
@@ -50,18 +59,12 @@ class Card:
             76: self.capability[1],
             81: self.smem_bytes + SHARED_START,
             97: self.smem_bytes,
-            106: 32
-            if self.threads_per_sm == 2048
-            else 16
-            if self.capability == (8, 6)
-            else 24,  # CTAs in an SM
+            106: self.ctas_per_sm,
             111: SHARED_START,
             120: int(self.capability >= (9, 0)),  # clusters
             **dict.fromkeys((12, 82), REGISTER_FILE),
             **dict.fromkeys((17, 18, 20), 0),  # a watchdog, an integrated card, a restricted compute mode
-            **dict.fromkeys(
-                (19, 31, 41, 83, 89, 95, 115), 1
-            ),  # kinds of memory and of launch that it supports
+            **dict.fromkeys((19, 31, 41, 83, 89, 95, 115), 1),  # kinds of memory and of launch
         }
         if number not in answers:
             raise NotImplementedError(f"device attribute {number} is not known")

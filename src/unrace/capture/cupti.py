@@ -1,6 +1,5 @@
 """Every kernel launch of this process as a `Launch`, whatever library makes it. Needs an NVIDIA GPU."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unrace.capture import cupti_calls as calls
+from unrace.capture.cache import launch_identity
 from unrace.capture.cupti_arguments import Arguments, TensorMaps
 from unrace.capture.cupti_calls import CallbackData, Start
 from unrace.capture.cupti_modules import Code, Modules, how_to_get_ptx, ptx_name
@@ -81,7 +81,7 @@ class Capture:
         if isinstance(found, Unchecked):
             key: object = found.kernel, found.reason
         else:
-            key = found.ptx, hashlib.sha256(repr(found).encode()).digest()
+            key = launch_identity(found)
         if self._every_launch or key not in self._seen:
             self._seen.add(key)
             self._on_unchecked(found) if isinstance(found, Unchecked) else self._on_launch(found)
@@ -104,18 +104,13 @@ class Capture:
             return Unchecked(
                 start.kernel, f"its arguments could not be read ({error})", code.image if code else b""
             )
-        device, shape = self._devices[context], start.shape
-        return Launch(
+        device = self._devices[context]
+        return start.shape.launch(
             kernel.ptx,
             start.kernel,
-            device.arch,
-            shape.grid,
-            shape.block,
-            shape.cluster,
-            shape.smem,
-            args,
+            arch=device.arch,
+            args=args,
             sm_count=device.sm_count,
-            dependent_launch=shape.dependent,
             ptx_name=kernel.ptx_name,
         )
 

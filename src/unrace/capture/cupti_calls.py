@@ -141,16 +141,8 @@ def read_start(driver: Driver, call: int, data: CallbackData) -> Start:
         stream = config.stream or cuda.PER_THREAD_STREAM * (call in _PER_THREAD)
         stream = None if driver.is_recording(stream) else stream
     function, owner = driver.identify(source.function or source.kernel)
-    cluster = settings.get(cuda.CLUSTER_DIMENSION)
-    is_dependent = bool(settings.get(cuda.PROGRAMMATIC_SERIALIZATION, [0])[0])
-    shape = Shape(
-        _dim3(config.grid), _dim3(config.block), config.smem, cluster and _dim3(cluster), is_dependent
-    )
+    shape = Shape.configured(config.grid, config.block, config.smem, settings)
     return Start(driver.function_name(function), function, owner, shape, stream, source)
-
-
-def _dim3(values: Any) -> tuple[int, int, int]:
-    return values[0], values[1], values[2]
 
 
 def open_cupti() -> Any:

@@ -1,7 +1,6 @@
 """The PTX inside a cubin, a fatbin, or a host binary that holds fatbins."""
 
 import io
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -55,16 +54,16 @@ def _cubin(image: bytes) -> Unit:
 def _in_fatbins(data: bytes, arch: str | None) -> Iterator[Unit]:
     file = io.BytesIO(data)
     for every_entry in fatbin.containers(file, 0, len(data)):
-        entries = (arch and _chosen(every_entry, int(re.sub(r"\D", "", arch)))) or every_entry
+        entries = (arch and _chosen(every_entry, arch)) or every_entry
         if modules := [_text(entry.read(file)) for entry in entries if entry.kind == fatbin.PTX]:
             yield Unit(modules, [])
         else:
             yield from (_cubin(entry.read(file)) for entry in entries if entry.kind == fatbin.CUBIN)
 
 
-def _chosen(entries: list[fatbin.Entry], sm: int) -> list[fatbin.Entry]:
+def _chosen(entries: list[fatbin.Entry], arch: str) -> list[fatbin.Entry]:
     """The driver's choice, with its PTX. `-arch=sm_90a` also embeds sm_90 PTX, which is often a stub."""
-    runnable = [entry for entry in entries if entry.kind in (fatbin.PTX, fatbin.CUBIN) and entry.runs_on(sm)]
+    runnable = [each for each in entries if each.kind in (fatbin.PTX, fatbin.CUBIN) and each.runs_on(arch)]
     best = max(runnable, key=lambda entry: (entry.kind == fatbin.CUBIN, entry.rank), default=None)
     return [entry for entry in runnable if best and entry.rank == best.rank]
 

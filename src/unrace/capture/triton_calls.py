@@ -8,14 +8,13 @@ from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
-from unrace.capture.cards import Card
+from unrace.capture.cards import REGISTERS_UNKNOWN, Card
 from unrace.capture.listening import Config
 from unrace.capture.triton_arguments import Recorded, parameters
 from unrace.capture.triton_pipeline import Build, Compiled
 from unrace.launch import Dim3, Launch
 
 _TMEM_COLUMNS = 512
-_REGISTERS_UNKNOWN = 128  # Only ptxas knows. Programs divide by this to size a persistent grid.
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Call:
 class Handle:
     """Stands for the `CompiledKernel` that a launch or a warm-up returns."""
 
-    n_regs = _REGISTERS_UNKNOWN
+    n_regs = REGISTERS_UNKNOWN
     n_spills = 0
     n_max_threads = 1024
     function = packed_metadata = None

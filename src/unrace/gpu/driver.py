@@ -3,13 +3,13 @@
 import ctypes
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
 from unrace.errors import ToolError
-from unrace.launch import Dim3
+from unrace.launch import Dim3, Launch
 
 CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 PER_THREAD_STREAM = 2
@@ -50,6 +50,31 @@ class Shape:
     smem: int = 0
     cluster: Dim3 | None = None
     dependent: bool = False
+
+    @classmethod
+    def configured(
+        cls, grid: Sequence[int], block: Sequence[int], smem: int, attributes: Mapping[int, Sequence[int]]
+    ) -> "Shape":
+        """`attributes` holds the first words of each launch attribute, by its id."""
+        cluster = attributes.get(CLUSTER_DIMENSION)
+        dependent = bool(attributes.get(PROGRAMMATIC_SERIALIZATION, (0,))[0])
+        return cls(_dim3(grid), _dim3(block), smem, _dim3(cluster) if cluster else None, dependent)
+
+    def launch(self, ptx: str, kernel: str, **details: Any) -> Launch:
+        return Launch(
+            ptx,
+            kernel,
+            grid=self.grid,
+            block=self.block,
+            cluster=self.cluster,
+            smem=self.smem,
+            dependent_launch=self.dependent,
+            **details,
+        )
+
+
+def _dim3(values: Sequence[int]) -> Dim3:
+    return values[0], values[1], values[2]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import IO, Literal, NamedTuple
 
 from unrace.errors import InputError
+from unrace.hardware import targets
 from unrace.machine_code.packing import read_at, unpack
 
 MAGIC = struct.pack("<I", 0xBA55ED50)
@@ -33,11 +34,11 @@ class Entry(NamedTuple):
         """Equal for code built for one target, and higher for the one that the driver prefers."""
         return self.sm, 2 if self.flags & _ONE_TARGET else 1 if self.flags & _ONE_FAMILY else 0
 
-    def runs_on(self, sm: int) -> bool:
-        if self.flags & _ONE_TARGET:
-            return sm == self.sm
-        is_portable = self.kind == PTX and not self.flags & _ONE_FAMILY
-        return sm >= self.sm and (is_portable or sm // 10 == self.sm // 10)
+    def runs_on(self, arch: str) -> bool:
+        """Machine code never leaves its family."""
+        is_bound = self.flags & _ONE_FAMILY or self.kind != PTX
+        suffix = "a" if self.flags & _ONE_TARGET else "f" if is_bound else ""
+        return targets.runs_on(f"sm_{self.sm}{suffix}", arch)
 
     def read(self, file: IO[bytes]) -> bytes:
         payload = read_at(file, self.start, self.size_bytes)

@@ -74,6 +74,10 @@ class Function:
     branch_tables: dict[str, tuple[str, ...]] = field(default_factory=dict)
     body_start: int = 0
 
+    @property
+    def static_shared_bytes(self) -> int:
+        return sum(each.size_bytes for each in self.variables.values() if each.space == "shared")
+
 
 @dataclass(eq=False)
 class Module:

@@ -6,8 +6,7 @@ from ctypes import c_int32, c_uint64
 
 from unrace.capture.adapters.device import Device
 from unrace.capture.adapters.parameters import arguments
-from unrace.gpu.driver import CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION, LaunchConfig
-from unrace.launch import Dim3, Launch
+from unrace.gpu.driver import LaunchConfig, Shape
 from unrace.ptx.parser import parse
 
 NOT_SUPPORTED = 801
@@ -61,47 +60,26 @@ class Runtime:
     def _kernel_attribute(self, value: int, attribute: int, handle: int, _ordinal: int) -> None:
         if attribute != _STATIC_SMEM:
             raise NotImplementedError(f"kernel attribute {attribute} is not known")
-        variables = self._kernels[handle - 1].variables.values()
-        _store(c_int32, value, sum(each.size_bytes for each in variables if each.space == "shared"))
+        _store(c_int32, value, self._kernels[handle - 1].static_shared_bytes)
 
     def _launch_configured(self, address: int, handle: int, parameters: int) -> None:
         config = LaunchConfig.from_address(address)  # The runtime's has a wider `smem`, over the padding.
-        settings = {each.id: tuple(each.value[:3]) for each in config.attributes[: config.attribute_count]}
-        is_dependent = bool(settings.get(PROGRAMMATIC_SERIALIZATION, (0,))[0])
-        shape = tuple(config.grid), tuple(config.block), config.smem
-        self._launch(handle, parameters, *shape, settings.get(CLUSTER_DIMENSION), is_dependent)
+        settings = {each.id: each.value for each in config.attributes[: config.attribute_count]}
+        self._launch(handle, parameters, Shape.configured(config.grid, config.block, config.smem, settings))
 
     def _launch_plain(self, handle: int, *rest: int) -> None:
         grid_x, grid_y, grid_z, block_x, block_y, block_z, parameters, smem, _stream = rest
-        self._launch(handle, parameters, (grid_x, grid_y, grid_z), (block_x, block_y, block_z), smem)
+        self._launch(handle, parameters, Shape((grid_x, grid_y, grid_z), (block_x, block_y, block_z), smem))
 
-    def _launch(
-        self,
-        handle: int,
-        parameters: int,
-        grid: Dim3,
-        block: Dim3,
-        smem: int,
-        cluster: Dim3 | None = None,
-        is_dependent: bool = False,
-    ) -> None:
+    def _launch(self, handle: int, parameters: int, shape: Shape) -> None:
         assert self._module is not None
         kernel, pointers = self._kernels[handle - 1], self._device.pointers()
         addresses = (c_uint64 * len(kernel.params)).from_address(parameters)
         values = [
             ctypes.string_at(at, each.size_bytes) for at, each in zip(addresses, kernel.params, strict=True)
         ]
-        launch = Launch(
-            self._module.text,
-            kernel.name,
-            grid=grid,
-            block=block,
-            cluster=cluster,
-            smem=smem,
-            args=arguments(kernel, values, pointers),
-            dependent_launch=is_dependent,
-            ptx_name=self._module.name,
-        )
+        args = arguments(kernel, values, pointers)
+        launch = shape.launch(self._module.text, kernel.name, args=args, ptx_name=self._module.name)
         self._device.launch(launch, kernel, pointers)
 
 

@@ -3,9 +3,11 @@
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from math import prod
 
+from unrace.capture.cache import launch_identity
 from unrace.capture.cards import Card
 from unrace.capture.cupti_arguments import Arguments, TensorMaps
 from unrace.capture.cupti_modules import how_to_get_ptx, ptx_name
@@ -16,7 +18,7 @@ from unrace.capture.native.padding import without_padding
 from unrace.capture.native.registry import Entry, Registry
 from unrace.capture.native.reporting import Reporter
 from unrace.errors import UnraceError
-from unrace.gpu.driver import CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION, Shape
+from unrace.gpu.driver import Shape
 from unrace.hardware.targets import MAX_THREADS
 from unrace.interpreter.arguments import Allocation
 from unrace.interpreter.geometry import resolve
@@ -44,7 +46,7 @@ class Launches:
         self._registry, self._reporter = registry, reporter
         self._maps, self._graphs = maps, graphs
         self._pushed: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
-        self._written: dict[tuple[str, str], set[str] | None] = {}
+        self._written: dict[tuple[str, bytes], set[str] | None] = {}
 
     def calls(self) -> Mapping[str, Callable[..., int | None]]:
         return {
@@ -74,7 +76,7 @@ class Launches:
             raise Refusal(Status.cudaErrorInvalidConfiguration)
         try:
             if (ptx := self._registry.ptx(entry)) is None:
-                raise UnraceError(how_to_get_ptx(int(self._card.arch[3:])))
+                raise UnraceError(how_to_get_ptx(self._card.sm_number))
             parameters = parse(ptx, ptx_name(ptx)).functions[entry.name].params
         except UnraceError as error:
             self._reporter.without_ptx(entry.name, str(error), self._registry.code(entry).image)
@@ -90,23 +92,17 @@ class Launches:
     def _start(self, entry: Entry, shapes: list[Shape], given: list[tuple[Variable, bytes]]) -> None:
         ptx, reader = self._registry.ptx(entry) or "", Arguments(self._memory, self._maps, stream=0)
         args: dict[int | str, Argument] = {at: reader.read(*pair) for at, pair in enumerate(given)}
+        card = self._card
         for shape in shapes:
-            launch = Launch(
-                ptx,
-                entry.name,
-                self._card.arch,
-                *(shape.grid, shape.block, shape.cluster, shape.smem),
-                args,
-                sm_count=self._card.sm_count,
-                dependent_launch=shape.dependent,
-                ptx_name=ptx_name(ptx),
+            launch = shape.launch(
+                ptx, entry.name, arch=card.arch, args=args, sm_count=card.sm_count, ptx_name=ptx_name(ptx)
             )
             self._reporter.launched(launch)
         blocks = {name: self._memory.block_at(start) for name, start in reader.buffers().items()}
         self._spoil_outputs(entry, launch, {name: block for name, block in blocks.items() if block})
 
     def _spoil_outputs(self, entry: Entry, launch: Launch, arguments: Mapping[str, Block]) -> None:
-        if (key := (launch.ptx, repr(launch))) not in self._written:
+        if (key := launch_identity(launch)) not in self._written:
             self._written[key] = _written_names(launch)
         if (names := self._written[key]) is None:
             self._memory.spoil(self._memory.behind_stored_pointers(()), entry.name)
@@ -127,11 +123,10 @@ def shapes_in(program: Channel, config: int) -> Iterator[Shape]:
     *sizes, smem, _stream, attributes, count = program.load("6IQQQI", config)
     records = (program.load("I4x3I", attributes + _ATTRIBUTE_BYTES * at) for at in range(count))
     settings = {name: (x, y, z) for name, x, y, z in records}
-    is_dependent = bool(settings.get(PROGRAMMATIC_SERIALIZATION, (0,))[0])
-    grid, block = (sizes[0], sizes[1], sizes[2]), (sizes[3], sizes[4], sizes[5])
-    yield Shape(grid, block, smem, settings.get(CLUSTER_DIMENSION), is_dependent)
+    shape = Shape.configured(sizes[:3], sizes[3:], smem, settings)
+    yield shape
     if all(settings.get(_PREFERRED_CLUSTER, (0,))):
-        yield Shape(grid, block, smem, settings[_PREFERRED_CLUSTER], is_dependent)
+        yield replace(shape, cluster=settings[_PREFERRED_CLUSTER])
 
 
 def _dim3(xy: int, z: int) -> Dim3:

@@ -3,17 +3,15 @@
 from collections.abc import Callable, Mapping
 from math import prod
 
-from unrace.capture.cards import Card
+from unrace.capture.cards import REGISTERS_UNKNOWN, Card
 from unrace.capture.cupti_modules import ptx_name
 from unrace.capture.native.channel import Channel, Refusal, Status, narrow
 from unrace.capture.native.launches import shapes_in
 from unrace.capture.native.registry import Registry
-from unrace.hardware.targets import MAX_THREADS
+from unrace.hardware.targets import MAX_THREADS, SHARED_START
 from unrace.ptx.parser import parse
 
 _DYNAMIC_SMEM, _REQUIRED_CLUSTER = 8, (11, 12, 13)  # cudaFuncAttribute
-_RESERVED_SMEM, _CTAS_PER_SM = 111, 106  # cudaDeviceAttr
-_REGISTERS = 128
 _PORTABLE_CLUSTER = 8
 
 
@@ -37,8 +35,7 @@ class Occupancy:
         entry = self._registry.entry(handle)
         if (ptx := self._registry.ptx(entry)) is None:
             return 0
-        variables = parse(ptx, ptx_name(ptx)).functions[entry.name].variables.values()
-        return sum(each.size_bytes for each in variables if each.space == "shared")
+        return parse(ptx, ptx_name(ptx)).functions[entry.name].static_shared_bytes
 
     def _set_attribute(self, handle: int, attribute: int, value: int) -> None:
         if narrow(attribute) in _REQUIRED_CLUSTER:
@@ -50,15 +47,15 @@ class Occupancy:
             raise Refusal(Status.cudaErrorInvalidValue)
 
     def _attributes(self, result: int, handle: int) -> None:
-        static, target = self._static_smem(handle), int(self._card.arch[3:])
-        numbers = MAX_THREADS, _REGISTERS, target, target, 0, self._card.smem_bytes - static
+        static, target = self._static_smem(handle), self._card.sm_number
+        numbers = MAX_THREADS, REGISTERS_UNKNOWN, target, target, 0, self._card.smem_bytes - static
         self._program.store("3Q6i", result, static, 0, 0, *numbers)
 
     def _ctas_per_sm(self, handle: int, threads: int, smem: int) -> int:
         """Registers are left out, since only ptxas knows them."""
-        card, reserved = self._card, self._card.attribute(_RESERVED_SMEM)
-        by_smem = (card.smem_bytes + reserved) // (smem + self._static_smem(handle) + reserved)
-        return min(by_smem, card.threads_per_sm // max(threads, 1), card.attribute(_CTAS_PER_SM))
+        card = self._card
+        by_smem = (card.smem_bytes + SHARED_START) // (smem + self._static_smem(handle) + SHARED_START)
+        return min(by_smem, card.threads_per_sm // max(threads, 1), card.ctas_per_sm)
 
     def _resident_ctas(self, result: int, handle: int, threads: int, smem: int) -> None:
         self._program.store("i", result, self._ctas_per_sm(handle, narrow(threads), smem))

@@ -1,10 +1,10 @@
 """From what a compiled program does to events, each of them once."""
 
-import hashlib
 import os
 from collections.abc import Hashable
 
 from unrace.capture import events
+from unrace.capture.cache import launch_identity
 from unrace.capture.recorder import Plan
 from unrace.findings import Gap
 from unrace.launch import Launch
@@ -19,8 +19,7 @@ class Reporter:
         self._doubts: tuple[Gap, ...] = ()
 
     def launched(self, launch: Launch) -> None:
-        identity = launch.ptx, hashlib.sha256(repr(launch).encode()).digest()
-        if token := self._announce(launch.kernel or "", identity):
+        if token := self._announce(launch.kernel or "", launch_identity(launch)):
             self._emit(events.Captured(token, launch, self._doubts))
 
     def without_ptx(self, kernel: str, reason: str, image: bytes = b"") -> None:
