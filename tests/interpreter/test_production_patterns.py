@@ -198,6 +198,18 @@ def test_a_peek_must_be_for_the_phase_of_the_wait_that_it_skips(peeked, verdict)
     assert check(body, threads=1).verdict == verdict
 
 
+@pytest.mark.parametrize(("peeked", "verdict"), [(0, "clean"), (1, "incomplete")])
+@pytest.mark.parametrize(
+    "between", ["@!%p1 bra DONE;", "mbarrier.try_wait.parity.shared.b64 %p3, [bars], 0; @%p3 bra DONE;"]
+)
+def test_a_peek_is_remembered_past_a_branch_or_another_peek(between, peeked, verdict):
+    body = f"""{ONE} @%p1 mbarrier.init.shared.b64 [bars], 1; bar.sync 0;
+    @%p1 mbarrier.arrive.shared.b64 _, [bars];
+    mbarrier.try_wait.parity.shared.b64 %p2, [bars], {peeked}; @%p2 bra DONE; {between}
+    {wait("bars", 0, "SPIN")} DONE:"""
+    assert check(body, threads=32).verdict == verdict
+
+
 def test_a_peek_at_the_end_of_a_pipelines_loop_does_not_wait():
     body = f"""{ONE} @%p1 mbarrier.init.shared.b64 [bars], 1; bar.sync 0;
     mov.u32 %r1, 0; mov.u32 %r2, 1; setp.eq.u32 %p2, 0, 0;

@@ -133,15 +133,14 @@ class _Wait:
             for lanes, channel, parity, _ in plan:
                 self.lowering.assign(registers, self.result, lanes, 0)
                 for wait in self.skippable_waits:
-                    self.phases.peeked[wait, lanes] = channel, parity & 1
+                    tried, phase = self.phases.peeked[wait, lanes.cta], (channel, parity & 1)
+                    tried[phase] = tried.get(phase, 0) | lanes.mask
             return segment.next
         stopped = None
         for lanes, channel, parity, events in plan:
             barrier = self.phases.barriers.get(channel)
-            if self.phases.peeked.pop((self.position, lanes), None) not in (None, (channel, parity & 1)):
-                machine.gap(
-                    self.instruction, "this wait is skipped if another phase, tried earlier, has ended"
-                )
+            if self.phases.peeked:
+                self._settle_peeks(lanes, (channel, parity & 1))
             if barrier and barrier.passes(parity):
                 machine.pending.append(events[barrier.phase > 1])
                 self.lowering.assign(registers, self.result, lanes, 1)
@@ -154,6 +153,16 @@ class _Wait:
             return None if stopped is group else segment.next
         machine.gap(self.instruction, "what the threads do depends on whether a phase has ended yet")
         return self.lowering.scheduler.give_way(group, segment.next)
+
+    def _settle_peeks(self, lanes: Lanes, phase: tuple[Channel, int]) -> None:
+        tried = self.phases.peeked[self.position, lanes.cta]
+        for other in [each for each, threads in tried.items() if threads & lanes.mask]:
+            if other != phase:
+                self.machine.gap(
+                    self.instruction, "this wait is skipped if another phase, tried earlier, has ended"
+                )
+            if rest := tried.pop(other) & ~lanes.mask:
+                tried[other] = rest
 
     @cached_property
     def spins(self) -> bool:

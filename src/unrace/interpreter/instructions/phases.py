@@ -55,7 +55,8 @@ class Phases:
     def reset(self) -> None:
         self.barriers: dict[Channel, Mbarrier] = {}
         self.waiting: dict[Channel, list[Group]] = defaultdict(list)
-        self.peeked: dict[tuple[int, Lanes], tuple[Channel, int]] = {}
+        # For a wait and a CTA: the threads that would skip it, by the barrier and parity that they tried.
+        self.peeked: dict[tuple[int, int], dict[tuple[Channel, int], int]] = defaultdict(dict)
         self._flipped = False
 
     def channel(
