@@ -246,3 +246,16 @@ def test_a_spare_warps_value_is_followed_round_a_loop():
     ld.global.u32 %r2, [%rd1]; add.u32 %r3, %r2, 1; @%p1 st.global.u32 [%rd1], %r3; bar.sync 0;
     add.u32 %r5, %r5, 1; setp.lt.u32 %p2, %r5, 4; @%p2 bra LOOP;"""
     assert severities(check(body)) == {("global-race", "error")}
+
+
+@pytest.mark.parametrize(
+    ("base_offset", "transposed", "gap"), [(0, 0, None), (1, 0, "no base offset"), (0, 1, "K-major")]
+)
+def test_an_absolute_leading_address_is_followed_only_where_the_manual_allows(base_offset, transposed, gap):
+    descriptor = 2 << 61 | 1 << 52 | base_offset << 49 | 1 << 46 | 64 << 32 | 128 << 16 | 64
+    shape = (64 >> 4) << 24 | (8 >> 3) << 17 | transposed << 15
+    body = f"""{ONE} tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [bars+8], 32; bar.sync 0;
+    ld.shared.u32 %r1, [bars+8]; mov.u64 %rd1, {descriptor}; mov.u32 %r2, {shape};
+    @%p1 tcgen05.mma.cta_group::1.kind::f16 [%r1], %rd1, %rd1, %r2, 0;"""
+    reasons = [each.reason for each in check(body, threads=32, target="sm_103a").gaps]
+    assert [gap in reason for reason in reasons] == [True] * bool(gap)

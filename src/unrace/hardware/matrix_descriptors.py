@@ -38,6 +38,8 @@ def decode(bits: int, *, tcgen05: bool) -> Descriptor:
     if not tcgen05:
         span, atom = _WGMMA_SPANS[bits >> 62 & 3], 16
     elif bits >> 52 & 1 and bits >> 61 == 2:
+        if bits >> 49 & 7:
+            raise Unsupported("the manual allows an absolute leading address only with no base offset")
         return Descriptor(start, leading - start, stride, 128, continues=True)
     elif bits >> 61 in _TCGEN05_SPANS and not bits >> 52 & 1:
         span, atom = _TCGEN05_SPANS[bits >> 61], 32 if bits >> 61 == 1 else 16
@@ -53,6 +55,8 @@ def operand_chunks(
     """The address of each 16-byte chunk in `rows` (along M or N), each `k_bytes` long."""
     start, leading, stride, span, atom, base_offset, continues = descriptor
     if mn_major:
+        if continues:
+            raise Unsupported("the manual allows an absolute leading address only in a K-major matrix")
         across = np.arange(rows.start * element_bytes // 16 * 16, rows.stop * element_bytes, 16)[:, None]
         k, k_rows = np.arange(k_bytes // element_bytes), 4 if atom == 32 else 8
         if span:

@@ -63,7 +63,10 @@ class Operands:
         """`layout` is the bytes along K, the bytes of an element, and whether it is MN-major."""
         origin = min(descriptor.start for _, descriptor, _ in readers) // REPEAT_BYTES * REPEAT_BYTES
         moved = tuple((thread, d._replace(start=d.start - origin), rows) for thread, d, rows in readers)
-        pattern, base = self._placed[moved, layout, is_a and kind.done]
+        try:
+            pattern, base = self._placed[moved, layout, is_a and kind.done]
+        except Unsupported as problem:
+            raise Undecided(instruction, str(problem)) from None
         return self.shared.pieces(
             instruction, lanes, pattern, origin + base, kind, align=CHUNK_BYTES, owner=owner
         )
