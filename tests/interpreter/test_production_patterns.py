@@ -210,6 +210,17 @@ def test_a_peek_is_remembered_past_a_branch_or_another_peek(between, peeked, ver
     assert check(body, threads=32).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("second", "verdict"), [("%p2", "clean"), ("%p3", "incomplete")], ids=["overwritten", "kept"]
+)
+def test_a_peek_counts_until_its_answer_is_overwritten(second, verdict):
+    body = f"""mbarrier.init.shared.b64 [bars], 1; mbarrier.arrive.shared.b64 _, [bars];
+    mbarrier.try_wait.parity.shared.b64 %p2, [bars], 1;
+    mbarrier.try_wait.parity.shared.b64 {second}, [bars], 0;
+    @%p2 bra DONE; @{second} bra DONE; {wait("bars", 0, "SPIN")} DONE:"""
+    assert check(body, threads=1).verdict == verdict
+
+
 def test_a_peek_at_the_end_of_a_pipelines_loop_does_not_wait():
     body = f"""{ONE} @%p1 mbarrier.init.shared.b64 [bars], 1; bar.sync 0;
     mov.u32 %r1, 0; mov.u32 %r2, 1; setp.eq.u32 %p2, 0, 0;

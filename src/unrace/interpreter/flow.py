@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from unrace.errors import InputError
-from unrace.interpreter.program import Program
+from unrace.interpreter.program import Program, results_of, sources_of
 
 _ENDS_A_BLOCK = ("bra", "brx", "ret", "exit", "trap")
 
@@ -57,6 +57,21 @@ class Flow:
 
     def reach(self, first: Iterable[int], allowed: Callable[[int], bool]) -> set[int]:
         return _search(first, self.successors, allowed)
+
+    def is_live(self, register: str, position: int) -> bool:
+        """Whether some path from `position` reads the register before it is written again."""
+        seen, stack = {position}, [position]
+        while stack:
+            block = self.block_of[start := stack.pop()]
+            for instruction in self.program.body[start : self.positions(block).stop]:
+                if register == instruction.guard or register in sources_of(instruction):
+                    return True
+                if register in results_of(instruction) and not instruction.guard:
+                    break
+            else:
+                stack += {self.starts[each] for each in self.successors[block]} - seen
+                seen.update(stack)
+        return False
 
     @cached_property
     def controllers(self) -> list[list[int]]:

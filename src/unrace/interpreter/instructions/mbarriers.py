@@ -13,7 +13,7 @@ from unrace.interpreter.lowering import Effect, Lowering
 from unrace.interpreter.pointers import address_of
 from unrace.interpreter.program import results_of
 from unrace.interpreter.segments import Group, Segment
-from unrace.interpreter.values import Value
+from unrace.interpreter.values import Memo, Value
 from unrace.ordering.events import Channel, Done, Event, Kind, Observe, Publishes, Role, Space, Strength
 from unrace.ordering.threads import warps_of
 from unrace.ptx.syntax import Instruction
@@ -119,6 +119,7 @@ class _Wait:
         self.lowering, self.instruction, self.position = lowering, instruction, lowering.position
         self.machine, self.phases = lowering.machine, lowering.machine.unit(Phases)
         self.result = lowering.result_slot(instruction.operands[0]) or lowering.temporary()
+        self.still_counts_at = Memo(self._still_counts)
         self.plans, self.key, reads = lowering.plan(
             self._plan, *map(lowering.read, instruction.operands[1:3])
         )
@@ -132,15 +133,13 @@ class _Wait:
         if not self.spins and not self.decides_work:
             for lanes, channel, parity, _ in plan:
                 self.lowering.assign(registers, self.result, lanes, 0)
-                for wait in self.skippable_waits:
-                    tried, phase = self.phases.peeked[wait, lanes.cta], (channel, parity & 1)
-                    tried[phase] = tried.get(phase, 0) | lanes.mask
+                self._remember_peek(lanes, channel, parity & 1)
             return segment.next
         stopped = None
         for lanes, channel, parity, events in plan:
             barrier = self.phases.barriers.get(channel)
             if self.phases.peeked:
-                self._settle_peeks(lanes, (channel, parity & 1))
+                self._settle_peeks(lanes, channel, parity & 1)
             if barrier and barrier.passes(parity):
                 machine.pending.append(events[barrier.phase > 1])
                 self.lowering.assign(registers, self.result, lanes, 1)
@@ -154,15 +153,29 @@ class _Wait:
         machine.gap(self.instruction, "what the threads do depends on whether a phase has ended yet")
         return self.lowering.scheduler.give_way(group, segment.next)
 
-    def _settle_peeks(self, lanes: Lanes, phase: tuple[Channel, int]) -> None:
+    def _remember_peek(self, lanes: Lanes, channel: Channel, parity: int) -> None:
+        for wait in self.skippable_waits:
+            tried = self.phases.peeked[wait, lanes.cta]
+            for earlier in tried:
+                if not earlier[0].still_counts_at[self.position]:
+                    tried[earlier] &= ~lanes.mask
+            tried[self, channel, parity] = tried.get((self, channel, parity), 0) | lanes.mask
+
+    def _settle_peeks(self, lanes: Lanes, channel: Channel, parity: int) -> None:
         tried = self.phases.peeked[self.position, lanes.cta]
-        for other in [each for each, threads in tried.items() if threads & lanes.mask]:
-            if other != phase:
+        for peek, threads in list(tried.items()):
+            if threads & lanes.mask and peek[1:] != (channel, parity):
                 self.machine.gap(
                     self.instruction, "this wait is skipped if another phase, tried earlier, has ended"
                 )
-            if rest := tried.pop(other) & ~lanes.mask:
-                tried[other] = rest
+            if rest := tried.pop(peek) & ~lanes.mask:
+                tried[peek] = rest
+
+    def _still_counts(self, position: int) -> bool:
+        """A pipeline's last peek goes unused, and the next tile's first takes its register."""
+        body, flow = self.lowering.program.body, self.lowering.flow
+        holders = {name for at in (self.position, *self._users) for name in results_of(body[at])}
+        return self._is_decided(position) or any(flow.is_live(name, position) for name in holders)
 
     @cached_property
     def spins(self) -> bool:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from unrace.hardware.mbarrier import Mbarrier
 from unrace.hardware.targets import SHARED_START
@@ -55,8 +56,8 @@ class Phases:
     def reset(self) -> None:
         self.barriers: dict[Channel, Mbarrier] = {}
         self.waiting: dict[Channel, list[Group]] = defaultdict(list)
-        # For a wait and a CTA: the threads that would skip it, by the barrier and parity that they tried.
-        self.peeked: dict[tuple[int, int], dict[tuple[Channel, int], int]] = defaultdict(dict)
+        # For a wait and a CTA: the threads that may skip it, by their peek, its barrier and its parity.
+        self.peeked: dict[tuple[int, int], dict[tuple[Any, Channel, int], int]] = defaultdict(dict)
         self._flipped = False
 
     def channel(
