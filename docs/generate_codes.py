@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from unrace.codes import Code, catalogue
+from unrace.model.codes import Code, catalogue
 
 INTRODUCTION = """\
 # Finding codes

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from unrace import Access, Coverage, Finding, Gap, Report, Result
-from unrace.findings import Step, Wait
+from unrace.model.results import Step, Wait
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"

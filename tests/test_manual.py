@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.samples import ROOT
-from unrace.capture.saved import read_entries
+from unrace.sources.saved import read_entries
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/**/*.md"))]
 RUNNABLE = [

@@ -12,10 +12,10 @@ import numpy as np
 
 import unrace
 from unrace import Buffer, Launch
-from unrace.gpu.plans import Plan, plans_for
-from unrace.gpu.replay import Replay, Trial
-from unrace.gpu.rewriting import rewrite
-from unrace.interpreter.geometry import resolve
+from unrace.card.forcing.plans import Plan, plans_for
+from unrace.card.forcing.rewriting import rewrite
+from unrace.card.replay.repeater import Replay, Trial
+from unrace.isa.ptx.geometry import resolve
 from unrace.repair.listing import Listing
 from unrace.repair.search import Search, edited
 from unrace.report.gpu_text import render_confirmations

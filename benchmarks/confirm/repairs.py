@@ -12,8 +12,8 @@ from pathlib import Path
 import unrace
 from tests.twins.table import TWINS
 from unrace import Launch
-from unrace.codes import lookup
-from unrace.gpu.assembling import assemble
+from unrace.card.replay.assembling import assemble
+from unrace.model.codes import lookup
 from unrace.repair.listing import Listing
 
 CASES = Path(__file__).parents[2] / "tests/cases"

@@ -16,15 +16,15 @@ import numpy as np
 
 from tests.twins.table import TWINS, Twin, compile_twins
 from unrace import Buffer, Finding, Launch, UnraceError
-from unrace.codes import lookup
-from unrace.gpu.confirming import Confirmer
-from unrace.gpu.plans import plans_for
-from unrace.gpu.replay import Replay, Trial
-from unrace.gpu.rewriting import rewrite
-from unrace.gpu.safety import require_bounded
-from unrace.gpu.session import Session
-from unrace.interpreter.engine import check_launch
-from unrace.interpreter.geometry import resolve
+from unrace.card.forcing.confirming import Confirmer
+from unrace.card.forcing.plans import plans_for
+from unrace.card.forcing.rewriting import rewrite
+from unrace.card.replay.repeater import Replay, Trial
+from unrace.card.replay.safety import require_bounded
+from unrace.card.replay.session import Session
+from unrace.checker.launch_check import check_launch
+from unrace.isa.ptx.geometry import resolve
+from unrace.model.codes import lookup
 from unrace.repair.listing import Listing
 
 RUNS = 200

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks.hardware import footprints, integers
-from unrace.interpreter.engine import check_launch
+from unrace.checker.launch_check import check_launch
 
 
 @cache

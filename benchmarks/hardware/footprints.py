@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from unrace import Buffer, Launch
-from unrace.capture.cuda import compile_cuda
+from unrace.sources.nvcc import compile_cuda
 
 CHUNKS = 1024
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}

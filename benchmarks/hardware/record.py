@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.hardware import footprints, integers
 from benchmarks.scorecard.corpus import assemble
-from unrace.gpu.driver import DriverError, Shape, TiledMap, open_driver
+from unrace.card.driver import DriverError, Shape, TiledMap, open_driver
 
 TILE_WORDS, UNTOUCHED = 4096, 0x7FFFFFFF
 ROWS, COLUMNS, PITCH = 20, 40, 64  # of the int32 tensor behind the maps

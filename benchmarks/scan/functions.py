@@ -5,14 +5,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from unrace.errors import UnraceError
-from unrace.findings import Result
-from unrace.machine_code import binaries, elf, images, listings, walking
-from unrace.machine_code.amd import listing as amd_listing
-from unrace.machine_code.amd import rules as amd_rules
-from unrace.machine_code.program import Program
-from unrace.machine_code.sass import listing as sass_listing
-from unrace.machine_code.sass import rules as sass_rules
+from unrace.binaries import elf, images, walking
+from unrace.ir.machine_program import Program
+from unrace.isa.amd import listing as amd_listing
+from unrace.isa.sass import listing as sass_listing
+from unrace.model.errors import UnraceError
+from unrace.model.results import Result
+from unrace.scanner import code_objects as binaries
+from unrace.scanner import listings
+from unrace.scanner.amd import rules as amd_rules
+from unrace.scanner.sass import rules as sass_rules
 
 
 @dataclass

@@ -11,9 +11,9 @@ import random
 from collections import Counter, defaultdict
 
 from benchmarks.scan.functions import Function, functions
-from unrace.machine_code.amd.opcodes import Kind
-from unrace.machine_code.paths import Paths
-from unrace.machine_code.program import Program
+from unrace.ir.machine_program import Program
+from unrace.isa.amd.opcodes import Kind
+from unrace.scanner.paths import Paths
 
 CAUGHT = "caught as an error"
 _REMOVED = ("WARPGROUP.DEPBAR", "s_waitcnt", "s_nop")

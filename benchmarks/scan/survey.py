@@ -11,8 +11,8 @@ import time
 from collections import Counter, defaultdict
 
 from benchmarks.scan.functions import functions
-from unrace.machine_code.amd.decode import decode as amd_decode
-from unrace.machine_code.sass.decode import decode as sass_decode
+from unrace.isa.amd.decode import decode as amd_decode
+from unrace.isa.sass.decode import decode as sass_decode
 
 
 def main():

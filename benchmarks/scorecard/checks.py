@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks.scorecard.corpus import cpu_seconds
 from unrace import Finding, Launch, UnraceError
-from unrace.machine_code.judge import judge
-from unrace.ptx.parser import parse
+from unrace.engine import judge
+from unrace.isa.ptx.parser import parse
 
 LIMIT_SECONDS = 120
 _EMPTY = ".version 8.0\n.target sm_80\n.address_size 64\n.visible .entry empty() .reqntid 32 { ret; }"

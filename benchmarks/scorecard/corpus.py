@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from unrace import Launch, ToolError, save_launch
-from unrace.machine_code import tools
+from unrace.binaries import tools
 
 MANIFEST = "manifest.jsonl"
 Timed = tuple[Launch, float]  # with the CPU seconds of its cold compile

@@ -7,9 +7,9 @@ import time
 from dataclasses import replace
 
 from unrace import Launch, TensorSpec, load_launch
-from unrace.gpu.replay import Replay, Trial
-from unrace.gpu.rewriting import rewrite
-from unrace.interpreter.geometry import resolve
+from unrace.card.forcing.rewriting import rewrite
+from unrace.card.replay.repeater import Replay, Trial
+from unrace.isa.ptx.geometry import resolve
 from unrace.repair.listing import Listing
 
 RUNS = 10

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from unrace import Launch
-from unrace.ptx.parser import parse
-from unrace.ptx.syntax import Instruction
+from unrace.isa.ptx.parser import parse
+from unrace.isa.ptx.syntax import Instruction
 
 _ASYNC_WAIT = r"cp\.async\.(bulk\.)?wait_|wgmma\.wait_group|tcgen05\.wait"
 _MBARRIER_WAIT = r"mbarrier\.(try|test)_wait"

@@ -8,10 +8,10 @@ from importlib import import_module
 
 from benchmarks.scorecard.corpus import Recipe, Timed, assemble, cpu_seconds
 from unrace import Launch
-from unrace.capture import events
-from unrace.capture.importing import when_imported
-from unrace.capture.patching import Patches
-from unrace.capture.recorder import Plan, Recorder
+from unrace.plumbing.importing import when_imported
+from unrace.plumbing.patching import Patches
+from unrace.programs import events
+from unrace.programs.recorder import Plan, Recorder
 
 CONFIGURATIONS_PER_KERNEL = 2
 
@@ -71,7 +71,7 @@ class _Recording:
         """Time Triton's compiler alone, and take a seeded sample of each autotuner's configurations."""
         from triton.runtime.autotuner import Autotuner
 
-        from unrace.capture.triton_pipeline import Pipeline
+        from unrace.sources.triton.pipeline import Pipeline
 
         prepare, prune = Pipeline._prepare, Autotuner.prune_configs
 

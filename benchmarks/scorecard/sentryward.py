@@ -15,8 +15,8 @@ import numpy as np
 from benchmarks.scorecard.checks import Outcome
 from benchmarks.scorecard.corpus import cpu_seconds
 from unrace import Buffer, Launch, Struct, TensorMap
-from unrace.interpreter.geometry import resolve
-from unrace.ptx.parser import parse
+from unrace.isa.ptx.geometry import resolve
+from unrace.isa.ptx.parser import parse
 
 MEMORY_MIB = 4096
 _LARGEST_TABLE_BYTES = 4096

@@ -16,7 +16,7 @@ from benchmarks.scorecard.gpu_workers import bounded
 from benchmarks.scorecard.mutations import KINDS
 from tests.twins.table import TWINS
 from unrace import load_launch
-from unrace.codes import lookup
+from unrace.model.codes import lookup
 
 FATES = ("error", "warning", "not reached", "redundant", "undecided")
 PEER_SAMPLE_PER_SOURCE = 3

@@ -9,18 +9,18 @@ from typing import Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
-    "unrace.api.checking": ("check", "scan_shapes"),
-    "unrace.api.running": ("run",),
-    "unrace.api.guarding": ("guard",),
-    "unrace.api.scanning": ("scan",),
-    "unrace.api.fixing": ("fix", "fix_triton"),
+    "unrace.api.check": ("check", "scan_shapes"),
+    "unrace.programs.run": ("run",),
+    "unrace.programs.guard": ("guard",),
+    "unrace.api.scan": ("scan",),
+    "unrace.api.fix": ("fix", "fix_triton"),
     "unrace.api.on_gpu": ("stress", "confirm"),
-    "unrace.api.reporting": ("explain", "render"),
-    "unrace.capture.saved": ("load_launch", "save_launch"),
-    "unrace.capture.specs": ("TensorSpec",),
-    "unrace.errors": ("UnraceError", "InputError", "ToolError"),
-    "unrace.findings": ("Access", "Coverage", "Finding", "Gap", "Report", "Result"),
-    "unrace.launch": ("Buffer", "Launch", "Struct", "TensorMap"),
+    "unrace.api.render": ("explain", "render"),
+    "unrace.sources.saved": ("load_launch", "save_launch"),
+    "unrace.sources.specs": ("TensorSpec",),
+    "unrace.model.errors": ("UnraceError", "InputError", "ToolError"),
+    "unrace.model.results": ("Access", "Coverage", "Finding", "Gap", "Report", "Result"),
+    "unrace.model.launch": ("Buffer", "Launch", "Struct", "TensorMap"),
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOME)

@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
 
-from unrace.errors import InputError, UnraceError
-from unrace.findings import Coverage, Finding, Gap, Result
-from unrace.launch import Launch
-from unrace.ptx.parser import parse
-from unrace.ptx.syntax import Module
+from unrace.isa.ptx.parser import parse
+from unrace.isa.ptx.syntax import Module
+from unrace.model.errors import InputError, UnraceError
+from unrace.model.launch import Launch
+from unrace.model.results import Coverage, Finding, Gap, Result
 
 SOURCE_CHECK = "registers of wgmmas in flight"
 
@@ -21,7 +21,7 @@ def judge(launch: Launch, *, global_memory: Literal["auto", "full", "off"] = "au
     """Check one launch. For an AMD target, its `ptx` is the AMDGCN listing."""
     if launch.arch and launch.arch.startswith("gfx"):
         return judge_amd(launch.ptx, launch.kernel or "", launch.arch)
-    from unrace.interpreter.engine import check_launch
+    from unrace.checker.launch_check import check_launch
 
     result = check_launch(launch, global_memory=global_memory)
     if "wgmma.mma_async" not in launch.ptx:
@@ -34,7 +34,7 @@ def judge_registers(module: Module, kernel: str) -> Result:
     checked = Result(kernel, coverage=Coverage(checks=(SOURCE_CHECK,)))
     if not (latent := source_hazards(module, kernel)):
         return checked
-    from unrace.machine_code import assembly
+    from unrace.scanner import assembly
 
     try:
         return merged(checked, assembly.settled(latent, assembly.first_build(module, kernel)))
@@ -45,7 +45,7 @@ def judge_registers(module: Module, kernel: str) -> Result:
 @lru_cache(maxsize=4)
 def source_hazards(module: Module, kernel: str) -> tuple[Finding, ...]:
     """Those of the kernel and of the functions that it calls."""
-    from unrace.machine_code.latent import latent_hazards
+    from unrace.scanner.latent import latent_hazards
 
     names = [kernel] if kernel in module.functions else []
     for name in names if len(module.functions) > 1 else ():
@@ -57,8 +57,8 @@ def source_hazards(module: Module, kernel: str) -> tuple[Finding, ...]:
 
 def judge_amd(listing: str, kernel: str, arch: str) -> Result:
     """Apply the AMD rules to one kernel of an AMDGCN listing, and to the functions beside it."""
-    from unrace.machine_code.amd.listing import read_listing
-    from unrace.machine_code.amd.rules import check_program
+    from unrace.isa.amd.listing import read_listing
+    from unrace.scanner.amd.rules import check_program
 
     lines = listing.removeprefix("\ufeff").splitlines()
     results = [
@@ -77,7 +77,9 @@ def judge_binary(image: bytes, kernel: str) -> Result:
 
     The checks on memory and barriers need PTX; it is for the caller to report that they did not run.
     """
-    from unrace.machine_code import binaries, elf, images, summary
+    from unrace.binaries import elf, images
+    from unrace.scanner import code_objects as binaries
+    from unrace.scanner import summary
 
     gaps = []
     results: list[Result] = []

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import unrace
-from unrace.gpu.assembling import assemble
+from unrace.card.replay.assembling import assemble
 
 SHARED_OPERAND = ("--grid", 528, "--smem", 24576, "--arg", "3=8")
 

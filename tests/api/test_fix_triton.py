@@ -11,8 +11,8 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.experimental.gluon._runtime import GluonASTSource  # noqa: E402
 
 from tests.cases.kernels import shared_operand  # noqa: E402
-from unrace.api import triton_fixing  # noqa: E402
-from unrace.capture.cards import card_for  # noqa: E402
+from unrace.api import fix_triton as triton_fixing  # noqa: E402
+from unrace.model.cards import card_for  # noqa: E402
 
 needs_the_fault = pytest.mark.skipif(
     triton.__version__.startswith("3.9"), reason="this release has the barrier"

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unrace
-from tests.machine_code import samples
-from tests.machine_code.samples import HAZARDOUS, LATENT, PLAIN, SAFE, cubin, fatbin, library
-from tests.machine_code.samples import needs_nvidia_tools as nvidia
-from unrace.machine_code import elf, tools
+from tests.scanner import samples
+from tests.scanner.samples import HAZARDOUS, LATENT, PLAIN, SAFE, cubin, fatbin, library
+from tests.scanner.samples import needs_nvidia_tools as nvidia
+from unrace.binaries import elf, tools
 
 RACY = samples.amd_text("ds_read_b32 v1, v0", "v_mov_b32 v2, v1")
 QUIET = samples.amd_text("v_mov_b32 v2, v1")

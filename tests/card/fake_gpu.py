@@ -10,9 +10,9 @@ import struct
 
 import numpy as np
 
-from unrace.capture import cupti_calls as calls
-from unrace.gpu.driver import Driver, Shape
-from unrace.ptx.parser import parse
+from unrace.card.cupti import calls
+from unrace.card.driver import Driver, Shape
+from unrace.isa.ptx.parser import parse
 
 INVALID_VALUE, LAUNCH_FAILED = 1, 719
 
@@ -191,7 +191,7 @@ class FakeGpu:
                 self if any(each in str(name) for each in ours) else load(name, *rest, **more)
             ),
         )
-        monkeypatch.setattr("unrace.gpu.replay.assemble", lambda ptx, *_: ptx.encode())
-        monkeypatch.setattr("unrace.gpu.session.Child", InProcess)
+        monkeypatch.setattr("unrace.card.replay.repeater.assemble", lambda ptx, *_: ptx.encode())
+        monkeypatch.setattr("unrace.card.replay.session.Child", InProcess)
         monkeypatch.setattr("unrace.api.on_gpu.Child", InProcess)
         return self

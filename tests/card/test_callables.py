@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unrace
-from tests.gpu.fake_gpu import FakeGpu
+from tests.card.fake_gpu import FakeGpu
 from unrace.api.on_gpu import stress_fixture
 from unrace.report.gpu_text import render_stress
 
 torch = pytest.importorskip("torch")
-from unrace.gpu import shipping, tensor_bits  # noqa: E402
+from unrace.card.stressing import shipping, tensor_bits  # noqa: E402
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def test_the_fixture_fails_the_test_with_the_report(stress):
 
 
 def test_a_real_child_takes_a_closure_and_its_death_is_a_failure(monkeypatch):
-    monkeypatch.setattr("unrace.gpu.presence.has_gpu", lambda: True)
+    monkeypatch.setattr("unrace.card.presence.has_gpu", lambda: True)
     parent = os.getpid()
 
     def function(x, dies):

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import unrace
-from tests.gpu.fake_gpu import FakeGpu, floats
+from tests.card.fake_gpu import FakeGpu, floats
 from unrace import Buffer, Launch
 
 EXCHANGE = """.version 8.0
@@ -174,10 +174,12 @@ def test_a_rewrite_that_makes_a_latent_register_hazard_real_is_not_run(gpu, monk
         is_rewritten = "rewritten" in module.text
         return unrace.Result(kernel, findings=(unrace.Finding.of("accumulator-in-flight"),) * is_rewritten)
 
-    monkeypatch.setattr("unrace.gpu.safety.source_hazards", lambda *_: ["latent"])
-    monkeypatch.setattr("unrace.gpu.safety.judge_registers", judge_registers)
-    for module in ("stressing", "confirming"):
-        monkeypatch.setattr(f"unrace.gpu.{module}.rewrite", lambda listing, *_: listing.text + "// rewritten")
+    monkeypatch.setattr("unrace.card.replay.safety.source_hazards", lambda *_: ["latent"])
+    monkeypatch.setattr("unrace.card.replay.safety.judge_registers", judge_registers)
+    for module in ("stressing.launches", "forcing.confirming"):
+        monkeypatch.setattr(
+            f"unrace.card.{module}.rewrite", lambda listing, *_: listing.text + "// rewritten"
+        )
     gpu.fails = lambda ptx, _: pytest.fail("it ran") if "rewritten" in ptx else False
     assert unrace.stress(launch("bar.sync 0;"), runs=2).stable
     assert "into accumulator-in-flight" in unrace.stress(launch()).cells[0].failure

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import unrace
-from tests.gpu.fake_gpu import FakeGpu, floats
+from tests.card.fake_gpu import FakeGpu, floats
 from unrace import Buffer, Struct, TensorMap
-from unrace.capture import cupti_calls as calls
-from unrace.capture.cupti import capturing
-from unrace.capture.cupti_modules import Code, image_at
-from unrace.gpu import driver as cuda
-from unrace.gpu.driver import TiledMap
-from unrace.machine_code import tools
+from unrace.binaries import tools
+from unrace.card import driver as cuda
+from unrace.card.cupti import calls
+from unrace.card.cupti.launches import capturing
+from unrace.card.cupti.modules import Code, image_at
+from unrace.card.driver import TiledMap
 
 PTX = """.version 8.0
 .target sm_90
@@ -180,7 +180,7 @@ def test_stress_names_the_first_launch_of_a_program_that_varies(
     gpu.kernels["three"] = three
     monkeypatch.setattr(sys, "argv", [])
     monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr("unrace.capture.cupti_trace.find_spec", lambda _: None)
+    monkeypatch.setattr("unrace.card.cupti.trace.find_spec", lambda _: None)
     (tmp_path / "my program.py").write_text(PROGRAM.format(ptx=PTX.encode()))
     outcome = cli("stress", tmp_path / "my program.py", "--", first_step)
     assert (outcome.code, text in outcome.stdout) == (code, True), outcome

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unrace.gpu.differences import compare, elements_named
+from unrace.card.differences import compare, elements_named
 
 
 def difference(old, new, dtype="f32", **options):

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from unrace import ToolError
-from unrace.gpu.isolation import Child, ChildEnded
+from unrace.card.replay.isolation import Child, ChildEnded
 
 
 def test_a_stuck_child_is_killed_at_its_deadline():

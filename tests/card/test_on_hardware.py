@@ -7,9 +7,9 @@ import pytest
 import unrace
 from unrace import Buffer, Launch
 from unrace.api.on_gpu import stress_fixture
-from unrace.gpu.replay import LaunchFault, Trial
-from unrace.gpu.rewriting import rewrite
-from unrace.gpu.session import Session
+from unrace.card.forcing.rewriting import rewrite
+from unrace.card.replay.repeater import LaunchFault, Trial
+from unrace.card.replay.session import Session
 from unrace.repair.listing import Listing
 
 pytestmark = pytest.mark.gpu
@@ -139,7 +139,7 @@ def test_the_switch_repairs_a_kernel_that_is_already_loaded(racy_triton):
 
 def test_a_programs_first_unstable_launch_is_named(cli, root, tmp_path, racy_triton):
     (tmp_path / "program.py").write_text(
-        "from tests.gpu.test_on_hardware import *\n"
+        "from tests.card.test_on_hardware import *\n"
         "inputs = gluon_inputs(528, 32)\n"
         "gluon_call(*inputs, 528)\n"
         "print(inputs[2].softmax(-1).sum().item())\n"
@@ -194,7 +194,7 @@ def test_a_launch_recorded_in_a_graph_is_captured_and_the_graph_still_runs(root,
     monkeypatch.setenv("PYTHONPATH", str(root), prepend=":")
     (tmp_path / "program.py").write_text(
         "import torch\n"
-        "from tests.gpu.test_on_hardware import gluon_call, gluon_inputs\n"
+        "from tests.card.test_on_hardware import gluon_call, gluon_inputs\n"
         "inputs, graph = gluon_inputs(2), torch.cuda.CUDAGraph()\n"
         "gluon_call(*inputs, 1)\n"
         "with torch.cuda.graph(graph):\n"

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 import unrace
 from unrace import Launch
-from unrace.gpu.assembling import assemble
-from unrace.gpu.deferral import can_defer
-from unrace.gpu.plans import Action, Threads, plans_for, smaller_plans
-from unrace.gpu.rewriting import rewrite
-from unrace.gpu.stressing import smaller_grids
-from unrace.interpreter.engine import check_launch
-from unrace.interpreter.geometry import resolve
+from unrace.card.forcing.deferral import can_defer
+from unrace.card.forcing.plans import Action, Threads, plans_for, smaller_plans
+from unrace.card.forcing.rewriting import rewrite
+from unrace.card.replay.assembling import assemble
+from unrace.card.stressing.launches import smaller_grids
+from unrace.checker.launch_check import check_launch
+from unrace.isa.ptx.geometry import resolve
 from unrace.repair.listing import Listing
 
 

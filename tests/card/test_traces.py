@@ -1,4 +1,4 @@
-from unrace.gpu.traces import Record, compare_runs
+from unrace.card.traces import Record, compare_runs
 
 
 def launch(kernel, output, structs=b""):

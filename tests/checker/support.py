@@ -1,7 +1,7 @@
 """Small kernels, written as the body of one template."""
 
-from unrace.interpreter.engine import check_launch
-from unrace.launch import Launch
+from unrace.checker.launch_check import check_launch
+from unrace.model.launch import Launch
 
 TEMPLATE = """.version 8.8
 .target {target}

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unrace.interpreter.arithmetic import comparison, integer_operation, with_carry
-from unrace.interpreter.floats import float_comparison, float_operation
+from unrace.ir.floats import float_comparison, float_operation
+from unrace.ir.integers import comparison, integer_operation, with_carry
 
 
 def signed(value, bits):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from unrace.interpreter.engine import check_launch
-from unrace.launch import Launch
+from unrace.checker.launch_check import check_launch
+from unrace.model.launch import Launch
 
 FOLDER = Path(__file__).parent.parent / "cases"
 CASES = {Path(case["file"]).stem: case for case in json.loads((FOLDER / "cases.json").read_text())}

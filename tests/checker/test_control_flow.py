@@ -4,8 +4,8 @@ import struct
 
 import pytest
 
-from tests.interpreter.support import check, codes, errors, line_of
-from unrace.launch import Buffer
+from tests.checker.support import check, codes, errors, line_of
+from unrace.model.launch import Buffer
 
 EXCHANGE = "st.shared.u32 [%own], %t; {} ld.shared.u32 %r1, [%other];"
 LOOP = """

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from unrace.interpreter.engine import check_launch
-from unrace.launch import Launch
+from unrace.checker.launch_check import check_launch
+from unrace.model.launch import Launch
 
 SOURCE = Path(__file__).with_name("library_kernels.cu")
 

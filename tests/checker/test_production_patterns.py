@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.interpreter.support import check, errors
-from unrace.launch import Buffer, TensorMap
+from tests.checker.support import check, errors
+from unrace.model.launch import Buffer, TensorMap
 
 ONE = "setp.eq.u32 %p1, %t, 0;"
 CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.interpreter.support import check, codes, errors, launch_of, line_of
-from unrace.errors import InputError
-from unrace.interpreter import scheduler
-from unrace.interpreter.engine import GLOBAL_CHECK, check_launch
+from tests.checker.support import check, codes, errors, launch_of, line_of
+from unrace.checker.launch_check import GLOBAL_CHECK, check_launch
+from unrace.checker.simt import scheduler
+from unrace.model.errors import InputError
 
 UNIFORM = "ld.global.u32 %r2, [%data]; setp.gt.s32 %p1, %r2, 0;"
 PER_THREAD = (

@@ -2,7 +2,7 @@ import pytest
 
 import unrace
 from unrace.cli import COMMANDS
-from unrace.codes import catalogue
+from unrace.model.codes import catalogue
 
 
 @pytest.mark.parametrize("command", COMMANDS)

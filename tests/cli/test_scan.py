@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.machine_code.samples import amd_text
+from tests.scanner.samples import amd_text
 
 MFMA = "v_mfma_f32_16x16x32_bf16 v[0:3], v[4:7], v[8:11], 0"
 LISTINGS = {

@@ -3,10 +3,10 @@ import pytest
 
 import unrace
 from examples import k_grouped
-from unrace.gpu.replay import Replay, Trial
-from unrace.gpu.rewriting import rewrite
-from unrace.gpu.safety import require_bounded
-from unrace.interpreter.geometry import resolve
+from unrace.card.forcing.rewriting import rewrite
+from unrace.card.replay.repeater import Replay, Trial
+from unrace.card.replay.safety import require_bounded
+from unrace.isa.ptx.geometry import resolve
 from unrace.repair.listing import Listing
 
 pytestmark = pytest.mark.nvcc

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from unrace.footprints.patterns import Patterns
 from unrace.hardware.matrix_descriptors import Descriptor, decode, operand_chunks
-from unrace.ordering.footprints import Patterns
 
 PIECES = st.tuples(
     st.lists(st.integers(0, 40), min_size=1, max_size=12),

@@ -136,7 +136,7 @@ def test_every_tiling_matches_the_reference(make, tiling, monkeypatch):
 def test_builds_with_nvrtc_and_the_driver_where_there_is_no_toolkit(monkeypatch):
     pytest.importorskip("cuda.bindings")
     expected = {name: digest(make()()) for name, make in TYPICAL.items()}
-    monkeypatch.setattr("unrace.machine_code.tools.candidates", lambda _: [])
+    monkeypatch.setattr("unrace.binaries.tools.candidates", lambda _: [])
     monkeypatch.setattr(build, "ptx_of", build.ptx_of.__wrapped__)
     monkeypatch.setattr(launching, "_function", launching._function.__wrapped__)
     assert {name: digest(make()()) for name, make in TYPICAL.items()} == expected

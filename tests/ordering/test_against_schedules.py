@@ -3,9 +3,9 @@ from random import Random
 
 import pytest
 
-from tests.interpreter.support import codes, errors, launch_of
+from tests.checker.support import codes, errors, launch_of
 from tests.ordering.schedules import random_program, search, to_ptx
-from unrace.interpreter.engine import check_launch
+from unrace.checker.launch_check import check_launch
 
 PAIRING = {"phase-overrun", "early-phase", "mixed-barrier-rounds"}
 

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unrace.capture.cache import Cache, digest
+from unrace.plumbing.cache import Cache, digest
 
 KEY = digest("key")
 

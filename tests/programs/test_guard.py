@@ -13,10 +13,10 @@ import unrace
 from tests.programs.support import shared_cache  # noqa: F401
 from tests.programs.tiles import square, tuned_square
 from unrace import TensorSpec
-from unrace.api.guarding import Guard
-from unrace.capture.cards import card_for
-from unrace.capture.patching import Patches
-from unrace.capture.triton_driver import AbsentDriver
+from unrace.model.cards import card_for
+from unrace.plumbing.patching import Patches
+from unrace.programs.guard import Guard
+from unrace.sources.triton.driver import AbsentDriver
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 TILES = TensorSpec((64, 64), "bfloat16"), TensorSpec((64, 64), "float32")

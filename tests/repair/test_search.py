@@ -6,7 +6,7 @@ import pytest
 
 import unrace
 from tests.twins.table import TWINS
-from unrace.gpu.assembling import assemble
+from unrace.card.replay.assembling import assemble
 from unrace.repair.search import NoRepair, Search, edited
 
 pytestmark = pytest.mark.nvcc

@@ -4,7 +4,7 @@ import pytest
 
 from tests.samples import ROOT, hang, hostile_report, mixed_report, race
 from unrace import Access, Coverage, InputError, Report, Result, render
-from unrace.findings import Wait
+from unrace.model.results import Wait
 from unrace.report import wording
 from unrace.report.matrix import build_matrix
 from unrace.report.wording import kernel_name

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from unrace.machine_code import tools
-from unrace.machine_code.amd import listing as amd_listing
-from unrace.machine_code.amd import rules as amd_rules
-from unrace.machine_code.sass import listing as sass_listing
-from unrace.machine_code.sass import rules as sass_rules
+from unrace.binaries import tools
+from unrace.isa.amd import listing as amd_listing
+from unrace.isa.sass import listing as sass_listing
+from unrace.scanner.amd import rules as amd_rules
+from unrace.scanner.sass import rules as sass_rules
 
 needs_nvidia_tools = pytest.mark.skipif(
     not (tools.find("ptxas") and tools.find("nvdisasm")), reason="needs ptxas and nvdisasm"

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.machine_code.samples import amd, amd_text, found
-from unrace.machine_code.amd.listing import read_listing
-from unrace.machine_code.amd.rules import check_program
+from tests.scanner.samples import amd, amd_text, found
+from unrace.isa.amd.listing import read_listing
+from unrace.scanner.amd.rules import check_program
 
 LOAD, USE = "global_load_dword v1, v0, s[0:1]", "v_add_f32_e32 v2, v1, v1"
 COMPILED = f"""\

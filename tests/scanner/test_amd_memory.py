@@ -1,6 +1,6 @@
 import pytest
 
-from tests.machine_code.samples import amd, found
+from tests.scanner.samples import amd, found
 
 GLOBAL, LDS = "global_load_dwordx2 v[2:3], v0, s[0:1]", "ds_read_b64 v[2:3], v0"
 FLAT, SCALAR = "flat_load_dword v3, v[0:1]", "s_load_dwordx2 s[4:5], s[0:1], 0x0"

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.machine_code.samples import amd, amd_program, found
-from unrace.machine_code.amd import wait_states
+from tests.scanner.samples import amd, amd_program, found
+from unrace.scanner.amd import wait_states
 
 CODE = "missing-wait-states"
 FOUR = "v_mfma_f32_16x16x16_f16 v[0:3], v[40:41], v[42:43], v[4:7]"

@@ -3,10 +3,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from unrace.machine_code.dataflow import Track, overlaps
-from unrace.machine_code.paths import Paths
-from unrace.machine_code.predicates import feasible
-from unrace.machine_code.program import Guard, Instruction, Program
+from unrace.ir.machine_program import Guard, Instruction, Program
+from unrace.scanner.dataflow import Track, overlaps
+from unrace.scanner.paths import Paths
+from unrace.scanner.predicates import feasible
 
 SIZE = 9
 PREDICATE = 1 << 8

@@ -1,12 +1,12 @@
 import pytest
 
-from tests.machine_code import samples
-from tests.machine_code.samples import HAZARDOUS, LATENT, PLAIN, SAFE, needs_nvidia_tools
+from tests.scanner import samples
+from tests.scanner.samples import HAZARDOUS, LATENT, PLAIN, SAFE, needs_nvidia_tools
 from unrace import Buffer, InputError, Launch
-from unrace.codes import lookup
-from unrace.machine_code import assembly
-from unrace.machine_code.judge import SOURCE_CHECK, judge, judge_amd, judge_binary, judge_registers
-from unrace.ptx.parser import parse
+from unrace.engine import SOURCE_CHECK, judge, judge_amd, judge_binary, judge_registers
+from unrace.isa.ptx.parser import parse
+from unrace.model.codes import lookup
+from unrace.scanner import assembly
 
 
 def registers(text):

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.machine_code.samples import AGAIN, COMMIT, PTX_HEADER_LINES, STORE, load, mma, ptx, wait
-from unrace.machine_code.latent import latent_hazards
-from unrace.ptx.parser import parse
+from tests.scanner.samples import AGAIN, COMMIT, PTX_HEADER_LINES, STORE, load, mma, ptx, wait
+from unrace.isa.ptx.parser import parse
+from unrace.scanner.latent import latent_hazards
 
 REDEFINED, ALLOCATION, ACCUMULATOR = "an A fragment", "only register", "an accumulator"
 COPY = "mov.b32 %a0, %b0;"

@@ -1,9 +1,9 @@
 import pytest
 
-from tests.machine_code.samples import found, sass
-from unrace.errors import InputError
-from unrace.machine_code.sass.listing import read_listing
-from unrace.machine_code.sass.rules import check_program
+from tests.scanner.samples import found, sass
+from unrace.isa.sass.listing import read_listing
+from unrace.model.errors import InputError
+from unrace.scanner.sass.rules import check_program
 
 FRAGMENT, ACCUMULATOR = "fragment-overwritten", "accumulator-in-flight"
 MMA = "HGMMA.64x16x16.F32 R24, R32, gdesc[UR4], R24, gsb0"

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from unrace import Buffer, InputError, Struct, TensorMap
-from unrace.capture import fields
-from unrace.capture.arguments import to_argument
+from unrace.plumbing import fields
+from unrace.sources.arguments import to_argument
 
 KS = Buffer(size_bytes=8, data=b"\x80\0\0\0\0\x01\0\0")
 

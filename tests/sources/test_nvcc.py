@@ -3,9 +3,9 @@ import pytest
 import unrace
 from tests.samples import REVERSE_CU
 from unrace import InputError, ToolError
-from unrace.capture import cuda
-from unrace.capture.files import read_launches
-from unrace.ptx.parser import parse
+from unrace.isa.ptx.parser import parse
+from unrace.sources import nvcc as cuda
+from unrace.sources.files import read_launches
 
 
 @pytest.fixture(params=[pytest.param("nvcc", marks=pytest.mark.nvcc), "nvrtc"])

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import unrace
 from tests.samples import SHIFT_PTX
 from unrace import Buffer, InputError, Launch, Struct, TensorMap
-from unrace.capture import reading
-from unrace.capture.files import read_launches
+from unrace.plumbing import reading
+from unrace.sources.files import read_launches
 
 sizes = st.integers(1, 256)
 buffers = st.builds(
@@ -89,7 +89,7 @@ def test_launches_inherit_the_keys_beside_their_list(saved):
 def test_many_shapes_of_one_build_are_compiled_once(saved, tmp_path, monkeypatch):
     builds = []
     monkeypatch.setattr(
-        "unrace.capture.saved.compile_cuda", lambda *_, **flags: builds.append(flags["define"]) or SHIFT_PTX
+        "unrace.sources.saved.compile_cuda", lambda *_, **flags: builds.append(flags["define"]) or SHIFT_PTX
     )
     (tmp_path / "kernel.cu").write_text("// source")
     path = saved(file="kernel.cu", launches=[{"grid": 1}, {"grid": 2}, {"define": "FIXED"}])

@@ -12,14 +12,14 @@ from tests.programs.case_sources import CASES, call_of, cases
 from tests.programs.support import shared_cache  # noqa: F401
 from tests.programs.tiles import double
 from unrace import Buffer, InputError, TensorMap, TensorSpec
-from unrace.capture.cache import Cache
-from unrace.capture.cards import card_for
-from unrace.capture.listening import Collector, Listener
-from unrace.capture.selection import Selection
-from unrace.capture.triton_compile import compile_call, launches
-from unrace.capture.triton_hooks import Interceptor
-from unrace.capture.triton_pipeline import Pipeline
-from unrace.ptx.parser import parse
+from unrace.isa.ptx.parser import parse
+from unrace.model.cards import card_for
+from unrace.plumbing.cache import Cache
+from unrace.sources.triton.compile import compile_call, launches
+from unrace.sources.triton.hooks import Interceptor
+from unrace.sources.triton.listening import Collector, Listener
+from unrace.sources.triton.pipeline import Pipeline
+from unrace.sources.triton.selection import Selection
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 FLOATS = TensorSpec(1024, "float32")

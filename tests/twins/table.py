@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from unrace import Buffer, Launch, TensorMap
-from unrace.capture.cuda import compile_cuda
+from unrace.sources.nvcc import compile_cuda
 
 KERNELS = Path(__file__).parent / "kernels"
 BUFFER_FLOATS = 16384

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from tests.twins.table import TWINS, defined_kernels
-from unrace import codes
-from unrace.interpreter.engine import check_launch
+from unrace.checker.launch_check import check_launch
+from unrace.model import codes
 
 each_twin = pytest.mark.parametrize("twin", TWINS, ids=lambda twin: twin.name)
 

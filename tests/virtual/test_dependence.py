@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from unrace.capture.dependence import Dependence
+from unrace.virtual.taint.dependence import Dependence
 
 PROGRAMS = {
     "data": """

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import unrace
 from benchmarks.scorecard.corpus import Recipe, Timed, cpu_seconds
-from unrace.machine_code import tools
+from unrace.binaries import tools
 
 SIZES = ("4096", "7168", "2048")
 FP8 = "cutlass::float_e4m3_t"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.scorecard.corpus import Recipe, direct
 from unrace import Buffer, Launch, Struct, TensorMap
-from unrace.capture.cuda import compile_cuda
+from unrace.sources.nvcc import compile_cuda
 
 SMEM_CAPACITY = 232448
 SM_COUNT = {"sm_90a": 132, "sm_100a": 148}

@@ -11,7 +11,7 @@ from benchmarks.scorecard import fault_programs as programs
 from benchmarks.scorecard.corpus import Recipe, direct
 from tests.cases import kernels
 from unrace import TensorSpec
-from unrace.capture.triton_compile import launches
+from unrace.sources.triton.compile import launches
 
 OMISSIONS = ("nothing", "copy-wait", "load-wait", "mma-wait", "store-wait", "fence")
 

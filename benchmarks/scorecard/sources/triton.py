@@ -11,8 +11,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from benchmarks.scorecard.corpus import Recipe, direct
 from benchmarks.scorecard.sources import triton_programs as programs
 from unrace import Launch, TensorSpec
-from unrace.capture.cards import card_for
-from unrace.capture.triton_compile import launches
+from unrace.model.cards import card_for
+from unrace.sources.triton.compile import launches
 
 M, N, K = 8192, 8192, 4096
 HEADS, LENGTH, WIDTH = 32, 4096, 128

@@ -9,16 +9,16 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any, Literal, get_args
 
-from unrace.adoption.policy import Policy
-from unrace.api.crashes import own_failures
-from unrace.capture import fields
-from unrace.capture.files import read_launches
-from unrace.capture.overrides import apply, normalise
-from unrace.errors import InputError, UnraceError
-from unrace.findings import Report, Result
-from unrace.launch import Launch
-from unrace.machine_code.judge import judge
+from unrace.engine import judge
+from unrace.model.errors import InputError, UnraceError
+from unrace.model.launch import Launch
+from unrace.model.results import Report, Result
+from unrace.plumbing import fields
+from unrace.plumbing.crashes import own_failures
+from unrace.programs.policy.acceptance import Policy
 from unrace.report import wording
+from unrace.sources.files import read_launches
+from unrace.sources.overrides import apply, normalise
 
 GlobalMemory = Literal["auto", "full", "off"]
 Target = str | os.PathLike[str] | Launch
@@ -35,7 +35,7 @@ def check(target: Any, /, *args: Any, **options: Any) -> Report:
     says why.
     """
     if not isinstance(target, str | os.PathLike | Launch | list | tuple):
-        from unrace.api.triton_checking import check_triton
+        from unrace.api.check_triton import check_triton
 
         return check_triton(target, *args, **options)
     if args:

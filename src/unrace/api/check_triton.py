@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from concurrent.futures import Executor
 from typing import Any, get_args
 
-from unrace.adoption.policy import Policy
-from unrace.api.checker import Checker, outcome
-from unrace.api.checking import GlobalMemory
-from unrace.capture import fields
-from unrace.capture.cache import Cache, default_folder
-from unrace.capture.cards import DEFAULT_ARCH, cards_for
-from unrace.capture.triton_compile import compile_call
-from unrace.errors import InputError
-from unrace.findings import Report
+from unrace.api.check import GlobalMemory
+from unrace.api.result_cache import Checker, outcome
+from unrace.model.cards import DEFAULT_ARCH, cards_for
+from unrace.model.errors import InputError
+from unrace.model.results import Report
+from unrace.plumbing import fields
+from unrace.plumbing.cache import Cache, default_folder
+from unrace.programs.policy.acceptance import Policy
+from unrace.sources.triton.compile import compile_call
 
 
 def check_triton(

@@ -4,17 +4,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from unrace.capture import fields
-from unrace.capture.files import read_launches
-from unrace.capture.overrides import apply, normalise
-from unrace.capture.reading import PathLike
-from unrace.capture.triton_support import require_triton
-from unrace.errors import InputError
-from unrace.launch import Launch
+from unrace.model.errors import InputError
+from unrace.model.launch import Launch
+from unrace.plumbing import fields
+from unrace.plumbing.reading import PathLike
 from unrace.repair.fixing import Fix, repair
+from unrace.sources.files import read_launches
+from unrace.sources.overrides import apply, normalise
+from unrace.sources.triton.support import require_triton
 
 if TYPE_CHECKING:
-    from unrace.api.triton_fixing import Switch
+    from unrace.api.fix_triton import Switch
 
 Target = PathLike | Launch
 
@@ -38,7 +38,7 @@ def fix_triton() -> "Switch":
     puts everything back.
     """
     require_triton()
-    from unrace.api.triton_fixing import Switch
+    from unrace.api.fix_triton import Switch
 
     return Switch()
 

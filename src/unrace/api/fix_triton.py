@@ -21,19 +21,20 @@ from triton.compiler import CompiledKernel, make_backend
 from triton.runtime.errors import PTXASError
 
 import unrace.repair
-from unrace.api.checker import checker_version, launch_key
-from unrace.capture import triton_arguments, triton_hooks
-from unrace.capture.cache import Cache, default_folder, digest
-from unrace.capture.patching import Patches
-from unrace.capture.tensors import Buffers
-from unrace.capture.triton_calls import Call
-from unrace.capture.triton_driver import active_card
-from unrace.capture.triton_pipeline import Build, Compiled
-from unrace.capture.triton_writes import Writes
-from unrace.errors import UnraceError
-from unrace.launch import Launch
+from unrace.api.result_cache import checker_version, launch_key
+from unrace.model.errors import UnraceError
+from unrace.model.launch import Launch
+from unrace.plumbing.cache import Cache, default_folder, digest
+from unrace.plumbing.patching import Patches
 from unrace.repair.fixing import repair
 from unrace.repair.steps import Change
+from unrace.sources.tensors import Buffers
+from unrace.sources.triton import arguments as triton_arguments
+from unrace.sources.triton import hooks as triton_hooks
+from unrace.sources.triton.calls import Call
+from unrace.sources.triton.driver import active_card
+from unrace.sources.triton.pipeline import Build, Compiled
+from unrace.sources.triton.writes import Writes
 
 EXACT_SHAPES = 16  # After this many, only a size of another power of two counts as a new shape.
 _UNPACKED = "-packed-fp32-ops"

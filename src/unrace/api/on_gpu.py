@@ -9,24 +9,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from unrace.api.fixing import Target, launches_of
-from unrace.capture import fields
-from unrace.capture.reading import PathLike, read_bytes
-from unrace.capture.reproducers import load_reproducers, save_reproducers
-from unrace.errors import InputError, ToolError
-from unrace.findings import Report, Result
-from unrace.gpu import presence
-from unrace.gpu.confirming import Confirmer
-from unrace.gpu.isolation import Child, ChildEnded
-from unrace.gpu.outcomes import Cell, Condition, Confirmation, Confirmations, Stress, conditions_named
-from unrace.gpu.replay import View, parse_view
-from unrace.gpu.safety import require_bounded
-from unrace.gpu.session import Session
-from unrace.gpu.stressing import around_one_wave, stress_launch
-from unrace.gpu.traces import compare_runs
-from unrace.interpreter.geometry import resolve
-from unrace.launch import Launch
-from unrace.machine_code.judge import judge
+from unrace.api.fix import Target, launches_of
+from unrace.card import presence
+from unrace.card.forcing.confirming import Confirmer
+from unrace.card.forcing.saved_plans import load_reproducers, save_reproducers
+from unrace.card.outcomes import Cell, Condition, Confirmation, Confirmations, Stress, conditions_named
+from unrace.card.replay.isolation import Child, ChildEnded
+from unrace.card.replay.repeater import View, parse_view
+from unrace.card.replay.safety import require_bounded
+from unrace.card.replay.session import Session
+from unrace.card.stressing.launches import around_one_wave, stress_launch
+from unrace.card.traces import compare_runs
+from unrace.engine import judge
+from unrace.isa.ptx.geometry import resolve
+from unrace.model.errors import InputError, ToolError
+from unrace.model.launch import Launch
+from unrace.model.results import Report, Result
+from unrace.plumbing import fields
+from unrace.plumbing.reading import PathLike, read_bytes
 from unrace.repair.listing import Listing
 from unrace.repair.search import faults_of
 
@@ -81,7 +81,7 @@ def _stress_function(
         raise fields.expected("rows and columns for tile", tile)
     points, scenes = _points(vary), conditions_named(conditions)
     presence.require_gpu("stress")
-    from unrace.gpu.shipping import pack, start_host
+    from unrace.card.stressing.shipping import pack, start_host
 
     tolerances = {} if rtol is None and atol is None else {"rtol": rtol or 0, "atol": atol or 0}
     cargo = {
@@ -134,7 +134,7 @@ def _label(value: object) -> object:
 
 
 def _stress_program(script: str, arguments: list[str], runs: int, deadline: float) -> Stress:
-    from unrace.capture.cupti_trace import Tracer
+    from unrace.card.cupti.trace import Tracer
 
     presence.require_nvidia_gpu("stress")
     read_bytes(script)

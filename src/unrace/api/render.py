@@ -2,9 +2,9 @@
 
 from typing import Literal, get_args
 
-from unrace.codes import Code, lookup
-from unrace.errors import InputError
-from unrace.findings import Report, Result
+from unrace.model.codes import Code, lookup
+from unrace.model.errors import InputError
+from unrace.model.results import Report, Result
 
 ReportFormat = Literal["text", "json", "sarif", "html"]
 

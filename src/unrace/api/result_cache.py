@@ -9,17 +9,18 @@ from functools import cache, partial
 from pathlib import Path
 
 import unrace
-from unrace.api.checking import GlobalMemory
-from unrace.api.crashes import own_failures
-from unrace.capture.cache import Cache, digest
-from unrace.capture.saved import launch_to_dict
-from unrace.findings import Result
-from unrace.launch import Launch
-from unrace.machine_code import judge, tools
+from unrace import engine as judge
+from unrace.api.check import GlobalMemory
+from unrace.binaries import tools
+from unrace.model.launch import Launch
+from unrace.model.results import Result
+from unrace.plumbing.cache import Cache, digest
+from unrace.plumbing.crashes import own_failures
 from unrace.report.json_report import result_from_dict, result_to_dict
+from unrace.sources.saved import launch_to_dict
 
 _Work = Callable[[], Result]
-_DECIDING_PARTS = ("codes", "hardware", "interpreter", "machine_code", "ordering", "ptx")
+_DECIDING_PARTS = ("checker", "footprints", "hardware", "ir", "isa", "model", "ordering", "scanner")
 
 
 def launch_key(launch: Launch) -> str:

@@ -9,13 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from unrace.capture import cuda, fields
-from unrace.capture.reading import PathLike, decode
-from unrace.errors import InputError, UnraceError
-from unrace.findings import Report, Result
-from unrace.machine_code import binaries, elf, images, listings, sources, walking
-from unrace.machine_code.images import Image
-from unrace.ptx.parser import MAX_TEXT_BYTES, parse
+from unrace.binaries import elf, images, walking
+from unrace.binaries.images import Image
+from unrace.isa.ptx.parser import MAX_TEXT_BYTES, parse
+from unrace.model.errors import InputError, UnraceError
+from unrace.model.results import Report, Result
+from unrace.plumbing import fields
+from unrace.plumbing.reading import PathLike, decode
+from unrace.scanner import code_objects as binaries
+from unrace.scanner import listings
+from unrace.scanner import ptx_builds as sources
+from unrace.sources import nvcc as cuda
 
 _CUDA_SUFFIXES = (".cu", ".cuh")
 _IMAGES_IN_FLIGHT = 32

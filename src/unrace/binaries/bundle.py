@@ -5,8 +5,8 @@ import struct
 from collections.abc import Iterator
 from typing import IO
 
-from unrace.errors import InputError
-from unrace.machine_code.packing import read_at, unpack
+from unrace.binaries.packing import read_at, unpack
+from unrace.model.errors import InputError
 
 _PLAIN, _COMPRESSED = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
 MAGICS = (_PLAIN, _COMPRESSED)

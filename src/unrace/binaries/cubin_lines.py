@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from unrace.capture.line_programs import Row, sequences
+from unrace.binaries.line_programs import Row, sequences
 
 Origin = tuple[tuple[str, int], ...]  # an inlining chain, innermost first
 

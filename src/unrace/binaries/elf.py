@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from unrace.errors import InputError
+from unrace.model.errors import InputError
 
 MAGIC = b"\x7fELF"
 CUDA, AMDGPU = 190, 224

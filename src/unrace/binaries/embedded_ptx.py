@@ -4,9 +4,9 @@ import io
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from unrace.capture.cubin_lines import with_source_lines
-from unrace.errors import InputError
-from unrace.machine_code import elf, fatbin
+from unrace.binaries import elf, fatbin
+from unrace.binaries.cubin_lines import with_source_lines
+from unrace.model.errors import InputError
 
 _PTX_SECTION = ".nv_debug_ptx_txt"
 

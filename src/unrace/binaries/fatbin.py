@@ -4,9 +4,9 @@ import struct
 from collections.abc import Iterator
 from typing import IO, Literal, NamedTuple
 
-from unrace.errors import InputError
-from unrace.hardware import targets
-from unrace.machine_code.packing import read_at, unpack
+from unrace.binaries.packing import read_at, unpack
+from unrace.model import targets
+from unrace.model.errors import InputError
 
 MAGIC = struct.pack("<I", 0xBA55ED50)
 SECTIONS = (".nv_fatbin", "__nv_relfatbin")

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from unrace.errors import InputError
-from unrace.machine_code import bundle, elf, fatbin
-from unrace.machine_code.packing import ZSTD_MAGIC, read_at, zstd_frame
+from unrace.binaries import bundle, elf, fatbin
+from unrace.binaries.packing import ZSTD_MAGIC, read_at, zstd_frame
+from unrace.model.errors import InputError
 
 _ARCHIVE = b"!<arch>\n"
 MAGICS = (elf.MAGIC, fatbin.MAGIC, *bundle.MAGICS, _ARCHIVE)

@@ -4,7 +4,7 @@ import io
 import zlib
 from typing import IO, Literal
 
-from unrace.errors import InputError
+from unrace.model.errors import InputError
 
 MAX_IMAGE_BYTES = 1 << 30
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"

@@ -14,7 +14,7 @@ from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
-from unrace.errors import ToolError
+from unrace.model.errors import ToolError
 
 MIN_LLVM = 20  # the first release that decodes gfx950
 

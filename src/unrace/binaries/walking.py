@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import IO, NamedTuple
 
-from unrace.errors import InputError
-from unrace.machine_code.images import MAGICS
+from unrace.binaries.images import MAGICS
+from unrace.model.errors import InputError
 
 MAX_MEMBER_BYTES = 8 << 30
 _ZIP_MAGIC = b"PK\x03\x04"

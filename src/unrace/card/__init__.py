@@ -1,0 +1,1 @@
+"""The real GPU: its driver, watching launches, replaying them, stress and confirm."""

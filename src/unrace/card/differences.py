@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from unrace.errors import InputError
+from unrace.model.errors import InputError
 
 POISONS = (0xFF, 0x7E)  # as floats, each is a NaN or huge
 _MAP_ROWS, _MAP_COLUMNS = 16, 64

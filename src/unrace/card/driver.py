@@ -8,8 +8,8 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, 
 from dataclasses import dataclass
 from typing import Any
 
-from unrace.errors import ToolError
-from unrace.launch import Dim3, Launch
+from unrace.model.errors import ToolError
+from unrace.model.launch import Dim3, Launch
 
 CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 PER_THREAD_STREAM = 2

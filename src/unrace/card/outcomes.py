@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from unrace.errors import InputError
-from unrace.findings import Finding, Report
-from unrace.gpu.differences import Difference
-from unrace.gpu.plans import Plan
-from unrace.launch import Launch
+from unrace.card.differences import Difference
+from unrace.card.forcing.plans import Plan
+from unrace.model.errors import InputError
+from unrace.model.launch import Launch
+from unrace.model.results import Finding, Report
 
 Condition = Literal["default", "side-stream", "load", "cold-cache", "dependent"]
 CONDITIONS: tuple[Condition, ...] = get_args(Condition)

@@ -2,8 +2,8 @@
 
 import os
 
-from unrace.errors import ToolError
-from unrace.gpu.driver import open_driver
+from unrace.card.driver import open_driver
+from unrace.model.errors import ToolError
 
 _AMD_DEVICE = "/dev/kfd"
 

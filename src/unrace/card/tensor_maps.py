@@ -4,9 +4,9 @@ import itertools
 import math
 import operator
 
-from unrace.errors import InputError
-from unrace.gpu.driver import TiledMap
-from unrace.launch import Buffer, TensorMap
+from unrace.card.driver import TiledMap
+from unrace.model.errors import InputError
+from unrace.model.launch import Buffer, TensorMap
 
 # By CUtensorMapDataType: the bits of an element, whether it is a float, whether it is padded to a byte.
 _DATA_TYPES = (

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unrace.gpu.outcomes import Divergence, Stress
+from unrace.card.outcomes import Divergence, Stress
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,16 @@
 import struct
 from dataclasses import dataclass
 
-from unrace.errors import InputError
-from unrace.hardware import targets, tensor_maps
-from unrace.interpreter.arithmetic import mask_of
-from unrace.interpreter.cells import Cells
-from unrace.interpreter.pointers import Pointers, Root
-from unrace.interpreter.program import Program
-from unrace.interpreter.values import Pool, Sameness, Source
-from unrace.launch import Argument, Buffer, Launch, Struct, TensorMap
-from unrace.ptx.syntax import Variable
+from unrace.checker.cells import Cells
+from unrace.checker.values import Pool, Sameness, Source
+from unrace.hardware import tensor_maps
+from unrace.ir.integers import mask_of
+from unrace.ir.pointers import Pointers, Root
+from unrace.ir.program import Program
+from unrace.isa.ptx.syntax import Variable
+from unrace.model import targets
+from unrace.model.errors import InputError
+from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
 
 # A generic address has its window in the top bits. Global memory is window 0, with a stretch for each buffer.
 WINDOW_SHIFT = 60

@@ -1,7 +1,7 @@
 """The contents of a memory, as far as the run depends on them."""
 
-from unrace.interpreter.arithmetic import mask_of
-from unrace.interpreter.values import Pool, Value
+from unrace.checker.values import Pool, Value
+from unrace.ir.integers import mask_of
 
 _WIDEST = 8
 

@@ -9,8 +9,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.values import Array, Known, Pool, Varying
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.values import Array, Known, Pool, Varying
 
 _MAX_SPLIT = 4
 _ELEMENTS_WORTH_A_RESTART = 500_000

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from unrace.interpreter.classes import Class
-from unrace.interpreter.instructions.addressing import strength_of
-from unrace.interpreter.kernel import Kernel
-from unrace.interpreter.outcomes import Endless, OutOfSteps, Run, Widen
-from unrace.interpreter.running import Runner
+from unrace.checker.classes import Class
+from unrace.checker.kernel import Kernel
+from unrace.checker.outcomes import Endless, OutOfSteps, Run, Widen
+from unrace.checker.rules.memory.addressing import strength_of
+from unrace.checker.runner import Runner
+from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Strength
 from unrace.ordering.faults import Fault, TooLarge
 from unrace.ordering.global_races import find_global_faults
-from unrace.ptx.syntax import Instruction
 
 FULL_STEPS = 100_000_000
 # By default the whole grid runs if it fits the larger budget, and otherwise a sample within the smaller.

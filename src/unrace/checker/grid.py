@@ -7,14 +7,14 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
-from unrace.hardware.targets import usual_sm_count
-from unrace.interpreter.classes import Class, Sparse
-from unrace.interpreter.instructions.tiles import Duplicate, Tiles
-from unrace.interpreter.kernel import Kernel, coordinates
-from unrace.interpreter.outcomes import OutOfSteps, Run, Widen
-from unrace.interpreter.running import Runner
-from unrace.interpreter.values import MAX_ELEMENTS, TooWide
-from unrace.ptx.syntax import Instruction
+from unrace.checker.classes import Class, Sparse
+from unrace.checker.kernel import Kernel, coordinates
+from unrace.checker.outcomes import OutOfSteps, Run, Widen
+from unrace.checker.rules.asynchronous.tiles import Duplicate, Tiles
+from unrace.checker.runner import Runner
+from unrace.checker.values import MAX_ELEMENTS, TooWide
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.targets import usual_sm_count
 
 MAX_STEPS = 100_000_000
 MAX_GUESSED_PATHS = 64

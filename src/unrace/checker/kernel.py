@@ -4,16 +4,16 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from unrace.interpreter.arguments import Allocation, Arguments
-from unrace.interpreter.flow import Flow
-from unrace.interpreter.geometry import find_kernel
-from unrace.interpreter.pointers import LOADED, Pointers, Root, address_of
-from unrace.interpreter.program import Program
-from unrace.interpreter.values import Pool
-from unrace.launch import Launch
-from unrace.ordering.footprints import Patterns
-from unrace.ptx.parser import parse
-from unrace.ptx.syntax import Address
+from unrace.checker.arguments import Allocation, Arguments
+from unrace.checker.values import Pool
+from unrace.footprints.patterns import Patterns
+from unrace.ir.flow import Flow
+from unrace.ir.pointers import LOADED, Pointers, Root, address_of
+from unrace.ir.program import Program
+from unrace.isa.ptx.geometry import find_kernel
+from unrace.isa.ptx.parser import parse
+from unrace.isa.ptx.syntax import Address
+from unrace.model.launch import Launch
 
 
 class Kernel:

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from unrace.findings import Coverage, Finding, Gap, Result
-from unrace.hardware import targets
-from unrace.interpreter.findings.collecting import Collector
-from unrace.interpreter.findings.describing import named
-from unrace.interpreter.geometry import resolve
-from unrace.interpreter.global_pass import GlobalOutcome, check_global
-from unrace.interpreter.instructions.addressing import strength_of
-from unrace.interpreter.kernel import Kernel
-from unrace.interpreter.whole_grid import Exploration, explore
-from unrace.launch import Launch
+from unrace.checker.global_pass import GlobalOutcome, check_global
+from unrace.checker.grid import Exploration, explore
+from unrace.checker.judging.collector import Collector
+from unrace.checker.judging.descriptions import named
+from unrace.checker.kernel import Kernel
+from unrace.checker.rules.memory.addressing import strength_of
+from unrace.isa.ptx.geometry import resolve
+from unrace.isa.ptx.syntax import Instruction, Location
+from unrace.model import targets
+from unrace.model.launch import Launch
+from unrace.model.results import Coverage, Finding, Gap, Result
 from unrace.ordering.events import Strength
 from unrace.ordering.faults import TooLarge
 from unrace.ordering.replay import find_faults
-from unrace.ptx.syntax import Instruction, Location
 
 GlobalMemory = Literal["auto", "full", "off"]
 CHECKS = (

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from unrace.findings import Wait
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.results import Wait
 from unrace.ordering.trace import Trace
-from unrace.ptx.syntax import Instruction
 
 
 class Party(NamedTuple):

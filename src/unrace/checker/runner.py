@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from unrace.interpreter.classes import Class
-from unrace.interpreter.findings.hangs import describe_hang
-from unrace.interpreter.kernel import Kernel
-from unrace.interpreter.machine import Cta, Machine
-from unrace.interpreter.outcomes import Broken, Run, Undecided
-from unrace.interpreter.segments import LANES, Group
-from unrace.interpreter.slicing import Slice
-from unrace.interpreter.values import Known, Memo
-from unrace.ptx.syntax import Instruction
+from unrace.checker.classes import Class
+from unrace.checker.judging.hangs import describe_hang
+from unrace.checker.kernel import Kernel
+from unrace.checker.outcomes import Broken, Run, Undecided
+from unrace.checker.simt.machine import Cta, Machine
+from unrace.checker.simt.segments import LANES, Group
+from unrace.checker.slicing.slice import Slice
+from unrace.checker.values import Known, Memo
+from unrace.isa.ptx.syntax import Instruction
 
 _STEPS_TO_START_A_CTA = 200
 

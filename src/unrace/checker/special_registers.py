@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
-from unrace.hardware import targets
-from unrace.interpreter.kernel import Kernel, coordinates
-from unrace.interpreter.values import Known, Sameness, Source, Value
+from unrace.checker.kernel import Kernel, coordinates
+from unrace.checker.values import Known, Sameness, Source, Value
+from unrace.model import targets
 
 _UNPREDICTABLE = re.compile(
     r"%(?:smid|gridid|clock|globaltimer|pm\d|envreg|current_graph_exec|reserved_smem|aggr)"

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unrace.ordering.threads import WARP
-from unrace.ptx.syntax import Instruction
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.threads import WARP
 
 Array = NDArray[Any]  # always uint64; NumPy's stubs lose that in arithmetic with Python integers
 MASK64 = (1 << 64) - 1

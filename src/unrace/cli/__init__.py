@@ -12,8 +12,8 @@ from typing import Annotated, NoReturn
 import typer
 
 import unrace
-from unrace.api.crashes import own_failures
-from unrace.errors import UnraceError
+from unrace.model.errors import UnraceError
+from unrace.plumbing.crashes import own_failures
 from unrace.report.wording import printable
 
 EXIT_FAILURE = 2

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from unrace.adoption import settings as project
-from unrace.adoption.policy import Policy, record_baseline
-from unrace.findings import Report
+from unrace.model.results import Report
+from unrace.programs.policy import settings as project
+from unrace.programs.policy.acceptance import Policy, record_baseline
 
 BaselineOption = Annotated[
     Path | None, typer.Option("--baseline", metavar="FILE", help="Known findings, which do not fail.")

@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
-from unrace.adoption import settings as project
-from unrace.api.checking import check_all
-from unrace.capture.overrides import LaunchOptions
+from unrace.api.check import check_all
 from unrace.cli import options
 from unrace.cli.adoption import BaselineOption, WriteBaselineOption, adopt
 from unrace.cli.output import finish, refuse_to_overwrite
 from unrace.cli.progress import progress_bar
-from unrace.errors import InputError
+from unrace.model.errors import InputError
+from unrace.programs.policy import settings as project
+from unrace.sources.overrides import LaunchOptions
 
 _FILES = "PTX, CUDA C++, a binary that carries its PTX, or a saved launch."
 

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from unrace.api.on_gpu import confirm
-from unrace.capture.overrides import LaunchOptions
 from unrace.cli import gpu_options, options
 from unrace.cli.output import refuse_to_overwrite
 from unrace.report import wording
 from unrace.report.gpu_text import render_confirmations, render_json
+from unrace.sources.overrides import LaunchOptions
 
 
 @options.with_launch_options

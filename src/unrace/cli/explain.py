@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from unrace.api.reporting import explain
+from unrace.api.render import explain
 from unrace.cli.output import show
-from unrace.codes import catalogue
+from unrace.model.codes import catalogue
 from unrace.report.text import render_code, render_codes
 
 

@@ -7,15 +7,15 @@ from typing import Annotated
 
 import typer
 
-from unrace.api.fixing import fix, launches_of
-from unrace.capture.fatbin import is_binary
-from unrace.capture.overrides import LaunchOptions
-from unrace.capture.reading import decode, read_bytes
-from unrace.capture.saved import save_launch
-from unrace.capture.writing import write_text
+from unrace.api.fix import fix, launches_of
+from unrace.binaries.embedded_ptx import is_binary
 from unrace.cli import options
-from unrace.errors import InputError
+from unrace.model.errors import InputError
+from unrace.plumbing.reading import decode, read_bytes
+from unrace.plumbing.writing import write_text
 from unrace.report.gpu_text import render_fix
+from unrace.sources.overrides import LaunchOptions
+from unrace.sources.saved import save_launch
 
 _NOT_PTX = (".cu", ".cuh", ".py", ".cubin", ".fatbin", ".so", ".o")
 

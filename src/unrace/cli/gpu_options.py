@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from unrace.errors import InputError
+from unrace.model.errors import InputError
 
 
 class Format(StrEnum):

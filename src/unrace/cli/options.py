@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from unrace.capture.arguments import parameter_key, to_argument
-from unrace.capture.fields import within
-from unrace.capture.overrides import LaunchOptions, normalise
-from unrace.errors import InputError
-from unrace.launch import Argument
+from unrace.model.errors import InputError
+from unrace.model.launch import Argument
+from unrace.plumbing.fields import within
+from unrace.sources.arguments import parameter_key, to_argument
+from unrace.sources.overrides import LaunchOptions, normalise
 
 
 class Format(StrEnum):

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
-from unrace.api.reporting import render
-from unrace.capture.writing import write_text
-from unrace.errors import InputError
-from unrace.findings import Report
+from unrace.api.render import render
+from unrace.model.errors import InputError
+from unrace.model.results import Report
+from unrace.plumbing.writing import write_text
 from unrace.report import wording
 
 if TYPE_CHECKING:

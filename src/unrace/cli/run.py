@@ -7,15 +7,15 @@ from typing import Annotated
 
 import typer
 
-from unrace.adoption import settings as project
-from unrace.adoption.policy import record_baseline
-from unrace.api.running import run
-from unrace.capture.selection import parse_variations
 from unrace.cli import options
 from unrace.cli.adoption import BaselineOption, WriteBaselineOption
 from unrace.cli.output import finish, refuse_to_overwrite
 from unrace.cli.progress import progress_bar
-from unrace.errors import InputError
+from unrace.model.errors import InputError
+from unrace.programs.policy import settings as project
+from unrace.programs.policy.acceptance import record_baseline
+from unrace.programs.run import run
+from unrace.sources.triton.selection import parse_variations
 
 # Everything after the script or the module is the program's.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from unrace.api.on_gpu import stress
-from unrace.capture.overrides import LaunchOptions
+from unrace.card.outcomes import CONDITIONS
 from unrace.cli import gpu_options, options
-from unrace.gpu.outcomes import CONDITIONS
 from unrace.report.gpu_text import render_json, render_stress
+from unrace.sources.overrides import LaunchOptions
 
 
 @options.with_launch_options

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from unrace.ordering.threads import Indices, from_flags
+from unrace.model.threads import Indices, from_flags
 
 
 class Pattern:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unrace.hardware.matrix_descriptors import swizzle
-from unrace.launch import TensorMap
+from unrace.model.launch import TensorMap
 
 MAP_BYTES = 128
 MAX_RANK = 5

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unrace.interpreter.arithmetic import COMPARISONS, INTEGER_BITS, Function, extend
+from unrace.ir.integers import COMPARISONS, INTEGER_BITS, Function, extend
 
 _FLOATS = {"f16": (np.float16, np.uint16), "f64": (np.float64, np.uint64)}
 _FLOATS |= dict.fromkeys(("f32", "bf16"), (np.float32, np.uint32))

@@ -6,8 +6,8 @@ Paths that can only trap are left out. They are failed assertions and time-outs,
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from unrace.errors import InputError
-from unrace.interpreter.program import Program, results_of, sources_of
+from unrace.ir.program import Program, results_of, sources_of
+from unrace.model.errors import InputError
 
 _ENDS_A_BLOCK = ("bra", "brx", "ret", "exit", "trap")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unrace.interpreter.values import MASK64, where
+from unrace.checker.values import MASK64, where
 
 Function = Callable[..., Any]
 

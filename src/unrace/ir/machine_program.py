@@ -10,8 +10,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
-from unrace.findings import Access, Gap
-from unrace.ptx.syntax import Location
+from unrace.isa.ptx.syntax import Location
+from unrace.model.results import Access, Gap
 
 REGISTER_LIMIT = 1024  # no machine numbers more; writes sit this far above reads in a set of touches
 

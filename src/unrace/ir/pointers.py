@@ -3,8 +3,8 @@
 from collections import defaultdict
 from functools import cached_property
 
-from unrace.interpreter.program import Program, items_of
-from unrace.ptx.syntax import Address, Instruction
+from unrace.ir.program import Program, items_of
+from unrace.isa.ptx.syntax import Address, Instruction
 
 # A root is a parameter with an offset in it, a variable, or one of these.
 Root = tuple[str, int]

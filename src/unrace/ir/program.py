@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import count
 
-from unrace.ptx.declarations import type_bytes
-from unrace.ptx.operands import names_in, rename
-from unrace.ptx.syntax import Address, Function, Instruction, Module, Operand, Variable, Vector
+from unrace.isa.ptx.declarations import type_bytes
+from unrace.isa.ptx.operands import names_in, rename
+from unrace.isa.ptx.syntax import Address, Function, Instruction, Module, Operand, Variable, Vector
 
 MAX_INSTRUCTIONS = 2_000_000
 MAX_CALL_DEPTH = 32

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from unrace.errors import InputError
+from unrace.model.errors import InputError
 
 HALVES = (torch.float16, torch.bfloat16)
 FP8 = torch.float8_e4m3fn

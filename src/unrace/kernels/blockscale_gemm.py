@@ -2,13 +2,13 @@
 
 import torch
 
-from unrace.errors import InputError
 from unrace.kernels import portable
 from unrace.kernels.arguments import FP8, HALVES, ceil_div, require_one_device, require_tensor
 from unrace.kernels.hopper import gemm
 from unrace.kernels.hopper.parameters import TMA_ALIGNMENT
 from unrace.kernels.operators import opaque
 from unrace.kernels.target import target_of
+from unrace.model.errors import InputError
 
 BLOCK = 128  # values of K, and rows of the weight, that share a scale
 _TILE_ROWS, _TILE_BYTES = 16, 16

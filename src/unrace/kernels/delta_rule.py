@@ -4,7 +4,6 @@ import itertools
 
 import torch
 
-from unrace.errors import InputError
 from unrace.kernels import portable
 from unrace.kernels.arguments import HALVES, MAX_EXTENT, ceil_div, require_one_device, require_tensor
 from unrace.kernels.hook import current_diversion
@@ -12,6 +11,7 @@ from unrace.kernels.hopper import delta_rule as tuned
 from unrace.kernels.operators import opaque
 from unrace.kernels.recurrence import Recurrence
 from unrace.kernels.target import target_of
+from unrace.model.errors import InputError
 
 CHUNK_SIZES = (16, 32, 64)
 MAX_KEY_DIM = 256

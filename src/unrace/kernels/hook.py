@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from unrace.launch import Launch
+from unrace.model.launch import Launch
 
 
 @dataclass(frozen=True)

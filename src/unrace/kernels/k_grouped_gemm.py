@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 
-from unrace.errors import InputError
 from unrace.kernels import portable
 from unrace.kernels.arguments import FP8, MAX_EXTENT, require_apart, require_one_device, require_tensor
 from unrace.kernels.blockscale_gemm import BLOCK, dequantize
@@ -13,6 +12,7 @@ from unrace.kernels.hopper import gemm
 from unrace.kernels.hopper.parameters import is_aligned
 from unrace.kernels.operators import opaque
 from unrace.kernels.target import Target, target_of
+from unrace.model.errors import InputError
 
 Scaled = tuple[torch.Tensor, torch.Tensor]
 

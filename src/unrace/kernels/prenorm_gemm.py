@@ -2,7 +2,6 @@
 
 import torch
 
-from unrace.errors import InputError
 from unrace.kernels import portable
 from unrace.kernels.arguments import (
     ceil_div,
@@ -16,6 +15,7 @@ from unrace.kernels.hopper import prenorm
 from unrace.kernels.hopper.parameters import is_aligned
 from unrace.kernels.operators import opaque
 from unrace.kernels.target import target_of
+from unrace.model.errors import InputError
 
 SPLIT_K = 64  # Splits begin at multiples of this.
 MAX_GRID = 65535  # The limit of a grid's second and third dimensions, which count splits and columns.

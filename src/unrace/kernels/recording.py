@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from unrace.capture.cards import DEFAULT_ARCH, card_for
 from unrace.kernels.hook import diverting
-from unrace.launch import Launch
+from unrace.model.cards import DEFAULT_ARCH, card_for
+from unrace.model.launch import Launch
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from functools import cache
 
 import torch
 
-from unrace.errors import InputError
 from unrace.kernels.hook import current_diversion
+from unrace.model.errors import InputError
 
 INTERPRETER = "interpreter"
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from unrace.errors import InputError
-from unrace.hardware.targets import MAX_GRID, MAX_THREADS, REGISTER_FILE, SHARED_START
+from unrace.model.errors import InputError
+from unrace.model.targets import MAX_GRID, MAX_THREADS, REGISTER_FILE, SHARED_START
 
 DEFAULT_ARCH = "sm_90"
 REGISTERS_UNKNOWN = 128  # Only ptxas knows. Programs divide by this to size a persistent grid.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from unrace.codes import Kind, Severity, lookup
+from unrace.model.codes import Kind, Severity, lookup
 
 Verdict = Literal["clean", "hazard", "incomplete"]
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from unrace.model.threads import WARP, WARP_MASK, Indices, lowest, members, warps_of
 from unrace.ordering.events import Access, Event
-from unrace.ordering.threads import WARP, WARP_MASK, Indices, lowest, members, warps_of
 
 Team = tuple[int, ...]
 

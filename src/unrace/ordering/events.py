@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
-from unrace.ordering.footprints import Pattern
+from unrace.footprints.patterns import Pattern
 
 
 class Space(IntEnum):

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from unrace.footprints.patterns import Pattern
+from unrace.model.threads import WARP, Indices
 from unrace.ordering.events import Access, Done, Event, NeedsGridWait, Observe, Signal, Space, Strength
 from unrace.ordering.faults import Fault, TooLarge
-from unrace.ordering.footprints import Pattern
 from unrace.ordering.layout import may_overlap
 from unrace.ordering.replay import find_faults
-from unrace.ordering.threads import WARP, Indices
 from unrace.ordering.trace import Chunk, Position, Trace, distinct_events
 
 MAX_PIECES = 60_000_000

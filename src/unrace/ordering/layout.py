@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import or_
 
+from unrace.model.threads import WARP, warps_of
 from unrace.ordering.atoms import Atoms, Team
 from unrace.ordering.events import (
     Access,
@@ -27,7 +28,6 @@ from unrace.ordering.events import (
     Strength,
 )
 from unrace.ordering.faults import TooLarge
-from unrace.ordering.threads import WARP, warps_of
 
 # Each site holds a few integers as wide as the whole layout; this keeps them within about a gigabyte.
 MAX_SITES_TIMES_BITS = 4_000_000_000

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from unrace.footprints.patterns import Pattern
+from unrace.model.threads import WARP, Indices, rounded_out
 from unrace.ordering.events import Access, Done, Event, Role, Space
-from unrace.ordering.footprints import Pattern
 from unrace.ordering.knowledge import Knowledge
 from unrace.ordering.layout import Site
-from unrace.ordering.threads import WARP, Indices, rounded_out
 
 # Arguments: rule, first, second, their threads at fault, and whether the first's issuer saw it finish.
 # It answers whether the pair is settled and need not be reported again.

@@ -5,6 +5,7 @@ from functools import cache, reduce
 from itertools import pairwise
 from operator import or_
 
+from unrace.model.threads import WARP, WARPGROUP, lowest
 from unrace.ordering.atoms import Team
 from unrace.ordering.events import (
     Access,
@@ -27,7 +28,6 @@ from unrace.ordering.events import (
 )
 from unrace.ordering.knowledge import Knowledge
 from unrace.ordering.races import RaceCheck, Reporter
-from unrace.ordering.threads import WARP, WARPGROUP, lowest
 
 _GENERIC = (Done.AT_ONCE, Done.COPY_GROUP)
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unrace.launch import Launch
+from unrace.model.launch import Launch
 
 LAYOUT = "v1"
 

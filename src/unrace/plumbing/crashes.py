@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from unrace.errors import ToolError, UnraceError
+from unrace.model.errors import ToolError, UnraceError
 
 
 @contextmanager

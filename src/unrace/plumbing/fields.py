@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from unrace.errors import InputError
-from unrace.launch import Dim3
+from unrace.model.errors import InputError
+from unrace.model.launch import Dim3
 
 
 @contextmanager

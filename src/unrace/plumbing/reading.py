@@ -4,7 +4,7 @@ import codecs
 import os
 from pathlib import Path
 
-from unrace.errors import InputError
+from unrace.model.errors import InputError
 
 PathLike = str | os.PathLike[str]
 

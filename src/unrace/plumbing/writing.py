@@ -4,8 +4,8 @@ import os
 import uuid
 from pathlib import Path
 
-from unrace.capture.reading import PathLike
-from unrace.errors import InputError
+from unrace.model.errors import InputError
+from unrace.plumbing.reading import PathLike
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from unrace.capture.listening import Config
-from unrace.findings import Gap
-from unrace.launch import Launch
+from unrace.model.launch import Launch
+from unrace.model.results import Gap
+from unrace.sources.triton.listening import Config
 
 PROGRAM = "<program>"  # stands for the kernel in what concerns no one kernel
 

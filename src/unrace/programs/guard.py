@@ -6,17 +6,17 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial, wraps
 from typing import Any
 
-from unrace.adoption import settings as project
-from unrace.adoption.policy import Policy
-from unrace.api.checker import Checker
-from unrace.api.planning import result_cache
-from unrace.capture.listening import describe
-from unrace.capture.patching import Patches
-from unrace.capture.selection import Selection
-from unrace.capture.triton_compile import compile_call
-from unrace.capture.triton_support import require_triton
-from unrace.errors import InputError, UnraceError
-from unrace.findings import Report, Result
+from unrace.api.result_cache import Checker
+from unrace.model.errors import InputError, UnraceError
+from unrace.model.results import Report, Result
+from unrace.plumbing.patching import Patches
+from unrace.programs.planning import result_cache
+from unrace.programs.policy import settings as project
+from unrace.programs.policy.acceptance import Policy
+from unrace.sources.triton.compile import compile_call
+from unrace.sources.triton.listening import describe
+from unrace.sources.triton.selection import Selection
+from unrace.sources.triton.support import require_triton
 
 _log = logging.getLogger("unrace.guard")
 _VETTED = "_unrace_vetted"
@@ -109,7 +109,7 @@ class Guard:
         self, tuner: Any, configs: Sequence[Any], args: Sequence[Any], meta: Mapping[str, Any]
     ) -> tuple[list[Any], list[str]]:
         """The configurations in which no hazard was found, and why each of the others is dropped."""
-        from unrace.capture.triton_calls import label
+        from unrace.sources.triton.calls import label
 
         if not self._selection.wants(_name(tuner)):
             return list(configs), []
@@ -134,7 +134,7 @@ class Guard:
     ) -> Report:
         from triton.runtime.autotuner import Autotuner
 
-        from unrace.capture.triton_driver import active_card
+        from unrace.sources.triton.driver import active_card
 
         candidates = Autotuner(tuner.fn, tuner.arg_names, list(configs), [], None, None)
         given = {name: value for name, value in meta.items() if name not in ("grid", "warmup")}

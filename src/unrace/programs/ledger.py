@@ -7,15 +7,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-from unrace.api.checker import Checker, launch_key, outcome
-from unrace.capture import events
-from unrace.capture.listening import describe
-from unrace.capture.saved import save_launch
-from unrace.capture.writing import write_text
-from unrace.errors import UnraceError
-from unrace.findings import Finding, Gap, Report, Result
-from unrace.launch import Launch
+from unrace.api.result_cache import Checker, launch_key, outcome
+from unrace.model.errors import UnraceError
+from unrace.model.launch import Launch
+from unrace.model.results import Finding, Gap, Report, Result
+from unrace.plumbing.writing import write_text
+from unrace.programs import events
 from unrace.report.wording import count
+from unrace.sources.saved import save_launch
+from unrace.sources.triton.listening import describe
 
 _LISTED = 8
 _LONGEST_STEM = 120

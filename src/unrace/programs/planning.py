@@ -1,12 +1,12 @@
 """From settings to what each run of a program is to do."""
 
-from unrace.adoption.settings import Settings
-from unrace.capture.cache import Cache, default_folder
-from unrace.capture.cards import DEFAULT_ARCH, card_for
-from unrace.capture.recorder import Plan
-from unrace.capture.selection import Selection
-from unrace.capture.triton_support import default_jobs
-from unrace.errors import InputError
+from unrace.model.cards import DEFAULT_ARCH, card_for
+from unrace.model.errors import InputError
+from unrace.plumbing.cache import Cache, default_folder
+from unrace.programs.policy.settings import Settings
+from unrace.programs.recorder import Plan
+from unrace.sources.triton.selection import Selection
+from unrace.sources.triton.support import default_jobs
 
 
 def result_cache(settings: Settings) -> Cache:
@@ -20,7 +20,7 @@ def plans(
     archs: tuple[str | None, ...] = settings.arch
     notes = []
     if not archs and is_compiled and _has_gpu():
-        from unrace.gpu.driver import open_driver
+        from unrace.card.driver import open_driver
 
         archs = (card_for(open_driver().device(0).arch).arch,)
         notes.append(f"a compiled program is never run on the GPU; it was checked as on {archs[0]}")
@@ -42,6 +42,6 @@ def plans(
 
 
 def _has_gpu() -> bool:
-    from unrace.gpu.presence import has_nvidia_gpu
+    from unrace.card.presence import has_nvidia_gpu
 
     return has_nvidia_gpu()

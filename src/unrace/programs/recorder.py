@@ -10,25 +10,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from unrace.capture import adapters, events
-from unrace.capture.cache import Cache
-from unrace.capture.cards import Card, card_for
-from unrace.capture.dependence import Dependence, is_explaining_failure
-from unrace.capture.importing import when_imported
-from unrace.capture.listening import Config, Listener
-from unrace.capture.patching import Patches
-from unrace.capture.selection import Selection
-from unrace.capture.triton_support import require_triton
-from unrace.errors import UnraceError
-from unrace.findings import Gap
 from unrace.kernels.hook import diverting
-from unrace.launch import Launch
+from unrace.model.cards import Card, card_for
+from unrace.model.errors import UnraceError
+from unrace.model.launch import Launch
+from unrace.model.results import Gap
+from unrace.plumbing.cache import Cache
+from unrace.plumbing.importing import when_imported
+from unrace.plumbing.patching import Patches
+from unrace.programs import events
+from unrace.sources.triton.listening import Config, Listener
+from unrace.sources.triton.selection import Selection
+from unrace.sources.triton.support import require_triton
+from unrace.virtual import adapters
+from unrace.virtual.taint.dependence import Dependence, is_explaining_failure
 
 if TYPE_CHECKING:
-    from unrace.capture.cupti import Capture
-    from unrace.capture.shim.machine import Machine
-    from unrace.capture.triton_calls import Call
-    from unrace.capture.triton_inventory import Definitions
+    from unrace.card.cupti.launches import Capture
+    from unrace.sources.triton.calls import Call
+    from unrace.sources.triton.inventory import Definitions
+    from unrace.virtual.shim.machine import Machine
 
 _TOKENS = itertools.count()
 
@@ -115,7 +116,7 @@ class Recorder(Listener):
         return self._machine is None or self._machine.is_known(tensor)
 
     def _replace_cuda(self, patches: Patches) -> None:
-        from unrace.capture.shim.machine import Machine
+        from unrace.virtual.shim.machine import Machine
 
         self._machine = Machine(card_for(self._arch), self._read, self._unseen)
         patches.enter_context(self._machine.installed())
@@ -126,9 +127,9 @@ class Recorder(Listener):
         except UnraceError as error:
             self._emit(events.Failed(str(error)))
             return
-        from unrace.capture.triton_hooks import Interceptor
-        from unrace.capture.triton_inventory import Definitions
-        from unrace.capture.triton_pipeline import Pipeline
+        from unrace.sources.triton.hooks import Interceptor
+        from unrace.sources.triton.inventory import Definitions
+        from unrace.sources.triton.pipeline import Pipeline
 
         self._definitions = Definitions(patches)
         if self._plan.arch is not None:
@@ -138,8 +139,8 @@ class Recorder(Listener):
             patches.enter_context(interceptor.installed(all_threads=True))
 
     def _watch_gpu(self, patches: Patches) -> None:
-        from unrace.capture import cupti
-        from unrace.capture.triton_labels import Labels
+        from unrace.card.cupti import launches as cupti
+        from unrace.sources.triton.labels import Labels
 
         labels = Labels()
         patches.callback(when_imported("triton", lambda: labels.install(patches)))
@@ -176,7 +177,7 @@ class Recorder(Listener):
     def _report_call(self, token: str, call: "Call", doubts: tuple[Gap, ...], compiled: Future[Any]) -> None:
         from triton.runtime.errors import OutOfResources
 
-        from unrace.capture.triton_calls import shortage
+        from unrace.sources.triton.calls import shortage
 
         try:
             if not compiled.cancelled():

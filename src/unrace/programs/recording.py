@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from unrace.capture import events
-from unrace.capture.recorder import Plan, Recorder
-from unrace.errors import UnraceError
-from unrace.launch import Launch
+from unrace.model.errors import UnraceError
+from unrace.model.launch import Launch
+from unrace.programs import events
+from unrace.programs.recorder import Plan, Recorder
 
 if TYPE_CHECKING:
-    from unrace.adoption.policy import Policy
-    from unrace.api.checking import GlobalMemory
+    from unrace.api.check import GlobalMemory
+    from unrace.programs.policy.acceptance import Policy
 
 _SPOOL_VARIABLE = "_UNRACE_SPOOL"
 _ORDERS = "orders"
@@ -65,8 +65,8 @@ def start() -> None:
 
 
 def _is_hazardous(launch: Launch, orders: Orders) -> bool:
-    from unrace.api.checker import Checker
-    from unrace.findings import Report
+    from unrace.api.result_cache import Checker
+    from unrace.model.results import Report
 
     assert orders.halt_by is not None
     try:

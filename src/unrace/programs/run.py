@@ -16,18 +16,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from unrace.adoption import settings as project
-from unrace.adoption.policy import Policy
-from unrace.api import recording
-from unrace.api.checker import Checker
-from unrace.api.checking import GlobalMemory
-from unrace.api.ledger import Ledger, unlaunched
-from unrace.api.planning import plans
-from unrace.capture.events import SpoolReader
-from unrace.capture.native.hosting import cuda_imports, hosting
-from unrace.capture.reading import PathLike
-from unrace.errors import InputError
-from unrace.findings import Report
+from unrace.api.check import GlobalMemory
+from unrace.api.result_cache import Checker
+from unrace.model.errors import InputError
+from unrace.model.results import Report
+from unrace.plumbing.reading import PathLike
+from unrace.programs import recording
+from unrace.programs.events import SpoolReader
+from unrace.programs.ledger import Ledger, unlaunched
+from unrace.programs.native.hosting import cuda_imports, hosting
+from unrace.programs.planning import plans
+from unrace.programs.policy import settings as project
+from unrace.programs.policy.acceptance import Policy
 from unrace.report.wording import count
 
 Progress = Callable[[int, int], None]

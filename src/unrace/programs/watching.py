@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from unrace.adoption.settings import Settings
-from unrace.api.checker import Checker
-from unrace.api.ledger import Ledger
-from unrace.capture import events
-from unrace.capture.recorder import Plan, Recorder
-from unrace.findings import Report
+from unrace.api.result_cache import Checker
+from unrace.model.results import Report
+from unrace.programs import events
+from unrace.programs.ledger import Ledger
+from unrace.programs.policy.settings import Settings
+from unrace.programs.recorder import Plan, Recorder
 from unrace.report.json_report import report_to_dict
 
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import pytest
 
-from unrace.adoption import settings as project
-from unrace.adoption.policy import Policy
-from unrace.api.planning import plans
-from unrace.api.watching import Watcher
-from unrace.capture.selection import parse_variations
-from unrace.errors import UnraceError
+from unrace.model.errors import UnraceError
+from unrace.programs.planning import plans
+from unrace.programs.policy import settings as project
+from unrace.programs.policy.acceptance import Policy
+from unrace.programs.watching import Watcher
 from unrace.pytest_plugin.architectures import ARCH_VARIABLE, EachArchitecture
 from unrace.pytest_plugin.outcomes import Outcomes
 from unrace.pytest_plugin.summary import Summary
+from unrace.sources.triton.selection import parse_variations
 
 
 def start(config: pytest.Config, options: Any) -> object:

@@ -5,10 +5,10 @@ from typing import Any
 
 import pytest
 
-from unrace.adoption.policy import Policy
-from unrace.api.reporting import render
-from unrace.api.watching import Watcher
-from unrace.findings import Report
+from unrace.api.render import render
+from unrace.model.results import Report
+from unrace.programs.policy.acceptance import Policy
+from unrace.programs.watching import Watcher
 
 _NUMERIC_FAILURES = (AssertionError, ArithmeticError, pytest.fail.Exception)
 

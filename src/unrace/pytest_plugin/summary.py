@@ -9,13 +9,13 @@ from typing import Any
 
 import pytest
 
-from unrace.adoption.policy import Policy, record_baseline
-from unrace.api.ledger import unlaunched, without_ptx
-from unrace.api.reporting import render
-from unrace.api.watching import Watcher
-from unrace.capture.writing import write_text
-from unrace.errors import UnraceError
-from unrace.findings import Report
+from unrace.api.render import render
+from unrace.model.errors import UnraceError
+from unrace.model.results import Report
+from unrace.plumbing.writing import write_text
+from unrace.programs.ledger import unlaunched, without_ptx
+from unrace.programs.policy.acceptance import Policy, record_baseline
+from unrace.programs.watching import Watcher
 from unrace.pytest_plugin.outcomes import is_failing
 from unrace.report.json_report import SCHEMA, report_from_dict
 

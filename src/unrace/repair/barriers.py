@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from unrace.findings import Finding
+from unrace.model.results import Finding
 from unrace.repair import roles
 from unrace.repair.dependence import divergence
 from unrace.repair.edits import Place

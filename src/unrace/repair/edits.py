@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from unrace.ptx.syntax import Function, Instruction
+from unrace.isa.ptx.syntax import Function, Instruction
 
 Place = Literal["before", "replace", "after"]
 

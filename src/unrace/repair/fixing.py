@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from unrace.findings import Report, Result
-from unrace.interpreter.engine import check_launch
-from unrace.launch import Launch
-from unrace.machine_code.judge import judge
-from unrace.ptx.parser import parse
+from unrace.checker.launch_check import check_launch
+from unrace.engine import judge
+from unrace.isa.ptx.parser import parse
+from unrace.model.launch import Launch
+from unrace.model.results import Report, Result
 from unrace.repair.search import NoRepair, Search, Steps, edited, faults_of
 from unrace.repair.steps import Change
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from unrace.findings import Finding
-from unrace.ptx.syntax import Instruction
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.results import Finding
 from unrace.repair import fences, roles
 from unrace.repair.barriers import Barriers
 from unrace.repair.edits import Place

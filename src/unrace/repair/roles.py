@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from unrace.ptx.syntax import Instruction
+from unrace.isa.ptx.syntax import Instruction
 
 
 @dataclass(frozen=True)

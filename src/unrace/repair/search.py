@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from unrace.errors import InputError
-from unrace.findings import Finding, Result
-from unrace.interpreter.engine import check_launch
-from unrace.interpreter.geometry import resolve
-from unrace.launch import Launch
+from unrace.checker.launch_check import check_launch
+from unrace.isa.ptx.geometry import resolve
+from unrace.model.errors import InputError
+from unrace.model.launch import Launch
+from unrace.model.results import Finding, Result
 from unrace.repair import edits
 from unrace.repair.listing import Listing
 from unrace.repair.remedies import Remedies

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from unrace.ptx.syntax import Instruction
+from unrace.isa.ptx.syntax import Instruction
 from unrace.repair import edits
 from unrace.repair.edits import Edit
 

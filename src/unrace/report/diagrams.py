@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
-from unrace.findings import Step, Wait
+from unrace.model.results import Step, Wait
 
 LINE_HEIGHT = 16
 PADDING = 8

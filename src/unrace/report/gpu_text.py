@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from unrace.findings import Finding
-from unrace.gpu.differences import Difference
-from unrace.gpu.outcomes import Cell, Confirmation, Confirmations, Stress
-from unrace.gpu.plans import ALL, Action, Threads
+from unrace.card.differences import Difference
+from unrace.card.forcing.plans import ALL, Action, Threads
+from unrace.card.outcomes import Cell, Confirmation, Confirmations, Stress
+from unrace.model.results import Finding
 from unrace.repair.fixing import Fix
 from unrace.report import wording
 from unrace.report.json_report import report_to_dict

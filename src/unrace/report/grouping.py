@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from unrace.findings import Finding, Gap, Report, Result
+from unrace.model.results import Finding, Gap, Report, Result
 
 Item = TypeVar("Item", Finding, Gap)
 _SEVERITIES = ("error", "warning", "note")

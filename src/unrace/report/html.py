@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jinja2
 
 from unrace import __version__
-from unrace.codes import catalogue
-from unrace.findings import Report, Result
+from unrace.model.codes import catalogue
+from unrace.model.results import Report, Result
 from unrace.report import diagrams, grouping, wording
 from unrace.report.matrix import build_matrix, worst
 from unrace.report.sources import Sources

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from unrace.errors import InputError
-from unrace.findings import Report, Result
+from unrace.model.errors import InputError
+from unrace.model.results import Report, Result
 
 SCHEMA = 1
 

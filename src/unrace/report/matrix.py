@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unrace.findings import Report, Result, Verdict
+from unrace.model.results import Report, Result, Verdict
 
 _MAX_COLUMNS = 8
 _ABSENT = "-"

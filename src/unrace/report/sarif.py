@@ -8,8 +8,8 @@ from typing import Any
 from urllib.parse import quote
 
 from unrace import __version__
-from unrace.codes import catalogue
-from unrace.findings import Finding, Gap, Report, Result
+from unrace.model.codes import catalogue
+from unrace.model.results import Finding, Gap, Report, Result
 from unrace.report import grouping, wording
 from unrace.report.grouping import Group
 from unrace.report.sources import Sources

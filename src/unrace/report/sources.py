@@ -3,8 +3,8 @@
 import os
 from pathlib import Path, PureWindowsPath
 
-from unrace.capture.reading import decode
-from unrace.errors import InputError
+from unrace.model.errors import InputError
+from unrace.plumbing.reading import decode
 
 _MAX_SOURCE_BYTES = 32 << 20
 _MAX_LINE_CHARACTERS = 240

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from unrace.codes import Code
-from unrace.findings import Access, Finding, Gap, Report, Result, Wait
+from unrace.model.codes import Code
+from unrace.model.results import Access, Finding, Gap, Report, Result, Wait
 from unrace.report import grouping, wording
 from unrace.report.grouping import Group
 from unrace.report.matrix import Matrix, build_matrix, worst

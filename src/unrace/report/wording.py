@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 
-from unrace.findings import Access, Coverage, Report, Result
+from unrace.model.results import Access, Coverage, Report, Result
 from unrace.report.grouping import fault_key
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

@@ -6,14 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from unrace.errors import InputError, ToolError
-from unrace.findings import Result
-from unrace.machine_code import elf, summary, tools
-from unrace.machine_code.amd import listing as amd_listing
-from unrace.machine_code.amd import rules as amd_rules
-from unrace.machine_code.images import Image
-from unrace.machine_code.sass import listing as sass_listing
-from unrace.machine_code.sass import rules as sass_rules
+from unrace.binaries import elf, tools
+from unrace.binaries.images import Image
+from unrace.isa.amd import listing as amd_listing
+from unrace.isa.sass import listing as sass_listing
+from unrace.model.errors import InputError, ToolError
+from unrace.model.results import Result
+from unrace.scanner import summary
+from unrace.scanner.amd import rules as amd_rules
+from unrace.scanner.sass import rules as sass_rules
 
 Wanted = Callable[[str], bool]
 _FUNCTIONS_PER_RUN = 64  # bounds the disassembler's memory and its command line

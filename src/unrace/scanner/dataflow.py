@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from unrace.machine_code.program import Block, Program
+from unrace.ir.machine_program import Block, Program
 
 EVERYTHING = -1  # as a set of touches, meets every other; as a wait's operand, retires operations of any age
 

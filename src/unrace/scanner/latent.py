@@ -10,15 +10,15 @@ it.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from unrace.findings import Access, Finding
-from unrace.machine_code import summary
-from unrace.machine_code.dataflow import Overlap, Track, overlaps
-from unrace.machine_code.paths import Paths
-from unrace.machine_code.predicates import feasible
-from unrace.machine_code.program import Guard, Program
-from unrace.machine_code.summary import Violation
-from unrace.machine_code.wgmma import Groups, NvidiaInstruction
-from unrace.ptx import syntax
+from unrace.ir.machine_program import Guard, Program
+from unrace.isa.ptx import syntax
+from unrace.model.results import Access, Finding
+from unrace.scanner import summary
+from unrace.scanner.dataflow import Overlap, Track, overlaps
+from unrace.scanner.paths import Paths
+from unrace.scanner.predicates import feasible
+from unrace.scanner.summary import Violation
+from unrace.scanner.wgmma import Groups, NvidiaInstruction
 
 CODE = "latent-register-hazard"
 ACCUMULATOR_USED = "an accumulator is used while a wgmma may still write it"

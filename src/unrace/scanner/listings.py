@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from pathlib import PurePath
 from typing import IO, Literal
 
-from unrace.errors import InputError
-from unrace.findings import Result
-from unrace.machine_code.amd import listing as amd_listing
-from unrace.machine_code.amd import rules as amd_rules
-from unrace.machine_code.binaries import Wanted
-from unrace.machine_code.sass import listing as sass_listing
-from unrace.machine_code.sass import rules as sass_rules
+from unrace.isa.amd import listing as amd_listing
+from unrace.isa.sass import listing as sass_listing
+from unrace.model.errors import InputError
+from unrace.model.results import Result
+from unrace.scanner.amd import rules as amd_rules
+from unrace.scanner.code_objects import Wanted
+from unrace.scanner.sass import rules as sass_rules
 
 Language = Literal["ptx", "sass", "amdgcn"]
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Container, Iterable
 
-from unrace.machine_code.program import Program
+from unrace.ir.machine_program import Program
 
 
 class Paths:

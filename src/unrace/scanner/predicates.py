@@ -7,8 +7,8 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from unrace.machine_code.dataflow import Overlap, Track
-from unrace.machine_code.program import Guard, Program
+from unrace.ir.machine_program import Guard, Program
+from unrace.scanner.dataflow import Overlap, Track
 
 _SEARCH_BUDGET = 300_000  # states that `feasible` visits before it accepts the remaining pairs as they are
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from unrace.errors import InputError, UnraceError
-from unrace.findings import Coverage, Gap, Result
-from unrace.machine_code import assembly, summary, tools
-from unrace.machine_code.binaries import Wanted
-from unrace.machine_code.judge import SOURCE_CHECK, merged, source_hazards
-from unrace.machine_code.sass.rules import TARGET
-from unrace.ptx.syntax import Module
+from unrace.binaries import tools
+from unrace.engine import SOURCE_CHECK, merged, source_hazards
+from unrace.isa.ptx.syntax import Module
+from unrace.model.errors import InputError, UnraceError
+from unrace.model.results import Coverage, Gap, Result
+from unrace.scanner import assembly, summary
+from unrace.scanner.code_objects import Wanted
+from unrace.scanner.sass.rules import TARGET
 
 EVERY_PTXAS = "all"
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from unrace.codes import Severity
-from unrace.findings import Coverage, Finding, Gap, Result
-from unrace.machine_code.program import Program
+from unrace.ir.machine_program import Program
+from unrace.model.codes import Severity
+from unrace.model.results import Coverage, Finding, Gap, Result
 
 MAX_PER_CODE = 5
 TARGETS = ("sm_90", "gfx942", "gfx950")

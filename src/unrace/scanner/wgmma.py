@@ -7,8 +7,8 @@ that is not committed yet. Later wgmmas may share the accumulator, since the ten
 
 from dataclasses import dataclass
 
-from unrace.machine_code.dataflow import Track
-from unrace.machine_code.program import Instruction, Program
+from unrace.ir.machine_program import Instruction, Program
+from unrace.scanner.dataflow import Track
 
 
 @dataclass(slots=True, eq=False)

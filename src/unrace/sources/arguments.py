@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from unrace.capture import fields
-from unrace.capture.fields import within
-from unrace.capture.reading import read_bytes
-from unrace.errors import InputError
-from unrace.launch import Argument, Buffer, Struct, TensorMap
+from unrace.model.errors import InputError
+from unrace.model.launch import Argument, Buffer, Struct, TensorMap
+from unrace.plumbing import fields
+from unrace.plumbing.fields import within
+from unrace.plumbing.reading import read_bytes
 
 MAX_STRUCT_BYTES = 32764  # CUDA's limit on all of a kernel's parameters
 

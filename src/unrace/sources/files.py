@@ -2,10 +2,10 @@
 
 from typing import Unpack
 
-from unrace.capture.overrides import LaunchOptions, normalise
-from unrace.capture.reading import PathLike
-from unrace.capture.saved import launches_at
-from unrace.launch import Launch
+from unrace.model.launch import Launch
+from unrace.plumbing.reading import PathLike
+from unrace.sources.overrides import LaunchOptions, normalise
+from unrace.sources.saved import launches_at
 
 
 def read_launches(path: PathLike, **options: Unpack[LaunchOptions]) -> list[Launch]:

@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from unrace.capture import fields
-from unrace.capture.fatbin import is_binary, units
-from unrace.capture.overrides import LaunchOptions, apply
-from unrace.capture.reading import PathLike, decode
-from unrace.errors import InputError
-from unrace.launch import Launch
+from unrace.binaries.embedded_ptx import is_binary, units
+from unrace.model.errors import InputError
+from unrace.model.launch import Launch
+from unrace.plumbing import fields
+from unrace.plumbing.reading import PathLike, decode
+from unrace.sources.overrides import LaunchOptions, apply
 
 _CUDA_SUFFIXES = (".cu", ".cuh")
 _MACHINE_CODE_SUFFIXES = (".sass", ".amdgcn", ".s")

@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from unrace.capture import fields
-from unrace.capture.reading import PathLike, read_text
-from unrace.errors import InputError, ToolError
-from unrace.machine_code import tools
+from unrace.binaries import tools
+from unrace.model.errors import InputError, ToolError
+from unrace.plumbing import fields
+from unrace.plumbing.reading import PathLike, read_text
 
 DEFAULT_ARCH = "sm_90"
 COMPILE_LIMIT_SECONDS = 900

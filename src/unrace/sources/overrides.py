@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
-from unrace.capture import fields
-from unrace.capture.arguments import parameter_key, to_argument
-from unrace.capture.fields import within
-from unrace.capture.reading import PathLike
-from unrace.launch import Argument, Launch
+from unrace.model.launch import Argument, Launch
+from unrace.plumbing import fields
+from unrace.plumbing.fields import within
+from unrace.plumbing.reading import PathLike
+from unrace.sources.arguments import parameter_key, to_argument
 
 Sizes = int | str | Sequence[int]
 

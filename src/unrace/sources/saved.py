@@ -8,17 +8,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Unpack
 
-from unrace.capture import fields
-from unrace.capture.arguments import from_argument
-from unrace.capture.cuda import compile_cuda
-from unrace.capture.fatbin import is_binary
-from unrace.capture.fields import within
-from unrace.capture.modules import launches_in_file, launches_in_ptx
-from unrace.capture.overrides import LaunchOptions, merge, normalise
-from unrace.capture.reading import PathLike, decode, read_bytes, read_text
-from unrace.capture.writing import write_text
-from unrace.errors import InputError
-from unrace.launch import Launch
+from unrace.binaries.embedded_ptx import is_binary
+from unrace.model.errors import InputError
+from unrace.model.launch import Launch
+from unrace.plumbing import fields
+from unrace.plumbing.fields import within
+from unrace.plumbing.reading import PathLike, decode, read_bytes, read_text
+from unrace.plumbing.writing import write_text
+from unrace.sources.arguments import from_argument
+from unrace.sources.modules import launches_in_file, launches_in_ptx
+from unrace.sources.nvcc import compile_cuda
+from unrace.sources.overrides import LaunchOptions, merge, normalise
 
 SCHEMA = 1
 _CODE_KEYS = ("ptx", "file", "ptx_name")

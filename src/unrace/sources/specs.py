@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unrace.errors import InputError
+from unrace.model.errors import InputError
 
 _ITEMSIZES = {
     **dict.fromkeys(("bool", "int8", "uint8"), 1),

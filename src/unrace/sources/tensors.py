@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from unrace.capture.specs import TensorSpec
-from unrace.errors import InputError
-from unrace.launch import Buffer
+from unrace.model.errors import InputError
+from unrace.model.launch import Buffer
+from unrace.sources.specs import TensorSpec
 
 if TYPE_CHECKING:  # `unrace run` loads this module before the program has had its say on NumPy's threads.
     import numpy as np

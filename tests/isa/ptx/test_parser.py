@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unrace.errors import InputError
-from unrace.interpreter.engine import check_launch
-from unrace.launch import Launch
-from unrace.ptx import parser
-from unrace.ptx.parser import parse
-from unrace.ptx.syntax import Address, Location, Vector
+from unrace.checker.launch_check import check_launch
+from unrace.isa.ptx import parser
+from unrace.isa.ptx.parser import parse
+from unrace.isa.ptx.syntax import Address, Location, Vector
+from unrace.model.errors import InputError
+from unrace.model.launch import Launch
 
 HEAD = ".version 8.8\n.target sm_90a\n.address_size 64\n"
 CASES = Path(__file__).parent.parent / "cases" / "ptx"

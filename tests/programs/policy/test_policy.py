@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unrace import Access, Finding, Gap, InputError, Report, Result
-from unrace.adoption.policy import Policy, record_baseline
+from unrace.programs.policy.acceptance import Policy, record_baseline
 
 CODE = "missing-proxy-fence"
 KERNEL = "def kernel():\n    tile.store(a)\n    mma(tile)\n"

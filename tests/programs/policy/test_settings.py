@@ -1,7 +1,7 @@
 import pytest
 
 from unrace import InputError
-from unrace.adoption.settings import Settings, load
+from unrace.programs.policy.settings import Settings, load
 
 TABLE = """\
 [tool.unrace]

@@ -3,9 +3,9 @@ import struct
 import pytest
 
 from unrace import Buffer, Struct, TensorMap
-from unrace.capture.adapters.parameters import arguments
-from unrace.capture.adapters.writes import written_parameters
-from unrace.ptx.parser import parse
+from unrace.isa.ptx.parser import parse
+from unrace.virtual.adapters.parameters import arguments
+from unrace.virtual.adapters.writes import written_parameters
 
 START, SIZE = 0x7F2400000000, 1 << 25
 # As the CuTe DSL packs a map of BF16 [2, 4096, 16, 128] with boxes of 128 rows, and then stack garbage.

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from unrace.capture.cards import card_for
-from unrace.capture.shim.machine import Machine
+from unrace.model.cards import card_for
+from unrace.virtual.shim.machine import Machine
 
 
 @pytest.fixture

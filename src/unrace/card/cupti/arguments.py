@@ -10,7 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from unrace.capture.cupti_calls import (
+from unrace.card import tensor_maps
+from unrace.card.cupti.calls import (
     ENCODE_TILED,
     REPLACE_ADDRESS,
     CallbackData,
@@ -18,11 +19,10 @@ from unrace.capture.cupti_calls import (
     Handler,
     ReplaceAddressCall,
 )
-from unrace.capture.tensors import MAX_CONTENTS_BYTES
-from unrace.gpu import tensor_maps
-from unrace.gpu.driver import TiledMap
-from unrace.launch import Argument, Buffer, Struct, TensorMap
-from unrace.ptx.syntax import Variable
+from unrace.card.driver import TiledMap
+from unrace.isa.ptx.syntax import Variable
+from unrace.model.launch import Argument, Buffer, Struct, TensorMap
+from unrace.sources.tensors import MAX_CONTENTS_BYTES
 
 MAP_BYTES = 128
 # Memory that does not exist starts here: Linux maps nothing nearby, and no two sizes side by side spell it.

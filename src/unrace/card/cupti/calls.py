@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unrace.errors import ToolError
-from unrace.gpu import driver as cuda
-from unrace.gpu.driver import Driver, LaunchConfig, Shape
+from unrace.card import driver as cuda
+from unrace.card.driver import Driver, LaunchConfig, Shape
+from unrace.model.errors import ToolError
 
 _DRIVER_DOMAIN = 1
 _LIBRARY_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_cupti/lib")

@@ -6,16 +6,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from unrace.capture import cupti_calls as calls
-from unrace.capture.cache import launch_identity
-from unrace.capture.cupti_arguments import Arguments, TensorMaps
-from unrace.capture.cupti_calls import CallbackData, Start
-from unrace.capture.cupti_modules import Code, Modules, how_to_get_ptx, ptx_name
-from unrace.errors import UnraceError
-from unrace.gpu.driver import Device, Driver, open_driver
-from unrace.launch import Launch
-from unrace.ptx.parser import parse
-from unrace.ptx.syntax import Variable
+from unrace.card.cupti import calls
+from unrace.card.cupti.arguments import Arguments, TensorMaps
+from unrace.card.cupti.calls import CallbackData, Start
+from unrace.card.cupti.modules import Code, Modules, how_to_get_ptx, ptx_name
+from unrace.card.driver import Device, Driver, open_driver
+from unrace.isa.ptx.parser import parse
+from unrace.isa.ptx.syntax import Variable
+from unrace.model.errors import UnraceError
+from unrace.model.launch import Launch
+from unrace.plumbing.cache import launch_identity
 
 # A cubin built with line info carries its PTX. These ask the JIT compilers that leave it out for that.
 _LINE_INFO = {"DG_JIT_WITH_LINEINFO": "1", "CUTE_DSL_LINEINFO": "1"}

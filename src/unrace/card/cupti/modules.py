@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from unrace.capture.cupti_calls import (
+from unrace.binaries.embedded_ptx import embedded_ptx, is_binary
+from unrace.card.cupti.calls import (
     FILE_LOADS,
     IMAGE_LOADS,
     LIBRARY_LOADS,
@@ -21,9 +22,8 @@ from unrace.capture.cupti_calls import (
     LoadCall,
     Start,
 )
-from unrace.capture.fatbin import embedded_ptx, is_binary
-from unrace.capture.modules import kernel_names
-from unrace.gpu.driver import Driver
+from unrace.card.driver import Driver
+from unrace.sources.modules import kernel_names
 
 _WRAPPER_MAGIC, _FATBIN_MAGIC, _ELF_MAGIC = 0x466243B1, 0xBA55ED50, 0x464C457F
 _TARGET = re.compile(r"^\s*\.target\s+sm_(\d+)", re.MULTILINE)

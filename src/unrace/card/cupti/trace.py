@@ -13,14 +13,14 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from unrace.capture import cupti_calls as calls
-from unrace.capture.cupti_arguments import MAP_BYTES, Allocations, TensorMaps, is_address
-from unrace.capture.cupti_calls import CallbackData
-from unrace.capture.cupti_modules import Modules
-from unrace.errors import ToolError
-from unrace.gpu.driver import open_driver
-from unrace.gpu.helpers import Helpers
-from unrace.gpu.traces import Record
+from unrace.card.cupti import calls
+from unrace.card.cupti.arguments import MAP_BYTES, Allocations, TensorMaps, is_address
+from unrace.card.cupti.calls import CallbackData
+from unrace.card.cupti.modules import Modules
+from unrace.card.driver import open_driver
+from unrace.card.helpers import Helpers
+from unrace.card.traces import Record
+from unrace.model.errors import ToolError
 
 
 class Tracer:

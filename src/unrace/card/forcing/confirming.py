@@ -8,16 +8,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unrace.errors import ToolError, UnraceError
-from unrace.findings import Finding, Result
-from unrace.gpu.isolation import ChildEnded
-from unrace.gpu.outcomes import Confirmation
-from unrace.gpu.plans import Plan, plans_for, smaller_plans
-from unrace.gpu.replay import LaunchFault, Trial
-from unrace.gpu.rewriting import rewrite
-from unrace.gpu.safety import require_same_registers
-from unrace.gpu.session import Session
-from unrace.launch import Launch
+from unrace.card.forcing.plans import Plan, plans_for, smaller_plans
+from unrace.card.forcing.rewriting import rewrite
+from unrace.card.outcomes import Confirmation
+from unrace.card.replay.isolation import ChildEnded
+from unrace.card.replay.repeater import LaunchFault, Trial
+from unrace.card.replay.safety import require_same_registers
+from unrace.card.replay.session import Session
+from unrace.model.errors import ToolError, UnraceError
+from unrace.model.launch import Launch
+from unrace.model.results import Finding, Result
 from unrace.repair.listing import Listing
 from unrace.repair.search import NoRepair, Search, edited
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from unrace.findings import Access, Finding
-from unrace.gpu.deferral import can_defer
-from unrace.gpu.warming import warm
-from unrace.launch import Launch
+from unrace.card.forcing.deferral import can_defer
+from unrace.card.forcing.warming import warm
+from unrace.model.launch import Launch
+from unrace.model.results import Access, Finding
 from unrace.repair import roles
 from unrace.repair.listing import Listing
 

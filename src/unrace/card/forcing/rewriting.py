@@ -1,10 +1,10 @@
 """PTX with a plan applied and every spin-wait bounded. No rewrite changes a correct kernel's output."""
 
-from unrace.errors import InputError
-from unrace.gpu.deferral import can_defer, defer
-from unrace.gpu.plans import Action, Plan, Threads
-from unrace.gpu.warming import warm
-from unrace.ptx.syntax import Function
+from unrace.card.forcing.deferral import can_defer, defer
+from unrace.card.forcing.plans import Action, Plan, Threads
+from unrace.card.forcing.warming import warm
+from unrace.isa.ptx.syntax import Function
+from unrace.model.errors import InputError
 from unrace.repair import edits
 from unrace.repair.dependence import waiting_loops
 from unrace.repair.edits import Edit

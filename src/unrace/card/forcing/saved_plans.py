@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
-from unrace.capture import fields
-from unrace.capture.fields import within
-from unrace.capture.reading import PathLike, read_text
-from unrace.capture.saved import launch_to_dict, read_entries
-from unrace.capture.writing import write_text
-from unrace.errors import InputError
-from unrace.gpu import plans
-from unrace.gpu.outcomes import Confirmation
-from unrace.gpu.plans import Action, Plan, Threads
-from unrace.launch import Launch
+from unrace.card.forcing import plans
+from unrace.card.forcing.plans import Action, Plan, Threads
+from unrace.card.outcomes import Confirmation
+from unrace.model.errors import InputError
+from unrace.model.launch import Launch
+from unrace.plumbing import fields
+from unrace.plumbing.fields import within
+from unrace.plumbing.reading import PathLike, read_text
+from unrace.plumbing.writing import write_text
+from unrace.sources.saved import launch_to_dict, read_entries
 
 SCHEMA = 1
 

@@ -5,10 +5,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from unrace.errors import ToolError
-from unrace.machine_code import tools
-from unrace.machine_code.assembly import assemblers
-from unrace.ptx.syntax import Module
+from unrace.binaries import tools
+from unrace.isa.ptx.syntax import Module
+from unrace.model.errors import ToolError
+from unrace.scanner.assembly import assemblers
 
 _NEWEST_KNOWN = re.compile(r"current version is '([\d.]+)'")
 _VERSION = re.compile(r"^(\s*\.version\s+)[\d.]+", re.MULTILINE)

@@ -11,11 +11,12 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
-from unrace.errors import ToolError, UnraceError
+from unrace.model.errors import ToolError, UnraceError
 
 # Not `multiprocessing`: a fork cannot use CUDA, and a spawn runs the user's script again.
 _START = (
-    "import sys; sys.path[:] = sys.argv[2:]; from unrace.gpu.isolation import serve; serve(int(sys.argv[1]))"
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from unrace.card.replay.isolation import serve; serve(int(sys.argv[1]))"
 )
 _GRACE_S = 5
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from unrace.errors import InputError
-from unrace.gpu import tensor_maps
-from unrace.gpu.driver import Driver
-from unrace.launch import Argument, Buffer, Launch, Struct, TensorMap
-from unrace.ptx.syntax import Variable
+from unrace.card import tensor_maps
+from unrace.card.driver import Driver
+from unrace.isa.ptx.syntax import Variable
+from unrace.model.errors import InputError
+from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
 from unrace.repair.listing import Listing, names
 
 UNKNOWN_SIZE_BYTES = 256 << 20

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unrace.errors import InputError, ToolError
-from unrace.gpu.assembling import arch_for, assemble
-from unrace.gpu.differences import Difference, compare, elements_named
-from unrace.gpu.driver import Device, Driver, DriverError, Shape, open_driver
-from unrace.gpu.helpers import Helpers
-from unrace.gpu.memory import Memory, arguments_of
-from unrace.gpu.outcomes import Condition
-from unrace.launch import Dim3, Launch
+from unrace.card.differences import Difference, compare, elements_named
+from unrace.card.driver import Device, Driver, DriverError, Shape, open_driver
+from unrace.card.helpers import Helpers
+from unrace.card.outcomes import Condition
+from unrace.card.replay.assembling import arch_for, assemble
+from unrace.card.replay.memory import Memory, arguments_of
+from unrace.model.errors import InputError, ToolError
+from unrace.model.launch import Dim3, Launch
 from unrace.repair.listing import Listing
 
 Digests = tuple[int, ...]

@@ -1,12 +1,12 @@
 """Which launches may go to a GPU. A rewrite can bound a loop, but not an instruction that blocks."""
 
-from unrace.errors import InputError
-from unrace.findings import Result
-from unrace.interpreter.engine import check_launch
-from unrace.launch import Launch
-from unrace.machine_code.judge import judge_registers, source_hazards
-from unrace.ptx.parser import parse
-from unrace.ptx.syntax import Instruction
+from unrace.checker.launch_check import check_launch
+from unrace.engine import judge_registers, source_hazards
+from unrace.isa.ptx.parser import parse
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.errors import InputError
+from unrace.model.launch import Launch
+from unrace.model.results import Result
 from unrace.repair import roles
 from unrace.repair.listing import Listing
 

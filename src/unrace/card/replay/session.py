@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from unrace.gpu.differences import Difference
-from unrace.gpu.driver import Device
-from unrace.gpu.isolation import Child
-from unrace.gpu.replay import Digests, LaunchFault, Replay, Trial, View
-from unrace.launch import Launch
+from unrace.card.differences import Difference
+from unrace.card.driver import Device
+from unrace.card.replay.isolation import Child
+from unrace.card.replay.repeater import Digests, LaunchFault, Replay, Trial, View
+from unrace.model.launch import Launch
 
 
 class Session:

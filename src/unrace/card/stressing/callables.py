@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from unrace.errors import InputError
-from unrace.gpu import tensor_bits
-from unrace.gpu.differences import POISONS, Difference
-from unrace.gpu.outcomes import Cell, Condition
+from unrace.card.differences import POISONS, Difference
+from unrace.card.outcomes import Cell, Condition
+from unrace.card.stressing import tensor_bits
+from unrace.model.errors import InputError
 
 _SCRATCH_BYTES = 512 << 20  # larger than any last-level cache
 _LOAD_PASSES = 8

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from unrace.errors import InputError
-from unrace.gpu.outcomes import Cell, Condition
-from unrace.gpu.replay import LaunchFault, Trial
-from unrace.gpu.rewriting import rewrite
-from unrace.gpu.safety import require_bounded, require_same_registers
-from unrace.gpu.session import Session
-from unrace.launch import Dim3, Launch
+from unrace.card.forcing.rewriting import rewrite
+from unrace.card.outcomes import Cell, Condition
+from unrace.card.replay.repeater import LaunchFault, Trial
+from unrace.card.replay.safety import require_bounded, require_same_registers
+from unrace.card.replay.session import Session
+from unrace.model.errors import InputError
+from unrace.model.launch import Dim3, Launch
 from unrace.repair.listing import Listing
 
 

@@ -7,7 +7,7 @@ import sys
 import types
 from typing import Any
 
-from unrace.errors import InputError, ToolError
+from unrace.model.errors import InputError, ToolError
 
 
 def pack(cargo: object) -> bytes:
@@ -56,7 +56,7 @@ def start_host(data: bytes) -> object:
     """The child's side of `pack`."""
     import torch
 
-    from unrace.gpu.callables import Host
+    from unrace.card.stressing.callables import Host
 
     return Host(*torch.load(io.BytesIO(data), weights_only=False))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unrace.gpu.differences import Difference, Elements, compare
+from unrace.card.differences import Difference, Elements, compare
 
 _CHUNK_BYTES = 64 << 20  # bounds the hash's temporaries
 _ALLOCATORS = (

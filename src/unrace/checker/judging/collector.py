@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from unrace.codes import lookup
-from unrace.findings import Finding, Gap
-from unrace.interpreter.findings.describing import describe_faults, describe_misuse, named
-from unrace.interpreter.findings.judging import Judge, Ruling
-from unrace.interpreter.instructions.tiles import Duplicate
-from unrace.interpreter.kernel import Kernel
-from unrace.interpreter.outcomes import Misuse, Run
+from unrace.checker.judging.descriptions import describe_faults, describe_misuse, named
+from unrace.checker.judging.judge import Judge, Ruling
+from unrace.checker.kernel import Kernel
+from unrace.checker.outcomes import Misuse, Run
+from unrace.checker.rules.asynchronous.tiles import Duplicate
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.codes import lookup
+from unrace.model.results import Finding, Gap
 from unrace.ordering.events import Access
 from unrace.ordering.faults import Fault
-from unrace.ptx.syntax import Instruction
 
 MAX_FINDINGS = 200
 _SEVERITIES = ("error", "warning", "note")

@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from unrace import findings
-from unrace.findings import Finding
-from unrace.interpreter.findings import words
-from unrace.interpreter.findings.judging import Ruling
-from unrace.interpreter.findings.timelines import timeline
-from unrace.interpreter.kernel import Kernel
-from unrace.interpreter.outcomes import Misuse, Party, Run
+from unrace.checker.judging import words
+from unrace.checker.judging.judge import Ruling
+from unrace.checker.judging.timelines import timeline
+from unrace.checker.kernel import Kernel
+from unrace.checker.outcomes import Misuse, Party, Run
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model import results as findings
+from unrace.model.results import Finding
+from unrace.model.threads import warps_of
 from unrace.ordering.events import Access, Done, Event, Flip, NeedsGridWait, Role, Space
 from unrace.ordering.faults import Fault
-from unrace.ordering.threads import warps_of
-from unrace.ptx.syntax import Instruction
 
 
 def named(

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
-from unrace.findings import Wait
-from unrace.interpreter.findings import words
-from unrace.interpreter.instructions.phases import UNINITIALISED
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.outcomes import Misuse, Party
-from unrace.interpreter.scheduler import Obstacle
-from unrace.interpreter.segments import Group
-from unrace.ptx.syntax import Instruction
+from unrace.checker.judging import words
+from unrace.checker.outcomes import Misuse, Party
+from unrace.checker.rules.barriers.phases import UNINITIALISED
+from unrace.checker.simt.machine import Machine
+from unrace.checker.simt.scheduler import Obstacle
+from unrace.checker.simt.segments import Group
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.results import Wait
 
 
 def describe_hang(

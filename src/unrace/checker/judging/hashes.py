@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from unrace.interpreter import arithmetic
-from unrace.interpreter.floats import float_comparison
-from unrace.interpreter.values import Array
-from unrace.ptx.declarations import type_bytes
-from unrace.ptx.syntax import Instruction
+from unrace.checker.values import Array
+from unrace.ir import integers as arithmetic
+from unrace.ir.floats import float_comparison
+from unrace.isa.ptx.declarations import type_bytes
+from unrace.isa.ptx.syntax import Instruction
 
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
 _NEVER_NAN = 0xBFFF_BFFF_BFFF_BFFF

@@ -5,14 +5,16 @@ from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
-from unrace.codes import Severity
-from unrace.interpreter.findings import history
-from unrace.interpreter.findings.spare_reads import is_spare_read
-from unrace.interpreter.findings.unused_rows import UnusedRows
-from unrace.interpreter.kernel import Kernel
-from unrace.interpreter.numbering import Numbering, Verdict, compare
-from unrace.interpreter.outcomes import Run
-from unrace.interpreter.program import results_of, sources_of
+from unrace.checker.judging import history
+from unrace.checker.judging.numbering import Numbering, Verdict, compare
+from unrace.checker.judging.spare_reads import is_spare_read
+from unrace.checker.judging.unused_rows import UnusedRows
+from unrace.checker.kernel import Kernel
+from unrace.checker.outcomes import Run
+from unrace.ir.program import results_of, sources_of
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.codes import Severity
+from unrace.model.threads import warps_of
 from unrace.ordering.events import (
     Access,
     Done,
@@ -24,9 +26,7 @@ from unrace.ordering.events import (
 )
 from unrace.ordering.faults import Fault
 from unrace.ordering.races import racing_threads
-from unrace.ordering.threads import warps_of
 from unrace.ordering.trace import distinct_events
-from unrace.ptx.syntax import Instruction
 
 
 class Ruling(NamedTuple):

@@ -11,18 +11,18 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from unrace.interpreter import arithmetic
-from unrace.interpreter.hashes import compute, digest_of, mix
-from unrace.interpreter.instructions.addressing import shape_of
-from unrace.interpreter.instructions.warps import source_lanes
-from unrace.interpreter.kernel import Kernel
-from unrace.interpreter.pointers import address_of, space_of
-from unrace.interpreter.program import items_of, sources_of
-from unrace.interpreter.special_registers import is_special, special_register
-from unrace.interpreter.values import MASK64, Array, Unknown, Value, Varying
-from unrace.ordering.threads import WARP, Indices
-from unrace.ptx.operands import names_in
-from unrace.ptx.syntax import Address, Instruction, Operand, Vector
+from unrace.checker.judging.hashes import compute, digest_of, mix
+from unrace.checker.kernel import Kernel
+from unrace.checker.rules.exchanges import source_lanes
+from unrace.checker.rules.memory.addressing import shape_of
+from unrace.checker.special_registers import is_special, special_register
+from unrace.checker.values import MASK64, Array, Unknown, Value, Varying
+from unrace.ir import integers as arithmetic
+from unrace.ir.pointers import address_of, space_of
+from unrace.ir.program import items_of, sources_of
+from unrace.isa.ptx.operands import names_in
+from unrace.isa.ptx.syntax import Address, Instruction, Operand, Vector
+from unrace.model.threads import WARP, Indices
 
 Verdict = Literal["same", "unknown", "different"]
 # These map different inputs to one output, which the hash of a loop's variable does not show.

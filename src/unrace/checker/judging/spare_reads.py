@@ -5,10 +5,10 @@ Where a block is smaller than its CTA, Triton has every warp load it and only so
 
 from collections.abc import Callable
 
-from unrace.interpreter.program import results_of, sources_of
+from unrace.ir.program import results_of, sources_of
+from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Access
 from unrace.ordering.faults import Fault
-from unrace.ptx.syntax import Instruction
 
 _WITHIN_A_THREAD = frozenset(
     """abs add and bfe cvt div ex2 fma lg2 mad max min mov mul neg not or prmt rcp rem rsqrt selp setp shl

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from unrace.findings import Step
-from unrace.interpreter.findings import words
-from unrace.interpreter.kernel import Kernel
-from unrace.interpreter.outcomes import Run
+from unrace.checker.judging import words
+from unrace.checker.kernel import Kernel
+from unrace.checker.outcomes import Run
+from unrace.model.results import Step
+from unrace.model.threads import WARPGROUP, lowest, warps_of
 from unrace.ordering.events import Access, Done, Drain, Event, Flip, Meet, NeedsGridWait
 from unrace.ordering.faults import Fault
-from unrace.ordering.threads import WARPGROUP, lowest, warps_of
 
 _MAX_STEPS_SHOWN = 14
 _MAX_LOOKBACK = 2000

@@ -8,11 +8,11 @@ from functools import cache
 
 import numpy as np
 
+from unrace.checker.kernel import Kernel
 from unrace.hardware.tensor_memory import LANES
-from unrace.interpreter.kernel import Kernel
+from unrace.model.threads import WARP, Indices, members, rounded_out
 from unrace.ordering.events import Access, Done, Role, Space
 from unrace.ordering.faults import Fault
-from unrace.ordering.threads import WARP, Indices, members, rounded_out
 from unrace.ordering.trace import Trace, distinct_events
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from unrace.interpreter.outcomes import Run
-from unrace.ordering.threads import WARP, members, rounded_out, warps_of
+from unrace.checker.outcomes import Run
+from unrace.model.threads import WARP, members, rounded_out, warps_of
 
 _MAX_RANGES = 6
 

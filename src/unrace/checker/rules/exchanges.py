@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from unrace.interpreter.arithmetic import integer_operation
-from unrace.interpreter.instructions.registers import lower_opaque
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Lowering
-from unrace.interpreter.program import items_of
-from unrace.interpreter.segments import LANES
-from unrace.interpreter.values import Array, Pool, Sameness, Unknown, Value, sameness_of
-from unrace.ordering.threads import WARP, WARP_MASK
-from unrace.ptx.syntax import Instruction
+from unrace.checker.rules.registers import lower_opaque
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.segments import LANES
+from unrace.checker.slicing.lowering import Lowering
+from unrace.checker.values import Array, Pool, Sameness, Unknown, Value, sameness_of
+from unrace.ir.integers import integer_operation
+from unrace.ir.program import items_of
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.threads import WARP, WARP_MASK
 
 
 def lower_exchange(lowering: Lowering, instruction: Instruction) -> None:

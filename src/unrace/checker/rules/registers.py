@@ -4,19 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from unrace.hardware.targets import RANK_SHIFT
-from unrace.interpreter import arithmetic
-from unrace.interpreter.arguments import WINDOW_SHIFT, WINDOWS
-from unrace.interpreter.arithmetic import INTEGER_BITS, LOGIC, Function, mask_of
-from unrace.interpreter.floats import float_comparison, float_operation
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Effect, Lowering
-from unrace.interpreter.outcomes import Undecided
-from unrace.interpreter.pointers import space_of
-from unrace.interpreter.program import CARRY, Program, items_of, results_of, sources_of
-from unrace.interpreter.segments import LANES
-from unrace.interpreter.special_registers import is_special
-from unrace.interpreter.values import (
+from unrace.checker.arguments import WINDOW_SHIFT, WINDOWS
+from unrace.checker.outcomes import Undecided
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.segments import LANES
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.special_registers import is_special
+from unrace.checker.values import (
     MASK64,
     Action,
     Memo,
@@ -27,8 +21,14 @@ from unrace.interpreter.values import (
     Varying,
     unknown_from,
 )
-from unrace.ptx.declarations import type_bytes
-from unrace.ptx.syntax import Address, Instruction, Operand, Vector
+from unrace.ir import integers as arithmetic
+from unrace.ir.floats import float_comparison, float_operation
+from unrace.ir.integers import INTEGER_BITS, LOGIC, Function, mask_of
+from unrace.ir.pointers import space_of
+from unrace.ir.program import CARRY, Program, items_of, results_of, sources_of
+from unrace.isa.ptx.declarations import type_bytes
+from unrace.isa.ptx.syntax import Address, Instruction, Operand, Vector
+from unrace.model.targets import RANK_SHIFT
 
 # Float arithmetic is followed only where it is this short; longer chains are the matrix data itself.
 _MAX_FLOAT_STEPS = 24

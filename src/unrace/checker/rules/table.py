@@ -4,23 +4,15 @@ import re
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 
-from unrace.interpreter.instructions import (
-    barriers,
-    copies,
-    fences,
-    grid_control,
-    loads,
-    mbarriers,
-    registers,
-    stores,
-    tcgen05,
-    tensor_maps,
-    warps,
-    wgmma,
-)
-from unrace.interpreter.lowering import Lowering
-from unrace.interpreter.program import results_of
-from unrace.ptx.syntax import Address, Instruction
+from unrace.checker.rules import exchanges as warps
+from unrace.checker.rules import registers
+from unrace.checker.rules.asynchronous import copies, tcgen05, tensor_maps, wgmma
+from unrace.checker.rules.barriers import grid_control, mbarriers
+from unrace.checker.rules.barriers import named as barriers
+from unrace.checker.rules.memory import fences, loads, stores
+from unrace.checker.slicing.lowering import Lowering
+from unrace.ir.program import results_of
+from unrace.isa.ptx.syntax import Address, Instruction
 
 Rule = Callable[[Lowering, Instruction], None]
 

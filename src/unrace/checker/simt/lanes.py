@@ -4,8 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from unrace.interpreter.values import Known, Pool
-from unrace.ordering.threads import WARP, WARPGROUP, Indices, lowest, members, rounded_out
+from unrace.checker.values import Known, Pool
+from unrace.model.threads import WARP, WARPGROUP, Indices, lowest, members, rounded_out
 
 
 class Lanes:

@@ -7,16 +7,16 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from unrace.errors import InputError
-from unrace.interpreter.classes import Class
-from unrace.interpreter.kernel import Kernel
-from unrace.interpreter.lanes import Lanes, LaneTable
-from unrace.interpreter.outcomes import Broken, Misuse, Party, Run, Undecided, Widen
-from unrace.interpreter.values import Known, Memo, Sameness, Source, Unknown, Value, Varying
+from unrace.checker.classes import Class
+from unrace.checker.kernel import Kernel
+from unrace.checker.outcomes import Broken, Misuse, Party, Run, Undecided, Widen
+from unrace.checker.simt.lanes import Lanes, LaneTable
+from unrace.checker.values import Known, Memo, Sameness, Source, Unknown, Value, Varying
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.errors import InputError
+from unrace.model.threads import from_flags, from_members
 from unrace.ordering.events import Event
-from unrace.ordering.threads import from_flags, from_members
 from unrace.ordering.trace import Batch, Chunk, Trace
-from unrace.ptx.syntax import Instruction
 
 MAX_GUESSES = 12
 AnyEvent = TypeVar("AnyEvent", bound=Event)

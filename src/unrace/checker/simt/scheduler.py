@@ -9,12 +9,12 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from unrace.interpreter.machine import Cta, Machine
-from unrace.interpreter.outcomes import Endless, OutOfSteps, Undecided
-from unrace.interpreter.segments import LANES, Group, Join, Segment, Shortcut, live_registers
-from unrace.interpreter.values import Memo
-from unrace.ordering.threads import ones, rounded_out
-from unrace.ptx.syntax import Instruction
+from unrace.checker.outcomes import Endless, OutOfSteps, Undecided
+from unrace.checker.simt.machine import Cta, Machine
+from unrace.checker.simt.segments import LANES, Group, Join, Segment, Shortcut, live_registers
+from unrace.checker.values import Memo
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.threads import ones, rounded_out
 
 MAX_ITERATIONS = 500_000
 _BATCHES_PER_CHUNK = 12

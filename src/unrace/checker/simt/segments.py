@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.machine import Cta
-from unrace.ptx.syntax import Instruction
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Cta
+from unrace.isa.ptx.syntax import Instruction
 
 LANES = 0  # the register that holds a group's Lanes
 _MAX_SHORTCUTS = 96

@@ -3,11 +3,11 @@
 from functools import cached_property
 from operator import itemgetter
 
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Effect, Item, Lowering
-from unrace.interpreter.outcomes import Undecided
-from unrace.interpreter.segments import LANES, Group, Registers, Segment
-from unrace.interpreter.values import Sameness, Unknown, Value, unknown_from
+from unrace.checker.outcomes import Undecided
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.segments import LANES, Group, Registers, Segment
+from unrace.checker.slicing.lowering import Effect, Item, Lowering
+from unrace.checker.values import Sameness, Unknown, Value, unknown_from
 
 _MAX_NESTED_GUESSES = 40
 _REPEATS_THAT_SETTLE = 2

@@ -12,15 +12,15 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from unrace.hardware.targets import RANK_SHIFT
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.scheduler import Scheduler
-from unrace.interpreter.segments import LANES, Finish, Registers
-from unrace.interpreter.special_registers import is_special, special_register
-from unrace.interpreter.values import MASK64, UNDEFINED, Action, Known, Unknown, Value
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine
+from unrace.checker.simt.scheduler import Scheduler
+from unrace.checker.simt.segments import LANES, Finish, Registers
+from unrace.checker.special_registers import is_special, special_register
+from unrace.checker.values import MASK64, UNDEFINED, Action, Known, Unknown, Value
+from unrace.isa.ptx.syntax import Address, Instruction, Operand
+from unrace.model.targets import RANK_SHIFT
 from unrace.ordering.events import Event
-from unrace.ptx.syntax import Address, Instruction, Operand
 
 
 class Effect(IntEnum):

@@ -4,19 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
 
-from unrace.errors import InputError
-from unrace.interpreter.branches import Branch
-from unrace.interpreter.instructions import table
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.instructions.stores import follow_stores
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Item, Lowering
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.outcomes import Undecided
-from unrace.interpreter.segments import LANES, Finish, Group, Segment
-from unrace.interpreter.values import Action
+from unrace.checker.outcomes import Undecided
+from unrace.checker.rules import table
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.rules.memory.stores import follow_stores
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine
+from unrace.checker.simt.segments import LANES, Finish, Group, Segment
+from unrace.checker.slicing.branches import Branch
+from unrace.checker.slicing.lowering import Item, Lowering
+from unrace.checker.values import Action
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.errors import InputError
 from unrace.ordering.events import Meet
-from unrace.ptx.syntax import Instruction
 
 
 class Slice:

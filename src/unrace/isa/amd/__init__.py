@@ -1,0 +1,1 @@
+"""AMDGCN for gfx942 and gfx950."""

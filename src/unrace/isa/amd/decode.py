@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from unrace.machine_code.amd import opcodes
-from unrace.machine_code.amd.opcodes import Kind
-from unrace.machine_code.program import Instruction, span
+from unrace.ir.machine_program import Instruction, span
+from unrace.isa.amd import opcodes
+from unrace.isa.amd.opcodes import Kind
 
 REGISTER_COUNT = 640
 _BANKS = {"v": (0, 256), "a": (256, 256), "acc": (256, 256), "s": (512, 106), "ttmp": (624, 16)}

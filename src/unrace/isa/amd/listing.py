@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 
-from unrace.machine_code.amd.decode import REGISTER_COUNT, AmdInstruction, decode
-from unrace.machine_code.program import Program
-from unrace.ptx.lines import LineTable
-from unrace.ptx.syntax import Location
+from unrace.ir.machine_program import Program
+from unrace.isa.amd.decode import REGISTER_COUNT, AmdInstruction, decode
+from unrace.isa.ptx.lines import LineTable
+from unrace.isa.ptx.syntax import Location
 
 AmdProgram = Program[AmdInstruction]
 

@@ -4,11 +4,11 @@ import difflib
 from dataclasses import replace
 from math import prod
 
-from unrace.errors import InputError
-from unrace.hardware import targets
-from unrace.launch import Dim3, Launch
-from unrace.ptx.parser import parse
-from unrace.ptx.syntax import Function, Module
+from unrace.isa.ptx.parser import parse
+from unrace.isa.ptx.syntax import Function, Module
+from unrace.model import targets
+from unrace.model.errors import InputError
+from unrace.model.launch import Dim3, Launch
 
 
 def resolve(launch: Launch) -> Launch:

@@ -6,7 +6,7 @@ import re
 import struct
 from collections.abc import Callable, Mapping
 
-from unrace.ptx.syntax import Address, Operand, Vector
+from unrace.isa.ptx.syntax import Address, Operand, Vector
 
 NAME = r"[A-Za-z_$%][\w$]*"
 _NAME = re.compile(rf"!?{NAME}(?:\.\w+)*")

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from unrace.errors import InputError
-from unrace.ptx.declarations import SPACES, parse_header, parse_variables
-from unrace.ptx.lines import Frames, LineTable
-from unrace.ptx.operands import NAME, parse_operands, rename
-from unrace.ptx.syntax import Function, Instruction, Location, Module
+from unrace.isa.ptx.declarations import SPACES, parse_header, parse_variables
+from unrace.isa.ptx.lines import Frames, LineTable
+from unrace.isa.ptx.operands import NAME, parse_operands, rename
+from unrace.isa.ptx.syntax import Function, Instruction, Location, Module
+from unrace.model.errors import InputError
 
 MAX_TEXT_BYTES = 64 << 20
 MAX_NESTING = 128

@@ -1,0 +1,1 @@
+"""NVIDIA's machine code, as nvdisasm prints it."""

@@ -9,8 +9,8 @@ import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from unrace.machine_code.program import Guard, span
-from unrace.machine_code.wgmma import NvidiaInstruction
+from unrace.ir.machine_program import Guard, span
+from unrace.scanner.wgmma import NvidiaInstruction
 
 REGISTER_COUNT = 272
 ALL_REGISTERS = span(0, REGISTER_COUNT)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from unrace.capture.cache import Cache, default_folder, digest
-from unrace.capture.cuda import compile_cuda
-from unrace.errors import ToolError
-from unrace.machine_code import tools
+from unrace.binaries import tools
+from unrace.model.errors import ToolError
+from unrace.plumbing.cache import Cache, default_folder, digest
+from unrace.sources.nvcc import compile_cuda
 
 SOURCES = Path(__file__).parent
 ARCH = "sm_90"

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from unrace.gpu.driver import Shape
+from unrace.card.driver import Shape
 from unrace.kernels.arguments import ceil_div
 from unrace.kernels.hopper.build import Variant
 from unrace.kernels.hopper.launching import BARRIER_BYTES, MAX_SHARED_BYTES, launch

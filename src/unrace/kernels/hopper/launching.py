@@ -6,12 +6,12 @@ from functools import cache, lru_cache
 
 import torch
 
-from unrace.capture.tensors import Buffers
-from unrace.gpu.driver import Driver, Shape, open_driver
+from unrace.card.driver import Driver, Shape, open_driver
 from unrace.kernels.hook import Diversion, current_diversion
 from unrace.kernels.hopper.build import ARCH, Variant, image_of, ptx_of
 from unrace.kernels.hopper.parameters import Parameter, Tiles, to_argument, to_bytes
-from unrace.launch import Launch
+from unrace.model.launch import Launch
+from unrace.sources.tensors import Buffers
 
 MAX_SHARED_BYTES = 227 * 1024
 BARRIER_BYTES = 8

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from unrace.capture.tensors import Buffers
-from unrace.launch import Buffer, Struct, TensorMap
+from unrace.model.launch import Buffer, Struct, TensorMap
+from unrace.sources.tensors import Buffers
 
 TMA_ALIGNMENT = 16
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from unrace.gpu.driver import Shape
+from unrace.card.driver import Shape
 from unrace.kernels.arguments import ceil_div
 from unrace.kernels.hopper.build import Variant
 from unrace.kernels.hopper.launching import BARRIER_BYTES, launch

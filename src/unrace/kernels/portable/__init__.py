@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from unrace.capture import triton_compile
-from unrace.errors import ToolError
 from unrace.kernels.hook import current_diversion
+from unrace.model.errors import ToolError
+from unrace.sources.triton import compile as triton_compile
 
 
 def load(name: str) -> ModuleType:

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from unrace.errors import InputError
+from unrace.model.errors import InputError
 
 Kind = Literal["race", "hang", "nondeterminism", "misuse"]
 Severity = Literal["error", "warning", "note"]

@@ -9,7 +9,7 @@ def _start() -> None:
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
     if importlib.util.find_spec("unrace"):  # The program may start some other Python.
-        from unrace.api.recording import start
+        from unrace.programs.recording import start
 
         start()
     ours = sys.modules.pop(__name__)

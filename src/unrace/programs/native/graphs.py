@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from unrace.capture.native.channel import Channel, Refusal, Status
-from unrace.capture.native.memory import Block, Memory
+from unrace.programs.native.channel import Channel, Refusal, Status
+from unrace.programs.native.memory import Block, Memory
 
 Work = Callable[[], object]
 

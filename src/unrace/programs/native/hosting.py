@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from unrace.capture import events
-from unrace.capture.native.channel import Channel
-from unrace.capture.native.runtime import Runtime
-from unrace.capture.recorder import Plan
-from unrace.errors import InputError, ToolError
-from unrace.machine_code import elf, fatbin, tools
+from unrace.binaries import elf, fatbin, tools
+from unrace.model.errors import InputError, ToolError
+from unrace.programs import events
+from unrace.programs.native.channel import Channel
+from unrace.programs.native.runtime import Runtime
+from unrace.programs.recorder import Plan
 
 _CUDA_LIBRARIES = ("libcudart.so", "libcuda.so")
 _TURN_S = 0.1

@@ -7,25 +7,25 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from unrace.capture.cache import launch_identity
-from unrace.capture.cards import Card
-from unrace.capture.cupti_arguments import Arguments, TensorMaps
-from unrace.capture.cupti_modules import how_to_get_ptx, ptx_name
-from unrace.capture.native.channel import Channel, Refusal, Status, narrow
-from unrace.capture.native.graphs import Graphs
-from unrace.capture.native.memory import Block, Memory
-from unrace.capture.native.padding import without_padding
-from unrace.capture.native.registry import Entry, Registry
-from unrace.capture.native.reporting import Reporter
-from unrace.errors import UnraceError
-from unrace.gpu.driver import Shape
-from unrace.hardware.targets import MAX_THREADS
-from unrace.interpreter.arguments import Allocation
-from unrace.interpreter.geometry import resolve
-from unrace.interpreter.kernel import Kernel
-from unrace.launch import Argument, Dim3, Launch
-from unrace.ptx.parser import parse
-from unrace.ptx.syntax import Variable
+from unrace.card.cupti.arguments import Arguments, TensorMaps
+from unrace.card.cupti.modules import how_to_get_ptx, ptx_name
+from unrace.card.driver import Shape
+from unrace.checker.arguments import Allocation
+from unrace.checker.kernel import Kernel
+from unrace.isa.ptx.geometry import resolve
+from unrace.isa.ptx.parser import parse
+from unrace.isa.ptx.syntax import Variable
+from unrace.model.cards import Card
+from unrace.model.errors import UnraceError
+from unrace.model.launch import Argument, Dim3, Launch
+from unrace.model.targets import MAX_THREADS
+from unrace.plumbing.cache import launch_identity
+from unrace.programs.native.channel import Channel, Refusal, Status, narrow
+from unrace.programs.native.graphs import Graphs
+from unrace.programs.native.memory import Block, Memory
+from unrace.programs.native.padding import without_padding
+from unrace.programs.native.registry import Entry, Registry
+from unrace.programs.native.reporting import Reporter
 
 _PREFERRED_CLUSTER = 11  # cudaLaunchAttributeID
 _ATTRIBUTE_BYTES = 72

@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from unrace.capture.cupti_arguments import MAP_BYTES, TensorMaps
-from unrace.capture.native.channel import Channel, Refusal, Status, narrow
-from unrace.gpu.driver import TiledMap
+from unrace.card.cupti.arguments import MAP_BYTES, TensorMaps
+from unrace.card.driver import TiledMap
+from unrace.programs.native.channel import Channel, Refusal, Status, narrow
 
 _LARGEST_BOX = 256
 

@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from unrace.capture.cupti_arguments import STAND_IN_ADDRESS
-from unrace.capture.native.channel import Channel, Refusal, Status
-from unrace.capture.tensors import MAX_CONTENTS_BYTES
+from unrace.card.cupti.arguments import STAND_IN_ADDRESS
+from unrace.programs.native.channel import Channel, Refusal, Status
+from unrace.sources.tensors import MAX_CONTENTS_BYTES
 
 _SPACING = 1 << 12
 

@@ -5,12 +5,12 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from unrace.capture.cupti_arguments import MAP_BYTES, TensorMaps
-from unrace.capture.cupti_modules import ptx_name
-from unrace.interpreter.instructions.addressing import shape_of
-from unrace.interpreter.pointers import PARAM, Pointers, address_of
-from unrace.interpreter.program import Program, names_in
-from unrace.ptx.parser import parse
+from unrace.card.cupti.arguments import MAP_BYTES, TensorMaps
+from unrace.card.cupti.modules import ptx_name
+from unrace.checker.rules.memory.addressing import shape_of
+from unrace.ir.pointers import PARAM, Pointers, address_of
+from unrace.ir.program import Program, names_in
+from unrace.isa.ptx.parser import parse
 
 
 def without_padding(ptx: str, kernel: str, parameter: str, data: bytes, maps: TensorMaps) -> bytes:

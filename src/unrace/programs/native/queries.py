@@ -4,8 +4,8 @@ import struct
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from unrace.capture.cards import Card
-from unrace.capture.native.channel import Channel, Refusal, Status, narrow
+from unrace.model.cards import Card
+from unrace.programs.native.channel import Channel, Refusal, Status, narrow
 
 _CUDA_VERSION = 13000
 # By cudaDeviceAttr: the layout of the same field of cudaDeviceProp, and its offset in CUDA 12 and in 13.

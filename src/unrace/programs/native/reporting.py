@@ -3,11 +3,11 @@
 import os
 from collections.abc import Hashable
 
-from unrace.capture import events
-from unrace.capture.cache import launch_identity
-from unrace.capture.recorder import Plan
-from unrace.findings import Gap
-from unrace.launch import Launch
+from unrace.model.launch import Launch
+from unrace.model.results import Gap
+from unrace.plumbing.cache import launch_identity
+from unrace.programs import events
+from unrace.programs.recorder import Plan
 
 
 class Reporter:

@@ -6,19 +6,19 @@ import re
 from collections.abc import Callable
 from functools import cache, partial
 
-from unrace.capture import events
-from unrace.capture.cards import card_for
-from unrace.capture.cupti_arguments import TensorMaps
-from unrace.capture.native.channel import Channel, Refusal, Status, narrow
-from unrace.capture.native.graphs import Graphs
-from unrace.capture.native.launches import Launches
-from unrace.capture.native.map_encoding import MapEncoder
-from unrace.capture.native.memory import Memory
-from unrace.capture.native.occupancy import Occupancy
-from unrace.capture.native.queries import Queries
-from unrace.capture.native.registry import Registry
-from unrace.capture.native.reporting import Reporter
-from unrace.capture.recorder import Plan
+from unrace.card.cupti.arguments import TensorMaps
+from unrace.model.cards import card_for
+from unrace.programs import events
+from unrace.programs.native.channel import Channel, Refusal, Status, narrow
+from unrace.programs.native.graphs import Graphs
+from unrace.programs.native.launches import Launches
+from unrace.programs.native.map_encoding import MapEncoder
+from unrace.programs.native.memory import Memory
+from unrace.programs.native.occupancy import Occupancy
+from unrace.programs.native.queries import Queries
+from unrace.programs.native.registry import Registry
+from unrace.programs.native.reporting import Reporter
+from unrace.programs.recorder import Plan
 
 Handler = Callable[..., int | None]
 

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from unrace.adoption import baseline as baselines
-from unrace.adoption import settings as project
-from unrace.adoption.source_lines import SourceLines
-from unrace.adoption.suppression import Comments
-from unrace.capture.reading import PathLike
-from unrace.findings import Finding, Report, Result
+from unrace.model.results import Finding, Report, Result
+from unrace.plumbing.reading import PathLike
+from unrace.programs.policy import baseline as baselines
+from unrace.programs.policy import settings as project
+from unrace.programs.policy.source_lines import SourceLines
+from unrace.programs.policy.suppression import Comments
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
-from unrace.adoption.source_lines import SourceLines
-from unrace.capture import fields
-from unrace.capture.reading import PathLike, read_text
-from unrace.capture.writing import write_text
-from unrace.errors import InputError
-from unrace.findings import Access, Finding, Report, Result
+from unrace.model.errors import InputError
+from unrace.model.results import Access, Finding, Report, Result
+from unrace.plumbing import fields
+from unrace.plumbing.reading import PathLike, read_text
+from unrace.plumbing.writing import write_text
+from unrace.programs.policy.source_lines import SourceLines
 
 SCHEMA = 1
 _MARK = "unrace_baseline"

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from unrace.capture import fields
-from unrace.capture.cards import cards_for
-from unrace.capture.reading import read_bytes, read_text
-from unrace.errors import InputError
+from unrace.model.cards import cards_for
+from unrace.model.errors import InputError
+from unrace.plumbing import fields
+from unrace.plumbing.reading import read_bytes, read_text
 
 _GLOBAL_MEMORY = ("auto", "full", "off")
 

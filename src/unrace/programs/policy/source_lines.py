@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from unrace.capture.reading import read_text
-from unrace.errors import InputError
+from unrace.model.errors import InputError
+from unrace.plumbing.reading import read_text
 from unrace.report.sources import Sources
 
 

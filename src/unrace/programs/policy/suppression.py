@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from unrace.adoption.source_lines import SourceLines
-from unrace.codes import catalogue
-from unrace.findings import Access, Finding
+from unrace.model.codes import catalogue
+from unrace.model.results import Access, Finding
+from unrace.programs.policy.source_lines import SourceLines
 
 _DIRECTIVE = re.compile(r"(?:#|//|/\*)\s*unrace:\s*ignore\b\s*(?:\[([^\]]*)\])?(.*)")
 _COMMENT_ONLY = re.compile(r"\s*(#|//|/\*)")

@@ -8,11 +8,11 @@ wave stalls when a counter is full, which retires the oldest operation with no w
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from unrace.machine_code.amd.decode import names
-from unrace.machine_code.amd.listing import AmdProgram
-from unrace.machine_code.amd.opcodes import MAX_LGKMCNT, MAX_VMCNT, Kind
-from unrace.machine_code.dataflow import EVERYTHING, Overlap, Track, overlaps
-from unrace.machine_code.summary import Violation
+from unrace.isa.amd.decode import names
+from unrace.isa.amd.listing import AmdProgram
+from unrace.isa.amd.opcodes import MAX_LGKMCNT, MAX_VMCNT, Kind
+from unrace.scanner.dataflow import EVERYTHING, Overlap, Track, overlaps
+from unrace.scanner.summary import Violation
 
 
 class Queue(NamedTuple):

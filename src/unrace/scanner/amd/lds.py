@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from unrace.codes import Severity
-from unrace.machine_code.amd.counters import LDS, VECTOR_MEMORY, Counters, Queue, covering_wait
-from unrace.machine_code.amd.opcodes import Kind
-from unrace.machine_code.dataflow import EVERYTHING, Overlap, overlaps
-from unrace.machine_code.paths import Paths
-from unrace.machine_code.summary import Violation
+from unrace.isa.amd.opcodes import Kind
+from unrace.model.codes import Severity
+from unrace.scanner.amd.counters import LDS, VECTOR_MEMORY, Counters, Queue, covering_wait
+from unrace.scanner.dataflow import EVERYTHING, Overlap, overlaps
+from unrace.scanner.paths import Paths
+from unrace.scanner.summary import Violation
 
 
 def violations(counters: Counters) -> Iterator[Violation]:

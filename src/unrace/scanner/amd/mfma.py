@@ -7,8 +7,8 @@ import re
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from unrace.machine_code.amd.decode import VECTOR, AmdInstruction
-from unrace.machine_code.amd.opcodes import Kind
+from unrace.isa.amd.decode import VECTOR, AmdInstruction
+from unrace.isa.amd.opcodes import Kind
 
 _OPCODE = re.compile(
     r"v_(mfma|smfmac)_(?:scale_)?[fi]\d+_(\d+)x\d+x(\d+)_?(?:\d+b_)?(f8f6f4|x?b?f\d+|fp8|i8)"

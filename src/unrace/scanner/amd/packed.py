@@ -7,10 +7,10 @@ same form.
 
 from collections.abc import Iterator
 
-from unrace.machine_code.amd.listing import AmdProgram
-from unrace.machine_code.amd.opcodes import Kind
-from unrace.machine_code.paths import Paths
-from unrace.machine_code.summary import Violation
+from unrace.isa.amd.listing import AmdProgram
+from unrace.isa.amd.opcodes import Kind
+from unrace.scanner.paths import Paths
+from unrace.scanner.summary import Violation
 
 _CODE = "packed-fp32-beside-mfma"
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from unrace.findings import Coverage, Result
-from unrace.machine_code import summary
-from unrace.machine_code.amd import counters, lds, mfma, packed, wait_states
-from unrace.machine_code.amd.listing import PADDING, AmdProgram
-from unrace.machine_code.amd.opcodes import Kind
+from unrace.isa.amd.listing import PADDING, AmdProgram
+from unrace.isa.amd.opcodes import Kind
+from unrace.model.results import Coverage, Result
+from unrace.scanner import summary
+from unrace.scanner.amd import counters, lds, mfma, packed, wait_states
 
 TARGETS = ("gfx942", "gfx950")
 _GFX942 = Coverage(

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from unrace.codes import Severity
-from unrace.machine_code.amd import mfma
-from unrace.machine_code.amd.decode import EXEC, M0, SCALAR, VCC, VECTOR, AmdInstruction, names
-from unrace.machine_code.amd.listing import AmdProgram
-from unrace.machine_code.amd.opcodes import LONGEST_WAIT, Kind
-from unrace.machine_code.dataflow import Overlap, Track, overlaps
-from unrace.machine_code.summary import Violation
+from unrace.isa.amd.decode import EXEC, M0, SCALAR, VCC, VECTOR, AmdInstruction, names
+from unrace.isa.amd.listing import AmdProgram
+from unrace.isa.amd.opcodes import LONGEST_WAIT, Kind
+from unrace.model.codes import Severity
+from unrace.scanner.amd import mfma
+from unrace.scanner.dataflow import Overlap, Track, overlaps
+from unrace.scanner.summary import Violation
 
 _SENSITIVE = Kind.MFMA | Kind.DPP | Kind.PERMLANE | Kind.LANE  # to a VALU's writes of VGPRs or of EXEC
 _RARE = Kind.MFMA | Kind.TRANSCENDENTAL | Kind.PARTIAL | Kind.DOT | Kind.WIDE_STORE

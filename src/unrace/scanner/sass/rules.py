@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from unrace.findings import Coverage, Result
-from unrace.machine_code import summary
-from unrace.machine_code.dataflow import EVERYTHING, Overlap, Track, overlaps
-from unrace.machine_code.predicates import feasible
-from unrace.machine_code.sass.calls import resolve_calls
-from unrace.machine_code.sass.listing import SassProgram
-from unrace.machine_code.summary import Violation
-from unrace.machine_code.wgmma import Groups
+from unrace.isa.sass.listing import SassProgram
+from unrace.model.results import Coverage, Result
+from unrace.scanner import summary
+from unrace.scanner.dataflow import EVERYTHING, Overlap, Track, overlaps
+from unrace.scanner.predicates import feasible
+from unrace.scanner.sass.calls import resolve_calls
+from unrace.scanner.summary import Violation
+from unrace.scanner.wgmma import Groups
 
 TARGET = "sm_90"
 COVERAGE = Coverage(

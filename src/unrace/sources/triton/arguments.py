@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unrace.capture.tensors import Buffers
-from unrace.errors import InputError
-from unrace.launch import Argument, Buffer, TensorMap
+from unrace.model.errors import InputError
+from unrace.model.launch import Argument, Buffer, TensorMap
+from unrace.sources.tensors import Buffers
 
 _SWIZZLE_BYTES = (0, 32, 64, 128)  # by CUtensorMapSwizzle
 

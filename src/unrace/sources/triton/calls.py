@@ -8,11 +8,11 @@ from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
-from unrace.capture.cards import REGISTERS_UNKNOWN, Card
-from unrace.capture.listening import Config
-from unrace.capture.triton_arguments import Recorded, parameters
-from unrace.capture.triton_pipeline import Build, Compiled
-from unrace.launch import Dim3, Launch
+from unrace.model.cards import REGISTERS_UNKNOWN, Card
+from unrace.model.launch import Dim3, Launch
+from unrace.sources.triton.arguments import Recorded, parameters
+from unrace.sources.triton.listening import Config
+from unrace.sources.triton.pipeline import Build, Compiled
 
 _TMEM_COLUMNS = 512
 

@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from unrace.capture.cache import Cache, default_folder
-from unrace.capture.cards import DEFAULT_ARCH, Card, card_for
-from unrace.capture.listening import Collector, describe
-from unrace.capture.selection import Selection
-from unrace.capture.tensors import adapt
-from unrace.capture.triton_support import default_jobs, require_triton
-from unrace.errors import InputError, ToolError, UnraceError
-from unrace.launch import Launch
+from unrace.model.cards import DEFAULT_ARCH, Card, card_for
+from unrace.model.errors import InputError, ToolError, UnraceError
+from unrace.model.launch import Launch
+from unrace.plumbing.cache import Cache, default_folder
+from unrace.sources.tensors import adapt
+from unrace.sources.triton.listening import Collector, describe
+from unrace.sources.triton.selection import Selection
+from unrace.sources.triton.support import default_jobs, require_triton
 
 if TYPE_CHECKING:
-    from unrace.capture.triton_calls import Call
+    from unrace.sources.triton.calls import Call
 
 _PATCHING = threading.RLock()  # Patches on Triton's classes must come off in the order they went on.
 
@@ -53,8 +53,8 @@ def compile_call(
     require_triton()
     from triton.runtime.jit import KernelInterface
 
-    from unrace.capture.triton_hooks import Interceptor
-    from unrace.capture.triton_pipeline import Pipeline
+    from unrace.sources.triton.hooks import Interceptor
+    from unrace.sources.triton.pipeline import Pipeline
 
     if not isinstance(kernel, KernelInterface):
         raise InputError(f"{kernel!r} is not a Triton or Gluon kernel")
@@ -79,7 +79,7 @@ def compile_call(
 def _gather(calls: Sequence["Call"], skipped: list[str]) -> Compilation:
     from triton.runtime.errors import OutOfResources
 
-    from unrace.capture.triton_calls import shortage
+    from unrace.sources.triton.calls import shortage
 
     if not calls:
         raise InputError("the grid is empty, so nothing would be launched")

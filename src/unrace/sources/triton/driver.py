@@ -6,7 +6,7 @@ from typing import Any
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from unrace.capture.cards import Card
+from unrace.model.cards import Card
 
 
 def pretend_to_time(

@@ -21,17 +21,17 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.driver import DriverConfig
 from triton.runtime.jit import JITFunction, compute_cache_key, create_function_from_signature
 
-from unrace.capture import triton_arguments
-from unrace.capture.cards import Card
-from unrace.capture.listening import Config, Listener
-from unrace.capture.patching import Patches
-from unrace.capture.selection import Selection
-from unrace.capture.tensors import Buffers, unobserved
-from unrace.capture.triton_calls import Call, Handle, label, plain_config
-from unrace.capture.triton_driver import AbsentDriver
-from unrace.capture.triton_pipeline import Build, Pipeline, build_of
-from unrace.capture.triton_writes import Writes
-from unrace.launch import Dim3
+from unrace.model.cards import Card
+from unrace.model.launch import Dim3
+from unrace.plumbing.patching import Patches
+from unrace.sources.tensors import Buffers, unobserved
+from unrace.sources.triton import arguments as triton_arguments
+from unrace.sources.triton.calls import Call, Handle, label, plain_config
+from unrace.sources.triton.driver import AbsentDriver
+from unrace.sources.triton.listening import Config, Listener
+from unrace.sources.triton.pipeline import Build, Pipeline, build_of
+from unrace.sources.triton.selection import Selection
+from unrace.sources.triton.writes import Writes
 
 _SCHEDULE = ("num_warps", "num_stages")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from triton.runtime.jit import JITFunction
 
-from unrace.capture.patching import Patches
+from unrace.plumbing.patching import Patches
 
 _TOOLKITS = ("triton", "torch")
 

@@ -4,8 +4,8 @@ import dataclasses
 import threading
 from typing import Any
 
-from unrace.capture.patching import Patches
-from unrace.launch import Launch
+from unrace.model.launch import Launch
+from unrace.plumbing.patching import Patches
 
 
 class Labels(threading.local):
@@ -33,7 +33,7 @@ class Labels(threading.local):
         """The launch with its configuration, and the file that it comes from."""
         if self._given is None:
             return launch, launch.ptx_name
-        from unrace.capture.triton_calls import plain_config
+        from unrace.sources.triton.calls import plain_config
 
         names = [param.name for param in self._kernel.params if param.is_constexpr]
         given = {

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unrace.capture.triton_calls import Call
+    from unrace.sources.triton.calls import Call
 
 Config = Mapping[str, int | float | str | bool | None]
 

@@ -20,8 +20,8 @@ from triton.compiler import compiler as triton_compiler
 from triton.runtime.cache import get_cache_key
 
 from unrace import __version__
-from unrace.capture.cache import Cache, digest
-from unrace.capture.triton_writes import Writes, find_writes
+from unrace.plumbing.cache import Cache, digest
+from unrace.sources.triton.writes import Writes, find_writes
 
 _LAST_STAGES = ("ptx", "amdgcn")
 _WAITING_PER_JOB = 8  # bounds the memory held by modules that wait for a thread

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from unrace.errors import InputError
+from unrace.model.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import os
 
-from unrace.errors import ToolError
+from unrace.model.errors import ToolError
 
 OLDEST = (3, 6)
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 
-from unrace.capture.adapters.device import Device
-from unrace.capture.importing import when_imported
-from unrace.capture.patching import Patches
+from unrace.plumbing.importing import when_imported
+from unrace.plumbing.patching import Patches
+from unrace.virtual.adapters.device import Device
 
 _ADAPTERS = {"cutlass": "cute_dsl", "tilelang": "tile_lang", "torch": "inductor"}
 

@@ -4,10 +4,10 @@ import ctypes
 from collections.abc import Callable
 from ctypes import c_int32, c_uint64
 
-from unrace.capture.adapters.device import Device
-from unrace.capture.adapters.parameters import arguments
-from unrace.gpu.driver import LaunchConfig, Shape
-from unrace.ptx.parser import parse
+from unrace.card.driver import LaunchConfig, Shape
+from unrace.isa.ptx.parser import parse
+from unrace.virtual.adapters.device import Device
+from unrace.virtual.adapters.parameters import arguments
 
 NOT_SUPPORTED = 801
 _STATIC_SMEM = 1  # CUfunction_attribute

@@ -12,10 +12,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from unrace.capture.adapters.cuda_runtime import Runtime
-from unrace.capture.adapters.device import Device
-from unrace.capture.adapters.exchange import OnDevice, for_tvm_ffi, map_tensors
-from unrace.capture.patching import Patches
+from unrace.plumbing.patching import Patches
+from unrace.virtual.adapters.cuda_runtime import Runtime
+from unrace.virtual.adapters.device import Device
+from unrace.virtual.adapters.exchange import OnDevice, for_tvm_ffi, map_tensors
 
 _C_TYPES = {"i32": ctypes.c_int32}
 _CALLBACKS: list[Any] = []  # Compiled code holds their addresses for as long as it lives.

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from unrace.capture.adapters.writes import written_parameters
-from unrace.capture.cache import Cache
-from unrace.capture.cards import Card
-from unrace.capture.cupti_arguments import STAND_IN_ADDRESS
-from unrace.capture.listening import Listener
-from unrace.capture.tensors import Buffers
-from unrace.launch import Argument, Buffer, Launch, Struct, TensorMap
-from unrace.ptx.syntax import Function
+from unrace.card.cupti.arguments import STAND_IN_ADDRESS
+from unrace.isa.ptx.syntax import Function
+from unrace.model.cards import Card
+from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
+from unrace.plumbing.cache import Cache
+from unrace.sources.tensors import Buffers
+from unrace.sources.triton.listening import Listener
+from unrace.virtual.adapters.writes import written_parameters
 
 _STAND_IN_ADDRESSES = itertools.count(STAND_IN_ADDRESS, 1 << 38)  # far enough apart for any tensor
 

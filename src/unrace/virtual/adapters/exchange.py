@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from unrace.capture.adapters.device import Device, plain_torch
+from unrace.virtual.adapters.device import Device, plain_torch
 
 _DL_CUDA, _DL_DEVICE_OFFSET = 2, 8  # DLDeviceType, and where a DLTensor holds it
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

@@ -10,7 +10,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from unrace.capture.patching import Patches
+from unrace.plumbing.patching import Patches
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 _GUARDS = "_ZN3c104impl26device_guard_impl_registryE"

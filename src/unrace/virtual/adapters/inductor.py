@@ -14,10 +14,10 @@ import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-from unrace.capture.adapters import inductor_kernels
-from unrace.capture.adapters.device import Device
-from unrace.capture.adapters.fake_devices import CPU, CUDA, faking, idle_device_guard, move_to_cuda
-from unrace.capture.patching import Patches
+from unrace.plumbing.patching import Patches
+from unrace.virtual.adapters import inductor_kernels
+from unrace.virtual.adapters.device import Device
+from unrace.virtual.adapters.fake_devices import CPU, CUDA, faking, idle_device_guard, move_to_cuda
 
 _SETTINGS = {
     "compile_threads": 1,

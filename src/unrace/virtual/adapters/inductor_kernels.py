@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from unrace.capture import triton_arguments
-from unrace.capture.adapters.device import Device
-from unrace.capture.adapters.fake_devices import CPU, faking
-from unrace.capture.patching import Patches
-from unrace.capture.tensors import Buffers
+from unrace.plumbing.patching import Patches
+from unrace.sources.tensors import Buffers
+from unrace.sources.triton import arguments as triton_arguments
+from unrace.virtual.adapters.device import Device
+from unrace.virtual.adapters.fake_devices import CPU, faking
 
 
 def install(
@@ -27,9 +27,9 @@ def install(
     from triton.compiler import make_backend
     from triton.compiler.compiler import ASTSource
 
-    from unrace.capture.triton_calls import Call, plain_config
-    from unrace.capture.triton_driver import AbsentDriver
-    from unrace.capture.triton_pipeline import Pipeline
+    from unrace.sources.triton.calls import Call, plain_config
+    from unrace.sources.triton.driver import AbsentDriver
+    from unrace.sources.triton.pipeline import Pipeline
 
     card, listener = device.card, device.listener
     pipeline, backend = Pipeline(device.cache), make_backend(AbsentDriver(card).get_current_target())

@@ -4,9 +4,9 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unrace.capture.adapters.device import Pointers
-from unrace.launch import Argument, Buffer, Struct, TensorMap
-from unrace.ptx.syntax import Address, Function, Variable, Vector
+from unrace.isa.ptx.syntax import Address, Function, Variable, Vector
+from unrace.model.launch import Argument, Buffer, Struct, TensorMap
+from unrace.virtual.adapters.device import Pointers
 
 _FLOAT_FORMATS = {"f32": "<f", "f64": "<d"}
 _MAP_BYTES, _MAP_ALIGN = 128, 64

@@ -9,14 +9,14 @@ from importlib import import_module
 from typing import Any
 from unittest import mock
 
-from unrace.capture.adapters.device import Device, Pointers
-from unrace.capture.adapters.exchange import for_tvm_ffi, map_tensors
-from unrace.capture.patching import Patches
-from unrace.gpu.driver import TiledMap
-from unrace.gpu.tensor_maps import from_driver
-from unrace.launch import Argument, Buffer, Launch, Struct
-from unrace.ptx.parser import parse
-from unrace.ptx.syntax import Module
+from unrace.card.driver import TiledMap
+from unrace.card.tensor_maps import from_driver
+from unrace.isa.ptx.parser import parse
+from unrace.isa.ptx.syntax import Module
+from unrace.model.launch import Argument, Buffer, Launch, Struct
+from unrace.plumbing.patching import Patches
+from unrace.virtual.adapters.device import Device, Pointers
+from unrace.virtual.adapters.exchange import for_tvm_ffi, map_tensors
 
 _DEPENDENT = "tirx.use_programtic_dependent_launch"
 _TAGS_WITHOUT_VALUE = (_DEPENDENT, "tirx.use_cooperative_launch")

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from unrace.ptx.syntax import Address, Function, Instruction, Operand, Vector
+from unrace.isa.ptx.syntax import Address, Function, Instruction, Operand, Vector
 
 _STORES = {"st", "red", "atom", "multimem"}
 _LOCAL_SPACES = ("shared", "local", "param")

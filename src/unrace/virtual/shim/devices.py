@@ -8,9 +8,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
-from unrace.capture.shim import storages
-from unrace.capture.shim.storages import state_of, tensors_in
-from unrace.capture.shim.values import Placement
+from unrace.virtual.shim import storages
+from unrace.virtual.shim.storages import state_of, tensors_in
+from unrace.virtual.shim.values import Placement
 
 _Tensor = torch._C.TensorBase
 CUDA = torch.device("cuda", 0)

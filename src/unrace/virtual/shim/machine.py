@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.utils import checkpoint
 
-from unrace.capture.cards import Card
-from unrace.capture.patching import Patches
-from unrace.capture.shim import stand_ins, storages
-from unrace.capture.shim.devices import DeviceMode
-from unrace.capture.shim.values import Placement, ValueMode
-from unrace.capture.tensors import unwrap
+from unrace.model.cards import Card
+from unrace.plumbing.patching import Patches
+from unrace.sources.tensors import unwrap
+from unrace.virtual.shim import stand_ins, storages
+from unrace.virtual.shim.devices import DeviceMode
+from unrace.virtual.shim.values import Placement, ValueMode
 
 _DETERMINISM_CHECKS = {"default": lambda tensor: (tensor.shape, tensor.dtype), "none": lambda _: None}
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from unrace.capture.cards import Card
-from unrace.capture.patching import Patches
-from unrace.capture.shim.devices import CUDA
+from unrace.model.cards import Card
+from unrace.plumbing.patching import Patches
+from unrace.virtual.shim.devices import CUDA
 
 _DO_NOTHING = (
     *("init", "_lazy_init", "_lazy_call", "_sleep", "set_device", "set_stream", "synchronize", "empty_cache"),

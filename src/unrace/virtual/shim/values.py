@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from unrace.capture.shim import storages
-from unrace.capture.shim.storages import LARGE_BYTES, map_tensors, size_bytes, state_of, tensors_in
+from unrace.virtual.shim import storages
+from unrace.virtual.shim.storages import LARGE_BYTES, map_tensors, size_bytes, state_of, tensors_in
 
 TOO_LARGE = "a tensor too large to compute"
 MAX_INTEGER_BYTES = 1 << 30

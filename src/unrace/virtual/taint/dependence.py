@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from unrace.capture.flow import Flow, Scope, free_names, functions_in, scope_of
-from unrace.findings import Gap
+from unrace.model.results import Gap
+from unrace.virtual.taint.flow import Flow, Scope, free_names, functions_in, scope_of
 
 _PASS_THROUGH = {"torch", "triton", "numpy", "unrace", "_pytest", "pluggy", "xdist", *sys.stdlib_module_names}
 

@@ -5,6 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from unrace.checker.outcomes import Misuse
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Cta, Machine
+from unrace.checker.simt.scheduler import Obstacle, Scheduler
+from unrace.checker.simt.segments import Group, Segment
+from unrace.checker.slicing.lowering import Lowering
+from unrace.checker.values import Memo, Value
+from unrace.footprints.patterns import Pattern
 from unrace.hardware.tensor_memory import (
     COLUMNS,
     PIECE_LANES,
@@ -13,19 +22,10 @@ from unrace.hardware.tensor_memory import (
     is_allocation_size,
     whole_columns,
 )
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Lowering
-from unrace.interpreter.machine import Cta, Machine
-from unrace.interpreter.outcomes import Misuse
-from unrace.interpreter.pointers import address_of
-from unrace.interpreter.scheduler import Obstacle, Scheduler
-from unrace.interpreter.segments import Group, Segment
-from unrace.interpreter.values import Memo, Value
+from unrace.ir.pointers import address_of
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.threads import WARP
 from unrace.ordering.events import Access, Kind, Role, Space
-from unrace.ordering.footprints import Pattern
-from unrace.ordering.threads import WARP
-from unrace.ptx.syntax import Instruction
 
 MISUSE = "tensor-memory-misuse"
 _FREE = Kind(Space.TENSOR, True, role=Role.ALLOCATION, collective=True)

@@ -6,25 +6,25 @@ from operator import itemgetter
 
 import numpy as np
 
-from unrace.hardware.targets import RANK_SHIFT
+from unrace.checker.outcomes import Undecided
+from unrace.checker.rules.asynchronous.tensor_maps import Map, TensorMaps
+from unrace.checker.rules.asynchronous.tiles import Tiles
+from unrace.checker.rules.barriers.phases import Contribution, Delivery, Phases
+from unrace.checker.rules.memory.global_memory import GlobalMemory, lower_grid_wait_check
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.rules.registers import lower_undecided
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.segments import LANES, Group, Segment
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.values import MASK64, Sameness, Unknown, Value, sameness_of
+from unrace.footprints.patterns import Pattern
 from unrace.hardware.tensor_maps import MAP_BYTES, Box
-from unrace.interpreter.arithmetic import to_signed
-from unrace.interpreter.instructions.global_memory import GlobalMemory, lower_grid_wait_check
-from unrace.interpreter.instructions.phases import Contribution, Delivery, Phases
-from unrace.interpreter.instructions.registers import lower_undecided
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.instructions.tensor_maps import Map, TensorMaps
-from unrace.interpreter.instructions.tiles import Tiles
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Effect, Lowering
-from unrace.interpreter.outcomes import Undecided
-from unrace.interpreter.pointers import address_of
-from unrace.interpreter.segments import LANES, Group, Segment
-from unrace.interpreter.values import MASK64, Sameness, Unknown, Value, sameness_of
+from unrace.ir.integers import to_signed
+from unrace.ir.pointers import address_of
+from unrace.isa.ptx.syntax import Address, Instruction, Vector
+from unrace.model.targets import RANK_SHIFT
+from unrace.model.threads import WARP, Indices, ones
 from unrace.ordering.events import Access, Done, Kind, Publishes, Space, Strength
-from unrace.ordering.footprints import Pattern
-from unrace.ordering.threads import WARP, Indices, ones
-from unrace.ptx.syntax import Address, Instruction, Vector
 
 _FLOAT_TYPES = ("f16", "bf16", "f32", "f64")
 _GATHERED_ROWS = 4

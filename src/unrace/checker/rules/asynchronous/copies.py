@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from unrace.interpreter.instructions.bulk_copies import lower_bulk_copy
-from unrace.interpreter.instructions.global_memory import GlobalMemory, lower_grid_wait_check
-from unrace.interpreter.instructions.mbarriers import channels
-from unrace.interpreter.instructions.phases import Contribution, Delivery, lower_delivery
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Effect, Lowering
-from unrace.interpreter.pointers import address_of
-from unrace.interpreter.values import Unknown, Value
+from unrace.checker.rules.asynchronous.bulk_copies import lower_bulk_copy
+from unrace.checker.rules.barriers.mbarriers import channels
+from unrace.checker.rules.barriers.phases import Contribution, Delivery, lower_delivery
+from unrace.checker.rules.memory.global_memory import GlobalMemory, lower_grid_wait_check
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.values import Unknown, Value
+from unrace.ir.pointers import address_of
+from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Access, Commit, Done, Drain, Event, Kind, Publishes, Space
-from unrace.ptx.syntax import Instruction
 
 MAX_PENDING_GROUPS = 64
 _COPIES = (Done.COPY_GROUP,)

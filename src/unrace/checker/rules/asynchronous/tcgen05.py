@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 from functools import partial
 
+from unrace.checker.rules.asynchronous.allocations import MISUSE, TensorMemory, lower_allocation
+from unrace.checker.rules.asynchronous.tiles import lower_product
+from unrace.checker.rules.asynchronous.wgmma import Operands
+from unrace.checker.rules.barriers.mbarriers import channels
+from unrace.checker.rules.barriers.phases import Contribution, Delivery, lower_delivery
+from unrace.checker.rules.registers import lower_undecided
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.values import Value
 from unrace.hardware import tensor_memory
 from unrace.hardware.tensor_memory import LANES, PIECE_LANES, Block, MmaShape, matrix_block, whole_columns
-from unrace.interpreter.instructions.allocations import MISUSE, TensorMemory, lower_allocation
-from unrace.interpreter.instructions.mbarriers import channels
-from unrace.interpreter.instructions.phases import Contribution, Delivery, lower_delivery
-from unrace.interpreter.instructions.registers import lower_undecided
-from unrace.interpreter.instructions.tiles import lower_product
-from unrace.interpreter.instructions.wgmma import Operands
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Effect, Lowering
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.pointers import address_of
-from unrace.interpreter.program import results_of, sources_of
-from unrace.interpreter.values import Value
+from unrace.ir.pointers import address_of
+from unrace.ir.program import results_of, sources_of
+from unrace.isa.ptx.syntax import Address, Instruction, Vector
+from unrace.model.threads import WARP, ones, warps_of
 from unrace.ordering.events import Access, Done, Drain, Event, Kind, Publishes, Space
-from unrace.ordering.threads import WARP, ones, warps_of
-from unrace.ptx.syntax import Address, Instruction, Vector
 
 _OPERAND = Kind(Space.SHARED, False, Done.PIPE, async_proxy=True)
 _PIPE_READ, _PIPE_WRITE = (Kind(Space.TENSOR, writes, Done.PIPE) for writes in (False, True))

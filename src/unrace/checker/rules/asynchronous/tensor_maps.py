@@ -5,25 +5,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unrace.errors import InputError
+from unrace.checker.arguments import WINDOW_SHIFT, WINDOWS
+from unrace.checker.cells import Cells
+from unrace.checker.kernel import Kernel
+from unrace.checker.outcomes import Undecided
+from unrace.checker.rules.memory.addressing import by_space, shape_of
+from unrace.checker.rules.memory.global_memory import NOBODY, GlobalMemory
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.values import MASK64, Known, Unknown, Value
 from unrace.hardware.tensor_maps import MAP_BYTES, MAX_RANK, Box, field_place, is_valid
-from unrace.interpreter.arguments import WINDOW_SHIFT, WINDOWS
-from unrace.interpreter.arithmetic import mask_of
-from unrace.interpreter.cells import Cells
-from unrace.interpreter.instructions.addressing import by_space, shape_of
-from unrace.interpreter.instructions.global_memory import NOBODY, GlobalMemory
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.kernel import Kernel
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Effect, Lowering
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.outcomes import Undecided
-from unrace.interpreter.pointers import LOADED, address_of
-from unrace.interpreter.program import items_of
-from unrace.interpreter.values import MASK64, Known, Unknown, Value
+from unrace.ir.integers import mask_of
+from unrace.ir.pointers import LOADED, address_of
+from unrace.ir.program import items_of
+from unrace.isa.ptx.syntax import Address, Instruction
+from unrace.model.errors import InputError
+from unrace.model.threads import WARP
 from unrace.ordering.events import Access, Done, Event, Kind, ProxyFence, Space
-from unrace.ordering.threads import WARP
-from unrace.ptx.syntax import Address, Instruction
 
 _MAP_WRITE = Kind(Space.MAPS, True)
 _MAP_READ = Kind(Space.MAPS, False, Done.BULK_READ)

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unrace.interpreter.instructions.phases import Delivery
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Lowering
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.values import Action, Array, Memo, Unknown, Value, Varying
+from unrace.checker.rules.barriers.phases import Delivery
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine
+from unrace.checker.slicing.lowering import Lowering
+from unrace.checker.values import Action, Array, Memo, Unknown, Value, Varying
+from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Access, Event, Space
-from unrace.ptx.syntax import Instruction
 
 _MIX = 0x9E3779B97F4A7C15
 

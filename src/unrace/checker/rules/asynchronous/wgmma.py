@@ -5,6 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from unrace.checker.outcomes import Undecided
+from unrace.checker.rules.asynchronous.copies import lower_commit, lower_group_wait
+from unrace.checker.rules.asynchronous.tiles import lower_product
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.values import Memo, Value
+from unrace.footprints.patterns import Pattern
 from unrace.hardware.matrix_descriptors import (
     CHUNK_BYTES,
     REPEAT_BYTES,
@@ -14,18 +23,9 @@ from unrace.hardware.matrix_descriptors import (
     first_rows,
     operand_chunks,
 )
-from unrace.interpreter.instructions.copies import lower_commit, lower_group_wait
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.instructions.tiles import lower_product
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Effect, Lowering
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.outcomes import Undecided
-from unrace.interpreter.values import Memo, Value
+from unrace.isa.ptx.syntax import Instruction, Vector
+from unrace.model.threads import WARP, WARPGROUP, warps_of
 from unrace.ordering.events import Access, Done, Kind, Meet, Space
-from unrace.ordering.footprints import Pattern
-from unrace.ordering.threads import WARP, WARPGROUP, warps_of
-from unrace.ptx.syntax import Instruction, Vector
 
 _READ = Kind(Space.SHARED, False, Done.MMA_GROUP, async_proxy=True, collective=True)
 _ROWS_PER_WARP = 16

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from functools import partial
 
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Lowering
-from unrace.interpreter.machine import Cta, Machine
-from unrace.interpreter.scheduler import Obstacle, Scheduler
-from unrace.interpreter.segments import Group, Segment
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Cta, Machine
+from unrace.checker.simt.scheduler import Obstacle, Scheduler
+from unrace.checker.simt.segments import Group, Segment
+from unrace.checker.slicing.lowering import Lowering
+from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Channel, Flip, Observe, Publishes, Signal
-from unrace.ptx.syntax import Instruction
 
 
 class ClusterBarriers:

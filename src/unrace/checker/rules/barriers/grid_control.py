@@ -4,22 +4,22 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from unrace.hardware import targets
-from unrace.interpreter.instructions.mbarriers import channels
-from unrace.interpreter.instructions.phases import Contribution, Delivery, Phases
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.kernel import coordinates
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Lowering
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.pointers import address_of
-from unrace.interpreter.program import items_of
-from unrace.interpreter.scheduler import Obstacle, Scheduler
-from unrace.interpreter.segments import Group, Segment
-from unrace.interpreter.values import Value, where
+from unrace.checker.kernel import coordinates
+from unrace.checker.rules.barriers.mbarriers import channels
+from unrace.checker.rules.barriers.phases import Contribution, Delivery, Phases
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine
+from unrace.checker.simt.scheduler import Obstacle, Scheduler
+from unrace.checker.simt.segments import Group, Segment
+from unrace.checker.slicing.lowering import Lowering
+from unrace.checker.values import Value, where
+from unrace.ir.pointers import address_of
+from unrace.ir.program import items_of
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model import targets
+from unrace.model.threads import WARP, warps_of
 from unrace.ordering.events import Access, Done, GridWait, Kind, Publishes, Space
-from unrace.ordering.threads import WARP, warps_of
-from unrace.ptx.syntax import Instruction
 
 _RESPONSE_BYTES = 16
 _RESPONSE = Kind(Space.SHARED, True, Done.SIGNAL, async_proxy=True)

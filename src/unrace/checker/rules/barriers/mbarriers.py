@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from functools import cached_property
 
+from unrace.checker.rules.barriers.phases import Contribution, Delivery, Phases, lower_delivery
+from unrace.checker.rules.memory.addressing import is_polled, reaches_peers, shape_of
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.rules.registers import lower_undecided
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.segments import Group, Segment
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.values import Memo, Value
 from unrace.hardware.mbarrier import MAX_COUNT, Mbarrier
-from unrace.interpreter.instructions.addressing import is_polled, reaches_peers, shape_of
-from unrace.interpreter.instructions.phases import Contribution, Delivery, Phases, lower_delivery
-from unrace.interpreter.instructions.registers import lower_undecided
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Effect, Lowering
-from unrace.interpreter.pointers import address_of
-from unrace.interpreter.program import results_of
-from unrace.interpreter.segments import Group, Segment
-from unrace.interpreter.values import Memo, Value
+from unrace.ir.pointers import address_of
+from unrace.ir.program import results_of
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.threads import warps_of
 from unrace.ordering.events import Channel, Done, Event, Kind, Observe, Publishes, Role, Space, Strength
-from unrace.ordering.threads import warps_of
-from unrace.ptx.syntax import Instruction
 
 _SETUP = Kind(Space.SHARED, True, role=Role.BARRIER_SETUP)
 _WAITS = ("try_wait", "test_wait")

@@ -6,18 +6,18 @@ from functools import partial, reduce
 from operator import or_
 from typing import NamedTuple
 
-from unrace.interpreter.instructions.cluster_barriers import lower_cluster_barrier
-from unrace.interpreter.instructions.warp_barriers import lower_warp_barrier
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Lowering
-from unrace.interpreter.machine import Cta, Machine
-from unrace.interpreter.outcomes import Party
-from unrace.interpreter.scheduler import Obstacle, Scheduler
-from unrace.interpreter.segments import LANES, Group, Segment
-from unrace.interpreter.values import Sameness, Unknown, Value
+from unrace.checker.outcomes import Party
+from unrace.checker.rules.barriers.cluster import lower_cluster_barrier
+from unrace.checker.rules.barriers.warp import lower_warp_barrier
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Cta, Machine
+from unrace.checker.simt.scheduler import Obstacle, Scheduler
+from unrace.checker.simt.segments import LANES, Group, Segment
+from unrace.checker.slicing.lowering import Lowering
+from unrace.checker.values import Sameness, Unknown, Value
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.threads import WARP, rounded_out, warps_of
 from unrace.ordering.events import Channel, Event, Flip, Observe, Publishes, Signal
-from unrace.ordering.threads import WARP, rounded_out, warps_of
-from unrace.ptx.syntax import Instruction
 
 BARRIERS = 16
 

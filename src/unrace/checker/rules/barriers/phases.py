@@ -6,18 +6,18 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from unrace.checker.outcomes import Broken
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine
+from unrace.checker.simt.scheduler import Obstacle, Scheduler
+from unrace.checker.simt.segments import Group, Segment
+from unrace.checker.slicing.lowering import Lowering
 from unrace.hardware.mbarrier import Mbarrier
-from unrace.hardware.targets import SHARED_START
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Lowering
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.outcomes import Broken
-from unrace.interpreter.scheduler import Obstacle, Scheduler
-from unrace.interpreter.segments import Group, Segment
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.targets import SHARED_START
+from unrace.model.threads import from_members
 from unrace.ordering.events import Access, Channel, Done, Event, Flip, Kind, Publishes, Role, Signal, Space
-from unrace.ordering.threads import from_members
-from unrace.ptx.syntax import Instruction
 
 UNINITIALISED = -2  # the rank of an Obstacle that is a barrier which nothing initialises
 _USE_TIMES = {Publishes.CARRIED: Done.SIGNAL, Publishes.COPIES: Done.SIGNAL, Publishes.PIPE: Done.PIPE}

@@ -3,15 +3,15 @@
 from collections import defaultdict
 from functools import partial
 
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Effect, Lowering
-from unrace.interpreter.machine import Cta, Machine
-from unrace.interpreter.scheduler import Obstacle, Scheduler
-from unrace.interpreter.segments import LANES, Group, Segment
-from unrace.interpreter.values import Value
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Cta, Machine
+from unrace.checker.simt.scheduler import Obstacle, Scheduler
+from unrace.checker.simt.segments import LANES, Group, Segment
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.values import Value
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.threads import WARP, WARP_MASK, warps_of
 from unrace.ordering.events import Event, Meet
-from unrace.ordering.threads import WARP, WARP_MASK, warps_of
-from unrace.ptx.syntax import Instruction
 
 
 class WarpBarriers:

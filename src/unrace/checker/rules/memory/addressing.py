@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
-from unrace.interpreter.arguments import WINDOW_SHIFT, WINDOWS
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Effect, Lowering
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.pointers import LOCAL, SHARED, address_of, space_of
-from unrace.interpreter.values import Unknown, Value
+from unrace.checker.arguments import WINDOW_SHIFT, WINDOWS
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.values import Unknown, Value
+from unrace.ir.pointers import LOCAL, SHARED, address_of, space_of
+from unrace.isa.ptx.declarations import type_bytes
+from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Strength
-from unrace.ptx.declarations import type_bytes
-from unrace.ptx.syntax import Instruction
 
 _SPACES = {number: name for name, number in WINDOWS.items() if name != "const"}
 _STRONG = frozenset(["relaxed", "acquire", "release", "acq_rel"])

@@ -1,11 +1,11 @@
 """Memory fences and proxy fences."""
 
-from unrace.interpreter.instructions.registers import lower_undecided
-from unrace.interpreter.instructions.tensor_maps import lower_acquire
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Lowering
+from unrace.checker.rules.asynchronous.tensor_maps import lower_acquire
+from unrace.checker.rules.registers import lower_undecided
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.slicing.lowering import Lowering
+from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Event, MemoryFence, ProxyFence, Space
-from unrace.ptx.syntax import Instruction
 
 
 def lower_fence(lowering: Lowering, instruction: Instruction) -> None:

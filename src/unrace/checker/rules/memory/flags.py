@@ -5,22 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from unrace.interpreter.arithmetic import integer_operation, mask_of
-from unrace.interpreter.cells import Cells
-from unrace.interpreter.instructions.addressing import by_space, is_polled, reaches_peers, shape_of
-from unrace.interpreter.instructions.global_memory import NOBODY, GlobalMemory
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Effect, Lowering
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.outcomes import Undecided
-from unrace.interpreter.pointers import address_of
-from unrace.interpreter.program import items_of
-from unrace.interpreter.scheduler import Obstacle, Scheduler
-from unrace.interpreter.segments import LANES, Group, Segment
-from unrace.interpreter.values import MASK64, UNDEFINED, Sameness, Source, Unknown, Value, Varying, where
+from unrace.checker.cells import Cells
+from unrace.checker.outcomes import Undecided
+from unrace.checker.rules.memory.addressing import by_space, is_polled, reaches_peers, shape_of
+from unrace.checker.rules.memory.global_memory import NOBODY, GlobalMemory
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine
+from unrace.checker.simt.scheduler import Obstacle, Scheduler
+from unrace.checker.simt.segments import LANES, Group, Segment
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.values import MASK64, UNDEFINED, Sameness, Source, Unknown, Value, Varying, where
+from unrace.ir.integers import integer_operation, mask_of
+from unrace.ir.pointers import address_of
+from unrace.ir.program import items_of
+from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Channel, Event, Observe, Publishes, Signal
-from unrace.ptx.syntax import Instruction
 
 _MAX_FLAGS_AT_ONCE = 32
 _PATIENCE = 256

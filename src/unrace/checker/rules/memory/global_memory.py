@@ -5,17 +5,17 @@ from functools import cached_property
 
 import numpy as np
 
-from unrace.interpreter.arguments import Allocation
-from unrace.interpreter.cells import Cells
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Lowering
-from unrace.interpreter.machine import Machine, in_threads
-from unrace.interpreter.pointers import address_of
-from unrace.interpreter.values import MASK64, Known, Memo, Sameness, Source, Unknown, Value, sameness_of
+from unrace.checker.arguments import Allocation
+from unrace.checker.cells import Cells
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine, in_threads
+from unrace.checker.slicing.lowering import Lowering
+from unrace.checker.values import MASK64, Known, Memo, Sameness, Source, Unknown, Value, sameness_of
+from unrace.footprints.patterns import Pattern
+from unrace.ir.pointers import address_of
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.threads import Indices
 from unrace.ordering.events import Access, Event, Kind, NeedsGridWait
-from unrace.ordering.footprints import Pattern
-from unrace.ordering.threads import Indices
-from unrace.ptx.syntax import Instruction
 
 NOBODY = -1  # the owner of global memory
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from unrace.interpreter.arithmetic import extend
-from unrace.interpreter.instructions.addressing import (
+from unrace.checker.rules.memory.addressing import (
     by_space,
     is_polled,
     may_use,
@@ -11,19 +10,20 @@ from unrace.interpreter.instructions.addressing import (
     shape_of,
     strength_of,
 )
-from unrace.interpreter.instructions.flags import Flags, lower_flag_read
-from unrace.interpreter.instructions.global_memory import GlobalMemory, lower_grid_wait_check
-from unrace.interpreter.instructions.local_memory import LocalMemory
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Lowering
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.pointers import address_of, space_of
-from unrace.interpreter.program import items_of
-from unrace.interpreter.segments import LANES
-from unrace.interpreter.values import MASK64, UNDEFINED, Action, Sameness, Source, Unknown, Value, sameness_of
+from unrace.checker.rules.memory.flags import Flags, lower_flag_read
+from unrace.checker.rules.memory.global_memory import GlobalMemory, lower_grid_wait_check
+from unrace.checker.rules.memory.local_memory import LocalMemory
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine
+from unrace.checker.simt.segments import LANES
+from unrace.checker.slicing.lowering import Lowering
+from unrace.checker.values import MASK64, UNDEFINED, Action, Sameness, Source, Unknown, Value, sameness_of
+from unrace.ir.integers import extend
+from unrace.ir.pointers import address_of, space_of
+from unrace.ir.program import items_of
+from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Access, Kind, Space, Strength
-from unrace.ptx.syntax import Instruction
 
 
 def lower_load(lowering: Lowering, instruction: Instruction) -> None:

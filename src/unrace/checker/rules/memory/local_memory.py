@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
-from unrace.interpreter.arithmetic import mask_of
-from unrace.interpreter.cells import Cells
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.machine import Machine
-from unrace.interpreter.scheduler import Scheduler
-from unrace.interpreter.values import UNDEFINED, Sameness, Unknown, Value
-from unrace.ptx.syntax import Instruction
+from unrace.checker.cells import Cells
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine
+from unrace.checker.simt.scheduler import Scheduler
+from unrace.checker.values import UNDEFINED, Sameness, Unknown, Value
+from unrace.ir.integers import mask_of
+from unrace.isa.ptx.syntax import Instruction
 
 _OFFSET_BITS = 0xFFFFFFFF
 

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unrace.hardware.targets import RANK_SHIFT, SHARED_START
-from unrace.interpreter.arithmetic import mask_of
-from unrace.interpreter.cells import Cells
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.machine import Machine, in_threads
-from unrace.interpreter.values import Known, Memo, Sameness, Source, Unknown, Value, Varying, sameness_of
+from unrace.checker.cells import Cells
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine, in_threads
+from unrace.checker.values import Known, Memo, Sameness, Source, Unknown, Value, Varying, sameness_of
+from unrace.footprints.patterns import Pattern
+from unrace.ir.integers import mask_of
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.targets import RANK_SHIFT, SHARED_START
+from unrace.model.threads import Indices, from_members
 from unrace.ordering.events import Access, Event, Kind, Space
-from unrace.ordering.footprints import Pattern
-from unrace.ordering.threads import Indices, from_members
-from unrace.ptx.syntax import Instruction
 
 _OFFSET_BITS = mask_of(RANK_SHIFT)
 # A store by more threads than this is taken for a tile of data, unless the run turns out to need it.

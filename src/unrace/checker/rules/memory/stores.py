@@ -4,22 +4,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from unrace.interpreter.instructions import mbarriers
-from unrace.interpreter.instructions.addressing import by_space, may_use, reaches_peers, shape_of, strength_of
-from unrace.interpreter.instructions.flags import Flags, atomic_update, lower_flag_read, operands_of_update
-from unrace.interpreter.instructions.global_memory import GlobalMemory, lower_grid_wait_check
-from unrace.interpreter.instructions.local_memory import LocalMemory
-from unrace.interpreter.instructions.registers import is_cheap, lower_opaque
-from unrace.interpreter.instructions.shared_memory import SharedMemory
-from unrace.interpreter.instructions.tensor_maps import lower_map_store, stores_to_map
-from unrace.interpreter.lanes import Lanes
-from unrace.interpreter.lowering import Lowering
-from unrace.interpreter.pointers import address_of, space_of
-from unrace.interpreter.program import items_of
-from unrace.interpreter.values import Action, Unknown, Value
+from unrace.checker.rules.asynchronous.tensor_maps import lower_map_store, stores_to_map
+from unrace.checker.rules.barriers import mbarriers
+from unrace.checker.rules.memory.addressing import by_space, may_use, reaches_peers, shape_of, strength_of
+from unrace.checker.rules.memory.flags import Flags, atomic_update, lower_flag_read, operands_of_update
+from unrace.checker.rules.memory.global_memory import GlobalMemory, lower_grid_wait_check
+from unrace.checker.rules.memory.local_memory import LocalMemory
+from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.rules.registers import is_cheap, lower_opaque
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.slicing.lowering import Lowering
+from unrace.checker.values import Action, Unknown, Value
+from unrace.ir.pointers import address_of, space_of
+from unrace.ir.program import items_of
+from unrace.isa.ptx.syntax import Instruction
+from unrace.model.threads import WARP
 from unrace.ordering.events import Access, Event, Kind, Space, Strength
-from unrace.ordering.threads import WARP
-from unrace.ptx.syntax import Instruction
 
 _FRAGMENT_BITS = {"f16": 16, "bf16": 16, "tf32": 32, "f32": 32, "s32": 32, "f64": 64, "s8": 8, "u8": 8}
 _FRAGMENT_BITS |= {"s4": 4, "u4": 4, "b1": 1}

@@ -1,0 +1,1 @@
+"""Hears of every launch on a real GPU, whatever library makes it."""

@@ -1,0 +1,1 @@
+"""Forces a reported race to happen."""

@@ -1,0 +1,1 @@
+"""Runs one launch again and again, in a child process."""

@@ -1,0 +1,1 @@
+"""Repeats work and compares its bits."""

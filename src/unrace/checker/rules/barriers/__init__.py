@@ -1,0 +1,1 @@
+"""Everything that makes threads wait for one another."""

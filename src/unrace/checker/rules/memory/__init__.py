@@ -1,0 +1,1 @@
+"""Loads, stores, atomics and fences, and the memories that they act on."""

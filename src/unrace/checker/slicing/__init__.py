@@ -1,0 +1,1 @@
+"""Finds the part of a kernel that decides its addresses and synchronisation."""

@@ -1,0 +1,1 @@
+"""The bytes that accesses touch, and whether they overlap. Knows no instruction."""

@@ -1,0 +1,1 @@
+"""The instruction sets: text in, decoded operations out. Nothing else reads an opcode."""

@@ -1,0 +1,1 @@
+"""The data that every other package shares: launches, results, finding codes, errors and cards."""

@@ -1,0 +1,1 @@
+"""What any program needs: reading and writing files, a cache, and patching other libraries."""

@@ -1,0 +1,1 @@
+"""The rules for gfx942 and gfx950."""

@@ -1,0 +1,1 @@
+"""Triton and Gluon calls, compiled for any target and made launches."""

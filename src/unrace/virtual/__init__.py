@@ -1,0 +1,1 @@
+"""The absent GPU, as a Python program sees it."""

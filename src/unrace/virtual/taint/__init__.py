@@ -1,0 +1,1 @@
+"""Follows values that were never computed."""
