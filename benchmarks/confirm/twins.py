@@ -14,7 +14,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tests.twins.table import TWINS, Twin, compile_twins
+from tests.twins.table import TWINS
+from tests.twins.twin import Twin, compile_twins
 from unrace import Buffer, Finding, Launch, UnraceError
 from unrace.card.forcing.confirming import Confirmer
 from unrace.card.forcing.plans import plans_for

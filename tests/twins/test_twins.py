@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.twins.table import TWINS, defined_kernels
+from tests.twins.table import TWINS
+from tests.twins.twin import defined_kernels
 from unrace.checker.launch_check import check_launch
 from unrace.model import codes
 
