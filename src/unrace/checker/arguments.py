@@ -10,7 +10,7 @@ from unrace.ir.integers import mask_of
 from unrace.ir.pointers import Pointers, Root
 from unrace.ir.program import Program
 from unrace.isa.ptx.syntax import Variable
-from unrace.model import targets
+from unrace.model import cards, targets
 from unrace.model.errors import InputError
 from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
 
@@ -180,8 +180,8 @@ class Arguments:
         self.offsets |= {variable.name: start for variable in dynamic}
         self.assumes_shared_size = bool(dynamic) and self.launch.smem is None
         arch = self.launch.arch or ""
-        limit, static = targets.max_shared_bytes(arch), ends["shared"] - targets.SHARED_START
-        if targets.has_rules(arch) and static + (self.launch.smem or 0) > limit:
+        limit, static = cards.nearest_card(arch).smem_bytes, ends["shared"] - targets.SHARED_START
+        if cards.has_rules(arch) and static + (self.launch.smem or 0) > limit:
             asked = static + (self.launch.smem or 0)
             raise InputError(
                 f"the launch needs {asked} bytes of shared memory, and {arch} gives a CTA {limit}"

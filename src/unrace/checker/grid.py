@@ -14,7 +14,7 @@ from unrace.checker.rules.asynchronous.tiles import Duplicate, Tiles
 from unrace.checker.runner import Runner
 from unrace.checker.values import MAX_ELEMENTS, TooWide
 from unrace.isa.ptx.syntax import Instruction
-from unrace.model.targets import usual_sm_count
+from unrace.model.cards import nearest_card
 
 MAX_STEPS = 100_000_000
 MAX_GUESSED_PATHS = 64
@@ -65,7 +65,7 @@ class _Explorer:
         found.covered = self._cover(sizes) * self.weight
         found.duplicate = self.tiles.duplicate()
         if kernel.program.has("try_cancel") and kernel.clusters > 1:
-            fitting = (kernel.launch.sm_count or usual_sm_count(kernel.arch)) // kernel.cluster_size
+            fitting = (kernel.launch.sm_count or nearest_card(kernel.arch).sm_count) // kernel.cluster_size
             self.machine.resident_clusters = max(1, min(fitting, kernel.clusters // 3))
             self._cover((self.machine.resident_clusters,))
             self.machine.assume(

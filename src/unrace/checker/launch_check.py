@@ -13,7 +13,7 @@ from unrace.checker.kernel import Kernel
 from unrace.checker.rules.memory.addressing import strength_of
 from unrace.isa.ptx.geometry import resolve
 from unrace.isa.ptx.syntax import Instruction, Location
-from unrace.model import targets
+from unrace.model import cards
 from unrace.model.launch import Launch
 from unrace.model.results import Coverage, Finding, Gap, Result
 from unrace.ordering.events import Strength
@@ -42,7 +42,7 @@ def check_launch(launch: Launch, *, global_memory: GlobalMemory = "auto", shortc
 def _check(given: Launch, global_memory: GlobalMemory, shortcuts: bool) -> Result:
     launch = resolve(given)
     name, arch = launch.kernel or "", launch.arch or ""
-    if not targets.has_rules(arch):
+    if not cards.has_rules(arch):
         return Result(name, arch, gaps=(Gap(f"there are no rules for {arch}"),), config=launch.config)
     check = _Check(Kernel(launch), shortcuts)
     if given.block is None and "reqntid" not in check.kernel.program.kernel.directives:

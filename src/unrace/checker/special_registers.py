@@ -6,7 +6,7 @@ import numpy as np
 
 from unrace.checker.kernel import Kernel, coordinates
 from unrace.checker.values import Known, Sameness, Source, Value
-from unrace.model import targets
+from unrace.model import cards, targets
 
 _UNPREDICTABLE = re.compile(
     r"%(?:smid|gridid|clock|globaltimer|pm\d|envreg|current_graph_exec|reserved_smem|aggr)"
@@ -48,7 +48,7 @@ def special_register(kernel: Kernel, name: str, cluster: Known, rank: int) -> Va
         "%is_explicit_cluster": int(
             kernel.cluster_size > 1 or "reqnctapercluster" in kernel.program.kernel.directives
         ),
-        "%nsmid": kernel.launch.sm_count or targets.usual_sm_count(kernel.arch),
+        "%nsmid": kernel.launch.sm_count or cards.nearest_card(kernel.arch).sm_count,
         "%nwarpid": 64,
         "%dynamic_smem_size": kernel.launch.smem or 0,
         "%total_smem_size": kernel.arguments.shared_end - targets.SHARED_START,

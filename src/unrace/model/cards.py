@@ -1,11 +1,14 @@
-"""The card that stands for each architecture when there is no GPU to ask."""
+"""The one table of cards: each architecture's limits, and the product that stands for it with no GPU to ask.
+
+The limits are those of "Compute Capabilities" in the CUDA Programming Guide.
+"""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from unrace.model.errors import InputError
-from unrace.model.targets import MAX_GRID, MAX_THREADS, REGISTER_FILE, SHARED_START
+from unrace.model.targets import MAX_GRID, MAX_THREADS, REGISTER_FILE, SHARED_START, capability
 
 DEFAULT_ARCH = "sm_90"
 REGISTERS_UNKNOWN = 128  # Only ptxas knows. Programs divide by this to size a persistent grid.
@@ -27,6 +30,7 @@ class Card:
     memory_bytes: int
     l2_bytes: int
     threads_per_sm: int = 2048
+    ctas_per_sm: int = 32
 
     @property
     def is_amd(self) -> bool:
@@ -41,8 +45,13 @@ class Card:
         return 10 * self.capability[0] + self.capability[1]
 
     @property
-    def ctas_per_sm(self) -> int:
-        return 32 if self.threads_per_sm == 2048 else 16 if self.capability == (8, 6) else 24
+    def reserved_smem_bytes(self) -> int:
+        """What the driver keeps for itself in each CTA."""
+        return SHARED_START if not self.is_amd and self.capability >= (8, 0) else 0
+
+    @property
+    def smem_per_sm_bytes(self) -> int:
+        return self.smem_bytes + self.reserved_smem_bytes
 
     def attribute(self, number: int) -> int:
         """The answer to `cudaDeviceGetAttribute`."""
@@ -57,10 +66,10 @@ class Card:
             39: self.threads_per_sm,
             75: self.capability[0],
             76: self.capability[1],
-            81: self.smem_bytes + SHARED_START,
+            81: self.smem_per_sm_bytes,
             97: self.smem_bytes,
             106: self.ctas_per_sm,
-            111: SHARED_START,
+            111: self.reserved_smem_bytes,
             120: int(self.capability >= (9, 0)),  # clusters
             **dict.fromkeys((12, 82), REGISTER_FILE),
             **dict.fromkeys((17, 18, 20), 0),  # a watchdog, an integrated card, a restricted compute mode
@@ -73,16 +82,35 @@ class Card:
 
 _CARDS = (
     Card("sm_80", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 163 * _KIB, 80 * _GIB, 40 * _MIB),
-    Card("sm_86", "NVIDIA GeForce RTX 3090", (8, 6), 82, 99 * _KIB, 24 * _GIB, 6 * _MIB, 1536),
-    Card("sm_89", "NVIDIA GeForce RTX 4090", (8, 9), 128, 99 * _KIB, 24 * _GIB, 72 * _MIB, 1536),
+    Card("sm_86", "NVIDIA GeForce RTX 3090", (8, 6), 82, 99 * _KIB, 24 * _GIB, 6 * _MIB, 1536, 16),
+    Card("sm_89", "NVIDIA GeForce RTX 4090", (8, 9), 128, 99 * _KIB, 24 * _GIB, 72 * _MIB, 1536, 24),
     Card("sm_90", "NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * _KIB, 80 * _GIB, 50 * _MIB),
     Card("sm_100", "NVIDIA B200", (10, 0), 148, 227 * _KIB, 179 * _GIB, 126 * _MIB),
     Card("sm_103", "NVIDIA B300 SXM6 AC", (10, 3), 148, 227 * _KIB, 268 * _GIB, 126 * _MIB),
-    Card("sm_120", "NVIDIA GeForce RTX 5090", (12, 0), 170, 99 * _KIB, 32 * _GIB, 96 * _MIB, 1536),
-    Card("sm_121", "NVIDIA GB10", (12, 1), 48, 99 * _KIB, 120 * _GIB, 24 * _MIB, 1536),
+    Card("sm_120", "NVIDIA GeForce RTX 5090", (12, 0), 170, 99 * _KIB, 32 * _GIB, 96 * _MIB, 1536, 24),
+    Card("sm_121", "NVIDIA GB10", (12, 1), 48, 99 * _KIB, 120 * _GIB, 24 * _MIB, 1536, 24),
     Card("gfx942", "AMD Instinct MI300X", (9, 4), 304, 64 * _KIB, 192 * _GIB, 4 * _MIB),
     Card("gfx950", "AMD Instinct MI355X", (9, 5), 256, 160 * _KIB, 288 * _GIB, 4 * _MIB),
 )
+# PTX for these is checked, but no program is run as if on one.
+_OTHER_CARDS = (
+    Card("sm_70", "Tesla V100-SXM2-32GB", (7, 0), 80, 96 * _KIB, 32 * _GIB, 6 * _MIB),
+    Card("sm_72", "Xavier", (7, 2), 8, 96 * _KIB, 32 * _GIB, 512 * _KIB),
+    Card("sm_75", "Tesla T4", (7, 5), 40, 64 * _KIB, 16 * _GIB, 4 * _MIB, 1024, 16),
+    Card("sm_87", "Orin", (8, 7), 16, 163 * _KIB, 64 * _GIB, 4 * _MIB, 1536, 16),
+    Card("sm_110", "NVIDIA Thor", (11, 0), 20, 227 * _KIB, 128 * _GIB, 32 * _MIB, 1536, 24),
+)
+_BY_NUMBER = {card.sm_number: card for card in (*_CARDS, *_OTHER_CARDS) if not card.is_amd}
+_BY_NUMBER |= {88: _BY_NUMBER[86], 101: _BY_NUMBER[110]}  # CUDA 13 renamed sm_101
+
+
+def has_rules(arch: str) -> bool:
+    return capability(arch) in _BY_NUMBER
+
+
+def nearest_card(arch: str) -> Card:
+    """The card whose limits hold for a PTX target. One that has no rules gets the default's."""
+    return _BY_NUMBER.get(capability(arch) or 0) or card_for(DEFAULT_ARCH)
 
 
 def card_for(arch: str | int) -> Card:
