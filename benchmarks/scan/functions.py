@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from unrace.binaries import elf, images, walking
+from unrace.binaries import elf, folders, images
 from unrace.ir.machine_program import Program
 from unrace.isa.amd import listing as amd_listing
 from unrace.isa.sass import listing as sass_listing
@@ -57,7 +57,7 @@ def _with_gmma(image: images.Image) -> list[elf.CubinFunction]:
 
 
 def _code(paths: Iterable[str]) -> Iterator[tuple[str, images.Image | list[str]]]:
-    for found in (each for path in paths for each in walking.walk(Path(path))):
+    for found in (each for path in paths for each in folders.walk(Path(path))):
         if isinstance(found, UnraceError):
             raise found
         if not found.file:

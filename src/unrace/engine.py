@@ -3,18 +3,12 @@
 The rules load on first use: most launches have no wgmma, and most that have need no assembler.
 """
 
-import io
-from dataclasses import replace
-from functools import lru_cache
 from typing import Literal
 
 from unrace.isa.ptx.parser import parse
-from unrace.isa.ptx.syntax import Module
-from unrace.model.errors import InputError, UnraceError
 from unrace.model.launch import Launch
-from unrace.model.results import Coverage, Finding, Gap, Result
-
-SOURCE_CHECK = "registers of wgmmas in flight"
+from unrace.model.results import Result, merged
+from unrace.scanner.launches import judge_amd, judge_registers
 
 
 def judge(launch: Launch, *, global_memory: Literal["auto", "full", "off"] = "auto") -> Result:
@@ -27,85 +21,3 @@ def judge(launch: Launch, *, global_memory: Literal["auto", "full", "off"] = "au
     if "wgmma.mma_async" not in launch.ptx:
         return result
     return merged(result, judge_registers(parse(launch.ptx, launch.ptx_name), result.kernel))
-
-
-def judge_registers(module: Module, kernel: str) -> Result:
-    """The wgmma register rule on the PTX and, only if that finds something, on the machine code."""
-    checked = Result(kernel, coverage=Coverage(checks=(SOURCE_CHECK,)))
-    if not (latent := source_hazards(module, kernel)):
-        return checked
-    from unrace.scanner import assembly
-
-    try:
-        return merged(checked, assembly.settled(latent, assembly.first_build(module, kernel)))
-    except UnraceError as error:
-        return merged(checked, assembly.unsettled(latent, kernel, error))
-
-
-@lru_cache(maxsize=4)
-def source_hazards(module: Module, kernel: str) -> tuple[Finding, ...]:
-    """Those of the kernel and of the functions that it calls."""
-    from unrace.scanner.latent import latent_hazards
-
-    names = [kernel] if kernel in module.functions else []
-    for name in names if len(module.functions) > 1 else ():
-        calls = (each for each in module.functions[name].body if each.parts[0] == "call")
-        callees = {each for call in calls for each in call.operands if isinstance(each, str)}
-        names += sorted(callees & module.functions.keys() - {*names})
-    return tuple(finding for name in names for finding in latent_hazards(module.functions[name]))
-
-
-def judge_amd(listing: str, kernel: str, arch: str) -> Result:
-    """Apply the AMD rules to one kernel of an AMDGCN listing, and to the functions beside it."""
-    from unrace.isa.amd.listing import read_listing
-    from unrace.scanner.amd.rules import check_program
-
-    lines = listing.removeprefix("\ufeff").splitlines()
-    results = [
-        check_program(each) for each in read_listing(lines, f"{kernel}.amdgcn", arch=arch, name=kernel)
-    ]
-    if kernel not in (result.kernel for result in results):
-        raise InputError(f"the AMDGCN listing has no kernel {kernel!r}")
-    own = next(result for result in results if result.kernel == kernel)
-    return merged(
-        own, *(result for result in results if f"{result.kernel}@" in listing and result is not own)
-    )
-
-
-def judge_binary(image: bytes, kernel: str) -> Result:
-    """Apply the SASS rules to one kernel of a cubin or fatbin that carries no PTX.
-
-    The checks on memory and barriers need PTX; it is for the caller to report that they did not run.
-    """
-    from unrace.binaries import elf, images
-    from unrace.scanner import code_objects as binaries
-    from unrace.scanner import summary
-
-    gaps = []
-    results: list[Result] = []
-    for found in images.images(io.BytesIO(image)):
-        try:
-            if isinstance(found, UnraceError):
-                raise found
-            if found.arch in summary.TARGETS and found.data.startswith(elf.MAGIC):
-                results += binaries.check_image(found, f"{kernel} (machine code)", kernel.__eq__)
-        except UnraceError as error:
-            gaps.append(Gap(f"its machine code could not be scanned: {error}"))
-    if not results and not gaps:
-        gaps.append(Gap(f"it has no machine code for {summary.TARGETS[0]} to scan"))
-    return merged(Result(kernel, results[0].arch if results else "", gaps=tuple(gaps)), *results)
-
-
-def merged(result: Result, *others: Result) -> Result:
-    """`result` with the findings, gaps and coverage of `others` too."""
-    parts = (result, *others)
-    coverage = {
-        field: tuple(dict.fromkeys(line for part in parts for line in getattr(part.coverage, field)))
-        for field in ("checks", "assumptions", "skipped")
-    }
-    return replace(
-        result,
-        findings=tuple(finding for part in parts for finding in part.findings),
-        gaps=tuple(gap for part in parts for gap in part.gaps),
-        coverage=replace(result.coverage, **coverage),  # type: ignore[arg-type]
-    )

@@ -17,6 +17,7 @@ from unrace.model.results import Result
 from unrace.plumbing.cache import Cache, digest
 from unrace.plumbing.crashes import own_failures
 from unrace.report.json_report import result_from_dict, result_to_dict
+from unrace.scanner import launches
 from unrace.sources.saved import launch_to_dict
 
 _Work = Callable[[], Result]
@@ -47,7 +48,7 @@ def checker_version() -> str:
 def judge_launch(launch: Launch, global_memory: GlobalMemory) -> Result:
     """What an executor's workers run."""
     if (launch.arch or "").startswith("gfx"):
-        return judge.judge_amd(launch.ptx, launch.kernel or "", launch.arch or "")
+        return launches.judge_amd(launch.ptx, launch.kernel or "", launch.arch or "")
     return judge.judge(launch, global_memory=global_memory)
 
 
@@ -69,7 +70,7 @@ class Checker:
         return self._submit(key, partial(judge_launch, launch, self._global_memory))
 
     def submit_binary(self, image: bytes, kernel: str) -> Future[Result]:
-        return self._submit(digest(image, kernel), partial(judge.judge_binary, image, kernel))
+        return self._submit(digest(image, kernel), partial(launches.judge_binary, image, kernel))
 
     def step(self) -> bool:
         """Do one waiting check, if there is one."""

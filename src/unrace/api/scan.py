@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from unrace.binaries import elf, images, walking
+from unrace.binaries import elf, folders, images
 from unrace.binaries.images import Image
 from unrace.isa.ptx.parser import MAX_TEXT_BYTES, parse
 from unrace.model.errors import InputError, UnraceError
@@ -18,7 +18,7 @@ from unrace.plumbing import fields
 from unrace.plumbing.reading import PathLike, decode
 from unrace.scanner import code_objects as binaries
 from unrace.scanner import listings
-from unrace.scanner import ptx_builds as sources
+from unrace.scanner import ptx_modules as sources
 from unrace.sources import nvcc as cuda
 
 _CUDA_SUFFIXES = (".cu", ".cuh")
@@ -121,7 +121,7 @@ class _Scanner:
             except UnraceError as error:
                 self._fail(_named(str(path), error))
             return
-        for found in walking.walk(path):
+        for found in folders.walk(path):
             if isinstance(found, UnraceError):
                 self._fail(found)
             elif not (found.file and self._scan_file(found.name, found.file)):
@@ -178,7 +178,7 @@ class _Scanner:
         self.held_code = True
         self.outcomes.append(error)
 
-    def _pass_over(self, found: walking.Found) -> None:
+    def _pass_over(self, found: folders.Found) -> None:
         if found.must_hold_code:
             self._fail(InputError(f"{found.name} holds no GPU code; expected {_EXPECTED}"))
             return

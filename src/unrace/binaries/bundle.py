@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import IO
 
-from unrace.binaries.packing import read_at, unpack
+from unrace.binaries.compression import read_at, unpack
 from unrace.model.errors import InputError
 
 _PLAIN, _COMPRESSED = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"

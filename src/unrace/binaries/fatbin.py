@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from typing import IO, Literal, NamedTuple
 
-from unrace.binaries.packing import read_at, unpack
+from unrace.binaries.compression import read_at, unpack
 from unrace.model import targets
 from unrace.model.errors import InputError
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from unrace.binaries import bundle, elf, fatbin
-from unrace.binaries.packing import ZSTD_MAGIC, read_at, zstd_frame
+from unrace.binaries.compression import ZSTD_MAGIC, read_at, zstd_frame
 from unrace.model.errors import InputError
 
 _ARCHIVE = b"!<arch>\n"

@@ -45,6 +45,16 @@ class Instruction:
     unknown: str = ""
 
 
+@dataclass(slots=True, eq=False)
+class NvidiaInstruction(Instruction):
+    """`commits` closes a group. A wait has `keeps`, the number of groups that it leaves in flight."""
+
+    accumulator: int = 0
+    fragment: int = 0
+    commits: bool = False
+    keeps: int | None = None
+
+
 class Block(NamedTuple):
     start: int
     end: int

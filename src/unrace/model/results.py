@@ -1,7 +1,7 @@
 """What a check found: everything that judges kernels yields these."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from unrace.model.codes import Kind, Severity, lookup
@@ -120,6 +120,21 @@ class Result:
         if self.errors:
             return "hazard"
         return "incomplete" if self.gaps else "clean"
+
+
+def merged(result: Result, *others: Result) -> Result:
+    """`result` with the findings, gaps and coverage of `others` too."""
+    parts = (result, *others)
+    coverage = {
+        name: tuple(dict.fromkeys(line for part in parts for line in getattr(part.coverage, name)))
+        for name in ("checks", "assumptions", "skipped")
+    }
+    return replace(
+        result,
+        findings=tuple(finding for part in parts for finding in part.findings),
+        gaps=tuple(gap for part in parts for gap in part.gaps),
+        coverage=replace(result.coverage, **coverage),  # type: ignore[arg-type]
+    )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ it.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from unrace.ir.machine_program import Guard, Program
+from unrace.ir.machine_program import Guard, NvidiaInstruction, Program
 from unrace.isa.ptx import syntax
 from unrace.model.results import Access, Finding
 from unrace.scanner import summary
@@ -18,7 +18,7 @@ from unrace.scanner.dataflow import Overlap, Track, overlaps
 from unrace.scanner.paths import Paths
 from unrace.scanner.predicates import feasible
 from unrace.scanner.summary import Violation
-from unrace.scanner.wgmma import Groups, NvidiaInstruction
+from unrace.scanner.wgmma import Groups
 
 CODE = "latent-register-hazard"
 ACCUMULATOR_USED = "an accumulator is used while a wgmma may still write it"

@@ -5,20 +5,8 @@ accumulator (PTX ISA, `wgmma.wait_group`). `wait_group N` retires all but the ne
 that is not committed yet. Later wgmmas may share the accumulator, since the tensor core runs them in order.
 """
 
-from dataclasses import dataclass
-
-from unrace.ir.machine_program import Instruction, Program
+from unrace.ir.machine_program import NvidiaInstruction, Program
 from unrace.scanner.dataflow import Track
-
-
-@dataclass(slots=True, eq=False)
-class NvidiaInstruction(Instruction):
-    """`commits` closes a group. A wait has `keeps`, the number of groups that it leaves in flight."""
-
-    accumulator: int = 0
-    fragment: int = 0
-    commits: bool = False
-    keeps: int | None = None
 
 
 class Groups:

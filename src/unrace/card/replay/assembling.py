@@ -1,37 +1,15 @@
 """From PTX to something that the driver loads."""
 
-import re
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
-from unrace.binaries import tools
-from unrace.isa.ptx.syntax import Module
+from unrace.binaries import ptxas
 from unrace.model.errors import ToolError
-from unrace.scanner.assembly import assemblers
-
-_NEWEST_KNOWN = re.compile(r"current version is '([\d.]+)'")
-_VERSION = re.compile(r"^(\s*\.version\s+)[\d.]+", re.MULTILINE)
 
 
 def assemble(ptx: str, kernel: str, arch: str, options: Sequence[str] = ()) -> bytes:
     """A cubin from the first ptxas that takes this PTX. With none, the text, for the driver to compile."""
-    found = assemblers(Module("", ptx)) or ([tools.require("ptxas")] if options else [])
-    attempts, complaints = [(ptxas, ptx) for ptxas in found], list[ToolError]()
-    with tempfile.TemporaryDirectory(prefix="unrace-") as folder:
-        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        for ptxas, text in attempts:
-            source.write_text(text, encoding="ascii", errors="replace")
-            try:
-                tools.run([ptxas, f"-arch={arch}", "-e", kernel, *options, source, "-o", cubin])
-                return cubin.read_bytes()
-            except ToolError as error:
-                complaints.append(error)
-                # PTX often states a newer version than it needs. That is the last thing to try.
-                if text is ptx and (known := _NEWEST_KNOWN.search(str(error))):
-                    attempts.append((ptxas, _VERSION.sub(rf"\g<1>{known[1]}", ptx, count=1)))
-    if complaints:
-        raise complaints[0]
+    if options or ptxas.assemblers(ptx):
+        return ptxas.assemble(ptx, [f"-arch={arch}", "-e", kernel, *options]).cubin
     return ptx.encode("ascii", errors="replace")
 
 

@@ -1,7 +1,6 @@
 """Which launches may go to a GPU. A rewrite can bound a loop, but not an instruction that blocks."""
 
 from unrace.checker.launch_check import check_launch
-from unrace.engine import judge_registers, source_hazards
 from unrace.isa.ptx.parser import parse
 from unrace.isa.ptx.syntax import Instruction
 from unrace.model.errors import InputError
@@ -9,6 +8,7 @@ from unrace.model.launch import Launch
 from unrace.model.results import Result
 from unrace.repair import roles
 from unrace.repair.listing import Listing
+from unrace.scanner.launches import judge_registers, source_hazards
 
 # After any of these a barrier or an allocation may be left waiting, in some schedule.
 _BLOCKING_FAULTS = (

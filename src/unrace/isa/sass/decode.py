@@ -9,8 +9,7 @@ import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from unrace.ir.machine_program import Guard, span
-from unrace.scanner.wgmma import NvidiaInstruction
+from unrace.ir.machine_program import Guard, NvidiaInstruction, span
 
 REGISTER_COUNT = 272
 ALL_REGISTERS = span(0, REGISTER_COUNT)

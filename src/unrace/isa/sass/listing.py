@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from unrace.ir.machine_program import Program
+from unrace.ir.machine_program import NvidiaInstruction, Program
 from unrace.isa.ptx.lines import Frames, LineTable
 from unrace.isa.ptx.syntax import Location
 from unrace.isa.sass.decode import REGISTER_COUNT, decode
 from unrace.model.errors import InputError
-from unrace.scanner.wgmma import NvidiaInstruction
 
 SassProgram = Program[NvidiaInstruction]
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from unrace.ir.machine_program import NvidiaInstruction
 from unrace.isa.sass.decode import ALL_REGISTERS
 from unrace.isa.sass.listing import SassProgram
-from unrace.scanner.wgmma import NvidiaInstruction
 
 
 def resolve_calls(program: SassProgram) -> None:

@@ -3,10 +3,11 @@ import pytest
 from tests.scanner import samples
 from tests.scanner.samples import HAZARDOUS, LATENT, PLAIN, SAFE, needs_nvidia_tools
 from unrace import Buffer, InputError, Launch
-from unrace.engine import SOURCE_CHECK, judge, judge_amd, judge_binary, judge_registers
+from unrace.engine import judge
 from unrace.isa.ptx.parser import parse
 from unrace.model.codes import lookup
-from unrace.scanner import assembly
+from unrace.scanner import builds
+from unrace.scanner.launches import SOURCE_CHECK, judge_amd, judge_binary, judge_registers
 
 
 def registers(text):
@@ -18,7 +19,7 @@ def kinds(result):
 
 
 def test_a_safe_source_needs_no_assembler(monkeypatch):
-    monkeypatch.setattr(assembly, "first_build", lambda *_: pytest.fail("ptxas ran"))
+    monkeypatch.setattr(builds, "build", lambda *_: pytest.fail("ptxas ran"))
     result = registers(SAFE)
     assert (result.findings, result.coverage.checks) == ((), (SOURCE_CHECK,))
 

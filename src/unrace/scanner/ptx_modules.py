@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from unrace.binaries import tools
-from unrace.engine import SOURCE_CHECK, merged, source_hazards
 from unrace.isa.ptx.syntax import Module
 from unrace.model.errors import InputError, UnraceError
-from unrace.model.results import Coverage, Gap, Result
-from unrace.scanner import assembly, summary
+from unrace.model.results import Coverage, Gap, Result, merged
+from unrace.scanner import builds, summary
 from unrace.scanner.code_objects import Wanted
+from unrace.scanner.launches import SOURCE_CHECK, source_hazards
 from unrace.scanner.sass.rules import TARGET
 
 EVERY_PTXAS = "all"
@@ -53,10 +53,10 @@ def check_module(module: Module, assemblers: Sequence[Path], wanted: Wanted) -> 
 def _built(checked: Result, module: Module, ptxas: Path | None) -> Result:
     kernel, latent = checked.kernel, source_hazards(module, checked.kernel)
     try:
-        built = assembly.any_build(module, kernel, ptxas) if ptxas else assembly.first_build(module, kernel)
+        built = builds.build(module, kernel, (ptxas,) if ptxas else ())
     except UnraceError as error:
         config = {"ptxas": tools.release(ptxas)} if ptxas else {}
         reason = str(error).splitlines()[0]
-        result = merged(checked, assembly.unsettled(latent, kernel, error))
+        result = merged(checked, builds.unsettled(latent, kernel, error))
         return replace(result, gaps=(Gap(f"no machine code could be scanned: {reason}"),), config=config)
-    return replace(merged(checked, assembly.settled(latent, built)), config={"ptxas": built.version})
+    return replace(merged(checked, builds.settled(latent, built)), config={"ptxas": built.version})
