@@ -1,1 +1,1 @@
-"""What the hardware does, one unit a file. Nothing here reads instructions."""
+"""What the hardware does, one unit a file. The checker and the executor share these rules."""

@@ -1,4 +1,8 @@
-"""The shared-memory bytes that wgmma and tcgen05 read through a matrix descriptor."""
+"""The shared-memory bytes that wgmma and tcgen05 read through a matrix descriptor.
+
+The formulas follow from the canonical layouts of PTX ISA 9.7.15.5.1.2 and 9.7.16.3. The effect of a base
+offset is not in the manual; it was measured on an H200.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""The state of one mbarrier object."""
+"""The state of one mbarrier object (PTX ISA 9.7.13.15).
+
+A phase ends when no arrival is pending and no byte is due. A wait tells phases apart by parity alone.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,4 +1,4 @@
-"""Tensor maps, and the bytes that a tensor copy moves.
+"""Tensor maps, and the bytes that a tensor copy moves (PTX ISA 5.5 and 9.7.9.28).
 
 The real encoding is opaque, so a map is held in memory in an encoding of our own. A kernel can still copy it
 as plain bytes and edit it a field at a time.

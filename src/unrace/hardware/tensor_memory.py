@@ -1,4 +1,4 @@
-"""Blackwell's tensor memory: allocation, and the cells that each operation touches.
+"""Blackwell's tensor memory: allocation, and the cells that each operation touches (PTX ISA 9.7.16).
 
 A cell's number is its column times 128 plus its lane, so that a range of columns is one interval.
 """
