@@ -5,7 +5,7 @@ The pool starts empty. A decrease fills it, and an increase blocks until it hold
 
 from collections.abc import Mapping
 
-REGISTER_FILE = 65536
+from unrace.model.targets import REGISTER_FILE
 
 
 class RegisterPool:

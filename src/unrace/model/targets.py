@@ -24,9 +24,3 @@ def runs_on(target: str, arch: str) -> bool:
     if target.endswith("a"):
         return built == chip
     return built <= chip and (not target.endswith("f") or built // 10 == chip // 10)
-
-
-def starting_registers(threads: int, limit: int | None, resident_ctas: int) -> int:
-    """The registers of each thread at launch, in a kernel that moves them with setmaxnreg."""
-    fair_share = REGISTER_FILE // (-(-threads // 128) * 128 * resident_ctas) // 8 * 8
-    return -(-min(limit or fair_share, 256) // 8) * 8

@@ -14,10 +14,10 @@ from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import Group, Segment
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import Value, where
+from unrace.hardware.register_pool import registers_at_launch
 from unrace.ir.pointers import address_of
 from unrace.ir.program import items_of
 from unrace.isa.ptx.syntax import Instruction
-from unrace.model import targets
 from unrace.model.threads import WARP, warps_of
 from unrace.ordering.events import Access, Done, GridWait, Kind, Publishes, Space
 
@@ -29,12 +29,7 @@ class RegisterPool:
     """`free` counts a CTA's unused registers, per lane. `held` counts each warp's."""
 
     def __init__(self, machine: Machine) -> None:
-        directives = machine.kernel.program.kernel.directives
-        limit, resident = (directives.get(name, (0,))[0] for name in ("maxnreg", "minnctapersm"))
-        bound = directives.get("maxntid") or directives.get("reqntid")
-        threads = max(machine.kernel.threads, *([bound[0]] if bound else [0]))
-        # Without a bound ptxas cannot tell how many registers there are, and drops the instruction.
-        self.initial = targets.starting_registers(threads, limit, resident or 1) if limit or bound else 0
+        self.initial = registers_at_launch(machine.kernel.program.kernel.directives, machine.kernel.threads)
 
     def reset(self) -> None:
         self.free: dict[int, int] = defaultdict(int)
