@@ -5,7 +5,6 @@ python -m benchmarks.confirm.cases [show|time]
 
 import statistics
 import sys
-from ctypes import c_float, c_void_p
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +90,7 @@ def show(launch: Launch) -> None:
 def microseconds(replay: Replay, forms: list[str]) -> list[float]:
     """The median time of each form. They take turns, so that a drift in the clock rate hits all alike."""
     driver = replay.driver
-    start, end = (driver.query(c_void_p, "cuEventCreate", 0) for _ in range(2))
+    start, end = (driver.handle("cuEventCreate", 0) for _ in range(2))
     times: list[list[float]] = [[] for _ in forms]
     for turn in range(ROUNDS * len(forms)):
         which = (turn + turn // len(forms)) % len(forms)
@@ -103,7 +102,7 @@ def microseconds(replay: Replay, forms: list[str]) -> list[float]:
             driver.launch(function, replay.shape(trial), replay.memory.parameters)
         driver.call("cuEventRecord", end, 0)
         driver.synchronize()
-        times[which].append(250 * driver.query(c_float, "cuEventElapsedTime", start, end))
+        times[which].append(250 * driver.call("cuEventElapsedTime", start, end))
     return [statistics.median(each) for each in times]
 
 

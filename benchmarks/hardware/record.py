@@ -10,7 +10,9 @@ import numpy as np
 
 from benchmarks.hardware import footprints, integers
 from benchmarks.scorecard.corpus import assemble
-from unrace.card.driver import DriverError, Shape, TiledMap, open_driver
+from unrace.card.driver import DriverError, open_driver
+from unrace.sources.cuda.shapes import Shape
+from unrace.sources.cuda.tensor_maps import TiledMap
 
 TILE_WORDS, UNTOUCHED = 4096, 0x7FFFFFFF
 ROWS, COLUMNS, PITCH = 20, 40, 64  # of the int32 tensor behind the maps

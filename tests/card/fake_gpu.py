@@ -1,4 +1,4 @@
-"""A stand-in for libcuda and libcupti at the level of their C calls. Device memory is host memory.
+"""A stand-in for the driver's bindings and for libcupti. Device memory is host memory.
 
 A kernel is a Python function of the module's text, the launch's configuration and its parameters.
 """
@@ -9,12 +9,18 @@ import re
 import struct
 
 import numpy as np
+from cuda.bindings import driver as bindings
 
 from unrace.card.cupti import calls
-from unrace.card.driver import Driver, Shape
+from unrace.card.driver import Driver
 from unrace.isa.ptx.parser import parse
+from unrace.sources.cuda.shapes import LaunchConfig, Shape
 
 INVALID_VALUE, LAUNCH_FAILED = 1, 719
+
+
+class InvalidValue(Exception):
+    pass
 
 
 def floats(address, count):
@@ -35,15 +41,20 @@ class FakeGpu:
         self.driver = Driver(self)
 
     def __getattr__(self, name):
-        if not name.startswith("cu"):
-            raise AttributeError(name)
-        implementation = getattr(type(self), "_" + name, lambda *_: 0)
+        if not re.match("cu[A-Z]|cupti", name):
+            return getattr(bindings, name)
+        implementation = getattr(type(self), "_" + name, lambda *_: None)
 
         def call(*arguments):
-            if self.is_dead and name != "cuGetErrorString":
-                return LAUNCH_FAILED
-            plain = (each.value if isinstance(each, ctypes.c_uint64) else each for each in arguments)
-            return implementation(self, *(getattr(each, "_obj", each) for each in plain)) or 0
+            if name.startswith("cupti"):
+                return implementation(self, *arguments)
+            if self.is_dead and name not in ("cuGetErrorString", "cuDriverGetVersion"):
+                return (LAUNCH_FAILED,)
+            try:
+                results = implementation(self, *arguments)
+            except InvalidValue:
+                return (INVALID_VALUE,)
+            return (0, *results) if isinstance(results, tuple) else (0, results)
 
         return call
 
@@ -51,83 +62,96 @@ class FakeGpu:
         self.objects.append(value)
         return len(self.objects) - 1
 
-    def _cuGetErrorString(self, status, text):
-        text.value = b"unspecified launch failure" if status == LAUNCH_FAILED else b"invalid argument"
+    def _cuGetErrorString(self, status):
+        return b"unspecified launch failure" if status == LAUNCH_FAILED else b"invalid argument"
 
-    def _cuDevicePrimaryCtxRetain(self, context, _):
-        context.value = 1
+    def _cuDevicePrimaryCtxRetain(self, _):
+        return 1
 
-    def _cuStreamCreate(self, stream, _):
-        stream.value = self._handle("stream")
+    def _cuCtxGetDevice(self):
+        return 0
 
-    def _cuStreamIsCapturing(self, _, status):
-        status.value = int(self.is_recording)
+    def _cuStreamCreate(self, _):
+        return self._handle("stream")
 
-    def _cuDeviceGetName(self, name, *_):
-        name.value = b"Fake H100"
+    def _cuStreamIsCapturing(self, _):
+        return int(self.is_recording)
 
-    def _cuDeviceGetAttribute(self, result, attribute, _):
-        result.value = {16: 132, 75: 9, 76: 0, 97: 232448}[attribute]
+    def _cuDeviceGetName(self, size, _):
+        return b"Fake H100\0".ljust(size)
 
-    def _cuMemAlloc_v2(self, result, size):
+    def _cuDeviceGetAttribute(self, attribute, _):
+        return {16: 132, 75: 9, 76: 0, 97: 232448}[attribute]
+
+    def _cuMemAlloc(self, size):
         block = np.zeros(max(size, 1 << 18), np.uint8)  # large enough to be mapped, and so at a high address
-        result.value = block.ctypes.data
-        self.memory[result.value] = block[:size]
+        self.memory[block.ctypes.data] = block[:size]
+        return block.ctypes.data
 
-    def _cuMemGetAddressRange_v2(self, start, size, address):
+    def _cuMemGetAddressRange(self, address):
         for base, block in self.memory.items():
             if base <= address < base + len(block):
-                start.value, size.value = base, len(block)
-                return 0
-        return INVALID_VALUE
+                return base, len(block)
+        raise InvalidValue
 
-    def _cuMemcpyHtoD_v2(self, destination, source, size, _stream=0):
+    def _cuMemcpyHtoD(self, destination, source, size):
         ctypes.memmove(destination, source, size)
 
-    _cuMemcpyDtoD_v2 = _cuMemcpyDtoHAsync_v2 = _cuMemcpyHtoD_v2
+    _cuMemcpyDtoD = _cuMemcpyHtoD
+
+    def _cuMemcpyDtoHAsync(self, destination, source, size, _stream):
+        destination[:] = ctypes.string_at(source, size)
 
     def _cuMemsetD8Async(self, address, byte, size, _):
         ctypes.memset(address, byte, min(size, 1 << 20))
 
-    def _cuModuleLoadData(self, module, image):
-        module.value = self._handle(image.decode(errors="replace"))
+    def _cuModuleLoadData(self, image):
+        module = ctypes.c_void_p(self._handle(image.decode(errors="replace")))
         self._hear(19, calls.LoadCall(ctypes.pointer(module), ctypes.cast(image, ctypes.c_void_p)))
+        return module.value
 
-    def _cuModuleGetFunction(self, function, module, name):
+    def _cuModuleGetFunction(self, module, name):
         is_text = ".entry" in self.objects[module] and "ELF" not in self.objects[module][:4]
         parameters = parse(self.objects[module]).functions[name.decode()].params if is_text else []
-        function.value = self._handle((module, name, [each.size_bytes for each in parameters]))
+        return self._handle((module, name, [each.size_bytes for each in parameters]))
 
-    def _cuKernelGetLibrary(self, *_):
-        return INVALID_VALUE
+    def refuse(self, *_):
+        raise InvalidValue
 
-    def _cuFuncGetModule(self, module, function):
-        module.value = self.objects[function][0]
+    _cuKernelGetLibrary = _cuLibraryGetKernel = refuse
 
-    def _cuFuncGetName(self, name, function):
-        name.value = self.objects[function][1]
+    def _cuFuncGetModule(self, function):
+        return self.objects[function][0]
 
-    def _cuFuncGetAttribute(self, result, _attribute, function):
+    def _cuFuncGetName(self, function):
+        return self.objects[function][1]
+
+    def _cuFuncGetAttribute(self, _attribute, function):
         found = re.search(r"\.target sm_(\d+)", self.objects[self.objects[function][0]])
-        result.value = int(found[1]) if found else 90
+        return int(found[1]) if found else 90
 
-    def _cuFuncGetParamInfo(self, function, position, offset, size):
+    def _cuFuncGetParamInfo(self, function, position):
         sizes = self.objects[function][2]
         if position >= len(sizes):
-            return INVALID_VALUE
-        offset.value, size.value = sum(sizes[:position]), sizes[position]
-        return 0
+            raise InvalidValue
+        return sum(sizes[:position]), sizes[position]
 
-    def _cuTensorMapEncodeTiled(self, address, data_type, rank, base, shape, strides, box, steps, *codes):
+    def _cuTensorMapEncodeTiled(self, data_type, rank, base, shape, strides, box, steps, *codes):
+        shape, strides = ((ctypes.c_uint64 * rank)(*map(int, each)) for each in (shape, strides))
+        box, steps = ((ctypes.c_uint * rank)(*map(int, each)) for each in (box, steps))
+        address = (encoded := bindings.CUtensorMap()).getPtr()
         ctypes.memmove(
             address, hashlib.shake_128(struct.pack("<Q", base) + bytes(shape) + bytes(box)).digest(128), 128
         )
         self._hear(
             697, calls.EncodeCall(address, data_type, rank, base, shape, strides, box, steps, *codes[:2])
         )
+        return encoded
 
-    def _cuLaunchKernelEx(self, config, function, pointers, _extra):
+    def _cuLaunchKernelEx(self, given, function, address, _extra):
         module, name, sizes = self.objects[function]
+        config = LaunchConfig.from_address(given.getPtr())
+        pointers = (ctypes.c_void_p * len(sizes)).from_address(address)
 
         def run():
             if not all(config.grid):
@@ -140,7 +164,8 @@ class FakeGpu:
             self.kernels.get(name.decode(), lambda *_: None)(self.objects[module], config, *values)
             return 0
 
-        return self._hear(652, calls.LaunchExCall(ctypes.pointer(config), function, pointers), run)
+        if self._hear(652, calls.LaunchExCall(ctypes.pointer(config), function, pointers), run):
+            raise InvalidValue
 
     def _cuptiSubscribe(self, _subscriber, callback, _):
         self.callback = callback
@@ -183,14 +208,12 @@ class FakeGpu:
             __enter__, __exit__ = lambda self: self, close
 
         load = ctypes.CDLL
-        ours = ("libcuda", "libcupti")
         monkeypatch.setattr(
             ctypes,
             "CDLL",
-            lambda name, *rest, **more: (
-                self if any(each in str(name) for each in ours) else load(name, *rest, **more)
-            ),
+            lambda name, *rest, **more: self if "libcupti" in str(name) else load(name, *rest, **more),
         )
+        monkeypatch.setattr("cuda.bindings.driver", self)
         monkeypatch.setattr("unrace.card.replay.repeater.assemble", lambda ptx, *_: ptx.encode())
         monkeypatch.setattr("unrace.card.replay.session.Child", InProcess)
         monkeypatch.setattr("unrace.api.on_gpu.Child", InProcess)

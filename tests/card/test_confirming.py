@@ -137,7 +137,7 @@ def test_a_launch_that_could_block_is_refused(gpu, cli, tmp_path, command):
 
 @pytest.mark.parametrize("arguments", [("confirm",), ("stress",)])
 def test_with_no_gpu_the_commands_say_so(cli, saved, monkeypatch, arguments):
-    monkeypatch.setattr(FakeGpu, "_cuInit", lambda *_: 100, raising=False)
+    monkeypatch.setattr(FakeGpu, "_cuInit", FakeGpu.refuse, raising=False)
     FakeGpu().install(monkeypatch)
     outcome = cli(*arguments, saved)
     assert outcome.code == 2 and f"`unrace {arguments[0]}` needs a GPU" in outcome.stderr

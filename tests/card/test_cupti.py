@@ -12,11 +12,11 @@ import unrace
 from tests.card.fake_gpu import FakeGpu, floats
 from unrace import Buffer, Struct, TensorMap
 from unrace.binaries import tools
-from unrace.card import driver as cuda
 from unrace.card.cupti import calls
 from unrace.card.cupti.launches import capturing
-from unrace.card.cupti.modules import Code, image_at
-from unrace.card.driver import TiledMap
+from unrace.sources.cuda import shapes
+from unrace.sources.cuda.images import Code, image_at
+from unrace.sources.cuda.tensor_maps import TiledMap
 
 PTX = """.version 8.0
 .target sm_90
@@ -158,8 +158,8 @@ def test_a_wrapped_fatbin_is_read_to_its_own_length():
 
 
 PROGRAM = """
-import ctypes, sys
-gpu = ctypes.CDLL("libcuda.so.1")
+import sys
+from cuda.bindings import driver as gpu
 kernel = gpu.driver.function(gpu.driver.load({ptx!r}), "three")
 a, b = gpu.driver.allocate(64), gpu.driver.allocate(64)
 for step in range(1, 5):
@@ -199,8 +199,8 @@ LAYOUTS = {
     "cuTensorMapEncodeTiled_params": (calls.EncodeCall, {"globalAddress": "address", "swizzle": "swizzle"}),
     "cuGraphAddKernelNode_v2_params": (calls.AddNodeCall, {"nodeParams": "node"}),
     "CUDA_KERNEL_NODE_PARAMS_v2": (calls.KernelNode, {"kernelParams": "values", "kern": "kernel"}),
-    "CUlaunchConfig": (cuda.LaunchConfig, {"hStream": "stream", "numAttrs": "attribute_count"}),
-    "CUlaunchAttribute": (cuda.LaunchAttribute, {"value": "value"}),
+    "CUlaunchConfig": (shapes.LaunchConfig, {"hStream": "stream", "numAttrs": "attribute_count"}),
+    "CUlaunchAttribute": (shapes.LaunchAttribute, {"value": "value"}),
 }
 
 
@@ -217,7 +217,7 @@ def test_structures_agree_with_nvidias_headers():
         for name, (kind, members) in LAYOUTS.items()
         for theirs, ours in members.items()
     ]
-    claims.append(f"sizeof(CUlaunchAttribute) == {ctypes.sizeof(cuda.LaunchAttribute)}")
+    claims.append(f"sizeof(CUlaunchAttribute) == {ctypes.sizeof(shapes.LaunchAttribute)}")
     source = "#include <cupti.h>\n" + "".join(f'static_assert({each}, "");\n' for each in claims)
     done = subprocess.run(
         ["g++", "-fsyntax-only", f"-I{include}", "-xc++", "-"], input=source, text=True, capture_output=True

@@ -4,7 +4,8 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
-from unrace.card.driver import Driver, Shape
+from unrace.card.driver import Driver
+from unrace.sources.cuda.shapes import Shape
 
 _MAX_RANGES = 4096
 _SCRATCH_BYTES = 256 << 20  # larger than any L2 cache, and a power of two

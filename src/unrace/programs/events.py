@@ -9,7 +9,7 @@ from pathlib import Path
 
 from unrace.model.launch import Launch
 from unrace.model.results import Gap
-from unrace.sources.triton.listening import Config
+from unrace.sources.triton.configs import Config
 
 PROGRAM = "<program>"  # stands for the kernel in what concerns no one kernel
 

@@ -14,7 +14,7 @@ from unrace.programs.planning import result_cache
 from unrace.programs.policy import settings as project
 from unrace.programs.policy.acceptance import Policy
 from unrace.sources.triton.compile import compile_call
-from unrace.sources.triton.listening import describe
+from unrace.sources.triton.configs import describe
 from unrace.sources.triton.selection import Selection
 from unrace.sources.triton.support import require_triton
 
@@ -109,7 +109,7 @@ class Guard:
         self, tuner: Any, configs: Sequence[Any], args: Sequence[Any], meta: Mapping[str, Any]
     ) -> tuple[list[Any], list[str]]:
         """The configurations in which no hazard was found, and why each of the others is dropped."""
-        from unrace.sources.triton.calls import label
+        from unrace.sources.triton.configs import label
 
         if not self._selection.wants(_name(tuner)):
             return list(configs), []

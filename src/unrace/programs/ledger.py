@@ -15,7 +15,7 @@ from unrace.plumbing.writing import write_text
 from unrace.programs import events
 from unrace.report.wording import count
 from unrace.sources.saved import save_launch
-from unrace.sources.triton.listening import describe
+from unrace.sources.triton.configs import describe
 
 _LISTED = 8
 _LONGEST_STEM = 120

@@ -19,7 +19,8 @@ from unrace.plumbing.cache import Cache
 from unrace.plumbing.importing import when_imported
 from unrace.plumbing.patching import Patches
 from unrace.programs import events
-from unrace.sources.triton.listening import Config, Listener
+from unrace.sources.triton.configs import Config
+from unrace.sources.triton.listening import Listener
 from unrace.sources.triton.selection import Selection
 from unrace.sources.triton.support import require_triton
 from unrace.virtual import adapters

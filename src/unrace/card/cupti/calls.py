@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unrace.card import driver as cuda
-from unrace.card.driver import Driver, LaunchConfig, Shape
+from unrace.card.driver import Driver
 from unrace.model.errors import ToolError
+from unrace.sources.cuda.shapes import LaunchConfig, Shape
 
 _DRIVER_DOMAIN = 1
 _LIBRARY_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_cupti/lib")
 _TOOLKIT_FOLDERS = ("lib64", "extras/CUPTI/lib64")
+_PER_THREAD_STREAM = 2
 _BUFFER_POINTER = 1  # CU_LAUNCH_PARAM_BUFFER_POINTER
 
 
@@ -138,7 +139,7 @@ def read_start(driver: Driver, call: int, data: CallbackData) -> Start:
         settings = {each.id: each.value for each in config.attributes[: config.attribute_count]}
     stream = None
     if call != ADD_KERNEL_NODE:
-        stream = config.stream or cuda.PER_THREAD_STREAM * (call in _PER_THREAD)
+        stream = config.stream or _PER_THREAD_STREAM * (call in _PER_THREAD)
         stream = None if driver.is_recording(stream) else stream
     function, owner = driver.identify(source.function or source.kernel)
     shape = Shape.configured(config.grid, config.block, config.smem, settings)

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unrace.card.cupti import calls
-from unrace.card.cupti.arguments import Arguments, TensorMaps
 from unrace.card.cupti.calls import CallbackData, Start
-from unrace.card.cupti.modules import Code, Modules, how_to_get_ptx, ptx_name
+from unrace.card.cupti.encodings import EncodedMaps
+from unrace.card.cupti.modules import Modules
 from unrace.card.driver import Device, Driver, open_driver
 from unrace.isa.ptx.parser import parse
 from unrace.isa.ptx.syntax import Variable
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Launch
 from unrace.plumbing.cache import launch_identity
+from unrace.sources.cuda.arguments import Arguments
+from unrace.sources.cuda.images import Code, how_to_get_ptx, ptx_name
 
 # A cubin built with line info carries its PTX. These ask the JIT compilers that leave it out for that.
 _LINE_INFO = {"DG_JIT_WITH_LINEINFO": "1", "CUTE_DSL_LINEINFO": "1"}
@@ -50,7 +52,7 @@ class Capture:
     ) -> None:
         self._driver, self._on_launch, self._on_unchecked = driver, on_launch, on_unchecked
         self._wanted, self._every_launch = wanted, every_launch
-        self._modules, self._maps = Modules(), TensorMaps()
+        self._modules, self._maps = Modules(), EncodedMaps()
         self._kernels: dict[tuple[int, str], tuple[Code | None, _Kernel | Unchecked]] = {}
         self._devices: dict[int, Device] = {}
         self._seen: set[object] = set()

@@ -14,19 +14,21 @@ from importlib.util import find_spec
 import numpy as np
 
 from unrace.card.cupti import calls
-from unrace.card.cupti.arguments import MAP_BYTES, Allocations, TensorMaps, is_address
 from unrace.card.cupti.calls import CallbackData
+from unrace.card.cupti.encodings import EncodedMaps
 from unrace.card.cupti.modules import Modules
 from unrace.card.driver import open_driver
 from unrace.card.helpers import Helpers
 from unrace.card.traces import Record
 from unrace.model.errors import ToolError
+from unrace.sources.cuda.arguments import Allocations, is_address
+from unrace.sources.cuda.tensor_maps import MAP_BYTES
 
 
 class Tracer:
     def __init__(self) -> None:
         self._driver = open_driver(initialise=False)
-        self._modules, self._maps = Modules(), TensorMaps()
+        self._modules, self._maps = Modules(), EncodedMaps()
         self._helpers: dict[int, Helpers] = {}
         self._running: dict[int, tuple[Record, list[tuple[int, int]], int]] = {}
         self._records: list[Record] = []

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from unrace.card import tensor_maps
 from unrace.card.driver import Driver
 from unrace.isa.ptx.syntax import Variable
 from unrace.model.errors import InputError
 from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
 from unrace.repair.listing import Listing, names
+from unrace.sources.cuda import tensor_maps
 
 UNKNOWN_SIZE_BYTES = 256 << 20
 _PERIOD_BYTES = 1_000_003 * 4  # a prime number of words, so that no two tiles of a matrix are alike

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unrace.card.differences import Difference, compare, elements_named
-from unrace.card.driver import Device, Driver, DriverError, Shape, open_driver
+from unrace.card.driver import Device, Driver, DriverError, open_driver
 from unrace.card.helpers import Helpers
 from unrace.card.outcomes import Condition
 from unrace.card.replay.assembling import arch_for, assemble
@@ -17,6 +17,7 @@ from unrace.card.replay.memory import Memory, arguments_of
 from unrace.model.errors import InputError, ToolError
 from unrace.model.launch import Dim3, Launch
 from unrace.repair.listing import Listing
+from unrace.sources.cuda.shapes import Shape
 
 Digests = tuple[int, ...]
 _PORTABLE_CLUSTER = 8

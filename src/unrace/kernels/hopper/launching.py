@@ -1,6 +1,5 @@
 """Start a CUDA kernel on torch's current stream, or describe the launch to a checker."""
 
-import ctypes
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 
@@ -11,6 +10,7 @@ from unrace.kernels.hook import Diversion, current_diversion
 from unrace.kernels.hopper.build import ARCH, Variant, image_of, ptx_of
 from unrace.kernels.hopper.parameters import Parameter, Tiles, to_argument, to_bytes
 from unrace.model.launch import Launch
+from unrace.sources.cuda.tensor_maps import TiledMap
 from unrace.sources.tensors import Buffers
 
 MAX_SHARED_BYTES = 227 * 1024
@@ -28,12 +28,12 @@ def launch(variant: Variant, shape: Shape, outputs: Sequence[torch.Tensor], **pa
         return
     driver, device = _driver(), outputs[0].device
     stream = torch._C._cuda_getCurrentRawStream(device.index)
-    driver.call("cuCtxPushCurrent_v2", _context(device.index))
+    driver.call("cuCtxPushCurrent", _context(device.index))
     try:
         values = [to_bytes(parameter, _encode) for parameter in parameters.values()]
         driver.launch(_function(variant, device.index), shape, values, stream)
     finally:
-        driver.query(ctypes.c_void_p, "cuCtxPopCurrent_v2")
+        driver.call("cuCtxPopCurrent")
 
 
 def _described(
@@ -65,7 +65,7 @@ def _driver() -> Driver:
 @cache
 def _context(device_index: int) -> int:
     """The context that torch uses on this device."""
-    return _driver().query(ctypes.c_void_p, "cuDevicePrimaryCtxRetain", device_index)
+    return _driver().handle("cuDevicePrimaryCtxRetain", device_index)
 
 
 @cache
@@ -89,17 +89,6 @@ def _tensor_map(
     box: tuple[int, ...],
     swizzle: int,
 ) -> bytes:
-    room = ctypes.create_string_buffer(256)
-    start = ctypes.addressof(room) + -ctypes.addressof(room) % 128
-    wide, narrow = ctypes.c_uint64 * len(box), ctypes.c_uint * len(box)
-    layout = (
-        wide(*shape),
-        wide(*(stride * element_bytes for stride in strides)),
-        narrow(*box),
-        narrow(*[1] * len(box)),
-    )
-    settings = 0, _SWIZZLES[swizzle], _FETCH_256_BYTES, 0
-    _driver().call(
-        "cuTensorMapEncodeTiled", start, _UNSIGNED_TYPES[element_bytes], len(box), address, *layout, *settings
-    )
-    return ctypes.string_at(start, 128)
+    strides_bytes = tuple(stride * element_bytes for stride in strides)
+    layout = shape, strides_bytes, box, (1,) * len(box), _SWIZZLES[swizzle]
+    return _driver().encode(TiledMap(_UNSIGNED_TYPES[element_bytes], address, *layout), _FETCH_256_BYTES)

@@ -7,9 +7,6 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from unrace.card.cupti.arguments import Arguments, TensorMaps
-from unrace.card.cupti.modules import how_to_get_ptx, ptx_name
-from unrace.card.driver import Shape
 from unrace.checker.arguments import Allocation
 from unrace.checker.kernel import Kernel
 from unrace.isa.ptx.geometry import resolve
@@ -26,6 +23,10 @@ from unrace.programs.native.memory import Block, Memory
 from unrace.programs.native.padding import without_padding
 from unrace.programs.native.registry import Entry, Registry
 from unrace.programs.native.reporting import Reporter
+from unrace.sources.cuda.arguments import Arguments
+from unrace.sources.cuda.images import how_to_get_ptx, ptx_name
+from unrace.sources.cuda.shapes import Shape
+from unrace.sources.cuda.tensor_maps import TensorMaps
 
 _PREFERRED_CLUSTER = 11  # cudaLaunchAttributeID
 _ATTRIBUTE_BYTES = 72

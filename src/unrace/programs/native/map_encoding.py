@@ -4,9 +4,8 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from unrace.card.cupti.arguments import MAP_BYTES, TensorMaps
-from unrace.card.driver import TiledMap
 from unrace.programs.native.channel import Channel, Refusal, Status, narrow
+from unrace.sources.cuda.tensor_maps import MAP_BYTES, TensorMaps, TiledMap
 
 _LARGEST_BOX = 256
 

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from unrace.card.cupti.arguments import STAND_IN_ADDRESS
 from unrace.programs.native.channel import Channel, Refusal, Status
+from unrace.sources.cuda.arguments import STAND_IN_ADDRESS
 from unrace.sources.tensors import MAX_CONTENTS_BYTES
 
 _SPACING = 1 << 12

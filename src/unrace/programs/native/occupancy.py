@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from math import prod
 
-from unrace.card.cupti.modules import ptx_name
 from unrace.isa.ptx.parser import parse
 from unrace.model.cards import REGISTERS_UNKNOWN, Card
 from unrace.model.targets import MAX_THREADS, SHARED_START
 from unrace.programs.native.channel import Channel, Refusal, Status, narrow
 from unrace.programs.native.launches import shapes_in
 from unrace.programs.native.registry import Registry
+from unrace.sources.cuda.images import ptx_name
 
 _DYNAMIC_SMEM, _REQUIRED_CLUSTER = 8, (11, 12, 13)  # cudaFuncAttribute
 _PORTABLE_CLUSTER = 8

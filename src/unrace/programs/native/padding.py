@@ -5,12 +5,12 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from unrace.card.cupti.arguments import MAP_BYTES, TensorMaps
-from unrace.card.cupti.modules import ptx_name
 from unrace.checker.rules.memory.addressing import shape_of
 from unrace.ir.pointers import PARAM, Pointers, address_of
 from unrace.ir.program import Program, names_in
 from unrace.isa.ptx.parser import parse
+from unrace.sources.cuda.images import ptx_name
+from unrace.sources.cuda.tensor_maps import MAP_BYTES, TensorMaps
 
 
 def without_padding(ptx: str, kernel: str, parameter: str, data: bytes, maps: TensorMaps) -> bytes:

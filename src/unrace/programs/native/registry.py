@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
-from unrace.card.cupti.modules import Code, image_at
 from unrace.programs.native.channel import Channel, Refusal, Status
 from unrace.programs.native.memory import Block, Memory
+from unrace.sources.cuda.images import Code, image_at
 
 
 @dataclass(eq=False)

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from functools import cache, partial
 
-from unrace.card.cupti.arguments import TensorMaps
 from unrace.model.cards import card_for
 from unrace.programs import events
 from unrace.programs.native.channel import Channel, Refusal, Status, narrow
@@ -19,6 +18,7 @@ from unrace.programs.native.queries import Queries
 from unrace.programs.native.registry import Registry
 from unrace.programs.native.reporting import Reporter
 from unrace.programs.recorder import Plan
+from unrace.sources.cuda.tensor_maps import TensorMaps
 
 Handler = Callable[..., int | None]
 

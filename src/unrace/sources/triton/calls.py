@@ -1,7 +1,7 @@
 """One call of a Triton kernel, recorded at the moment of the call and made a `Launch` once it is compiled."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 from unrace.model.cards import REGISTERS_UNKNOWN, Card
 from unrace.model.launch import Dim3, Launch
 from unrace.sources.triton.arguments import Recorded, parameters
-from unrace.sources.triton.listening import Config
+from unrace.sources.triton.configs import Config
 from unrace.sources.triton.pipeline import Build, Compiled
 
 _TMEM_COLUMNS = 512
@@ -108,19 +108,3 @@ def require_resources(compiled: Compiled, card: Card) -> None:
 
 def shortage(error: OutOfResources, card: Card) -> str:
     return f"it needs too much {error.name} for {card.arch}: {error.required}, of {error.limit}"
-
-
-def plain_config(values: Mapping[str, Any]) -> Config:
-    """Values that JSON can hold. Others become their name or text."""
-    return {name: _plain(getattr(value, "value", value)) for name, value in values.items()}
-
-
-def label(values: Mapping[str, Any]) -> Config:
-    """How results name a configuration: without the cluster size, if that is one."""
-    return plain_config({name: value for name, value in values.items() if (name, value) != ("num_ctas", 1)})
-
-
-def _plain(value: Any) -> int | float | str | bool | None:
-    if value is None or type(value) in (int, bool, str) or (type(value) is float and math.isfinite(value)):
-        return value
-    return getattr(value, "__name__", None) or str(value)

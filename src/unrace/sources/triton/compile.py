@@ -10,7 +10,8 @@ from unrace.model.errors import InputError, ToolError, UnraceError
 from unrace.model.launch import Launch
 from unrace.plumbing.cache import Cache, default_folder
 from unrace.sources.tensors import adapt
-from unrace.sources.triton.listening import Collector, describe
+from unrace.sources.triton.configs import describe
+from unrace.sources.triton.listening import Collector
 from unrace.sources.triton.selection import Selection
 from unrace.sources.triton.support import default_jobs, require_triton
 

@@ -26,9 +26,10 @@ from unrace.model.launch import Dim3
 from unrace.plumbing.patching import Patches
 from unrace.sources.tensors import Buffers, unobserved
 from unrace.sources.triton import arguments as triton_arguments
-from unrace.sources.triton.calls import Call, Handle, label, plain_config
+from unrace.sources.triton.calls import Call, Handle
+from unrace.sources.triton.configs import Config, label, plain_config
 from unrace.sources.triton.driver import AbsentDriver
-from unrace.sources.triton.listening import Config, Listener
+from unrace.sources.triton.listening import Listener
 from unrace.sources.triton.pipeline import Build, Pipeline, build_of
 from unrace.sources.triton.selection import Selection
 from unrace.sources.triton.writes import Writes

@@ -33,7 +33,7 @@ class Labels(threading.local):
         """The launch with its configuration, and the file that it comes from."""
         if self._given is None:
             return launch, launch.ptx_name
-        from unrace.sources.triton.calls import plain_config
+        from unrace.sources.triton.configs import plain_config
 
         names = [param.name for param in self._kernel.params if param.is_constexpr]
         given = {

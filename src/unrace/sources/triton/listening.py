@@ -1,12 +1,12 @@
 """What the Triton interceptor tells and asks its owner. Safe to import without Triton."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+
+from unrace.sources.triton.configs import Config, describe
 
 if TYPE_CHECKING:
     from unrace.sources.triton.calls import Call
-
-Config = Mapping[str, int | float | str | bool | None]
 
 
 class Listener:
@@ -39,7 +39,3 @@ class Collector(Listener):
 
     def skipped(self, kernel: str, config: Config, reason: str) -> None:
         self.reasons.append(f"{describe(kernel, config)}: {reason}")
-
-
-def describe(kernel: str, config: Config) -> str:
-    return f"{kernel}[{', '.join(f'{name}={value}' for name, value in config.items())}]" if config else kernel

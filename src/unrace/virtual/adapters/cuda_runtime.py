@@ -4,8 +4,8 @@ import ctypes
 from collections.abc import Callable
 from ctypes import c_int32, c_uint64
 
-from unrace.card.driver import LaunchConfig, Shape
 from unrace.isa.ptx.parser import parse
+from unrace.sources.cuda.shapes import LaunchConfig, Shape
 from unrace.virtual.adapters.device import Device
 from unrace.virtual.adapters.parameters import arguments
 

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from unrace.card.cupti.arguments import STAND_IN_ADDRESS
 from unrace.isa.ptx.syntax import Function
 from unrace.model.cards import Card
 from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
 from unrace.plumbing.cache import Cache
+from unrace.sources.cuda.arguments import STAND_IN_ADDRESS
 from unrace.sources.tensors import Buffers
 from unrace.sources.triton.listening import Listener
 from unrace.virtual.adapters.writes import written_parameters

@@ -27,7 +27,8 @@ def install(
     from triton.compiler import make_backend
     from triton.compiler.compiler import ASTSource
 
-    from unrace.sources.triton.calls import Call, plain_config
+    from unrace.sources.triton.calls import Call
+    from unrace.sources.triton.configs import plain_config
     from unrace.sources.triton.driver import AbsentDriver
     from unrace.sources.triton.pipeline import Pipeline
 

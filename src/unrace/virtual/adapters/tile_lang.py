@@ -9,12 +9,11 @@ from importlib import import_module
 from typing import Any
 from unittest import mock
 
-from unrace.card.driver import TiledMap
-from unrace.card.tensor_maps import from_driver
 from unrace.isa.ptx.parser import parse
 from unrace.isa.ptx.syntax import Module
 from unrace.model.launch import Argument, Buffer, Launch, Struct
 from unrace.plumbing.patching import Patches
+from unrace.sources.cuda.tensor_maps import TiledMap, from_driver
 from unrace.virtual.adapters.device import Device, Pointers
 from unrace.virtual.adapters.exchange import for_tvm_ffi, map_tensors
 

@@ -3,11 +3,14 @@
 import itertools
 import math
 import operator
+from collections import OrderedDict
+from dataclasses import dataclass
 
-from unrace.card.driver import TiledMap
 from unrace.model.errors import InputError
 from unrace.model.launch import Buffer, TensorMap
 
+MAP_BYTES = 128
+_REMEMBERED_MAPS = 1 << 16
 # By CUtensorMapDataType: the bits of an element, whether it is a float, whether it is padded to a byte.
 _DATA_TYPES = (
     *((bits, False, False) for bits in (8, 16, 32, 32, 64, 64)),
@@ -18,6 +21,44 @@ _DATA_TYPES = (
 )
 _SWIZZLE_BYTES = (0, 32, 64, 128, 128, 128, 128)  # by CUtensorMapSwizzle
 _GUESSED_ELEMENTS = 1 << 24
+
+
+@dataclass(frozen=True)
+class TiledMap:
+    """The arguments of `cuTensorMapEncodeTiled` that decide what a copy touches, in the driver's codes."""
+
+    data_type: int
+    address: int
+    shape: tuple[int, ...]
+    strides_bytes: tuple[int, ...]
+    box: tuple[int, ...]
+    element_strides: tuple[int, ...]
+    swizzle: int
+
+
+class TensorMaps:
+    """A descriptor's bytes are opaque, so each is remembered with the call that made it."""
+
+    def __init__(self) -> None:
+        self._known: OrderedDict[bytes, TiledMap] = OrderedDict()
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def find(self, data: bytes) -> TiledMap | None:
+        return self._known.get(_map_key(data)) if len(data) == MAP_BYTES else None
+
+    def remember(self, data: bytes, tiled: TiledMap) -> None:
+        key = _map_key(data)
+        self._known[key] = tiled
+        self._known.move_to_end(key)
+        if len(self._known) > _REMEMBERED_MAPS:
+            self._known.popitem(last=False)
+
+
+def _map_key(data: bytes) -> bytes:
+    """CUTLASS and Triton clear one bit after encoding, to get round a driver fault with small tensors."""
+    return data[:10] + bytes([data[10] & ~0x20]) + data[11:]
 
 
 def from_driver(tiled: TiledMap, buffer: Buffer) -> TensorMap:

@@ -1,33 +1,21 @@
 """From the bytes of a launch's parameters to its arguments: buffers, their contents and tensor maps."""
 
 import bisect
-import ctypes
 import struct
 import sys
-from collections import OrderedDict
 from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 
-from unrace.card import tensor_maps
-from unrace.card.cupti.calls import (
-    ENCODE_TILED,
-    REPLACE_ADDRESS,
-    CallbackData,
-    EncodeCall,
-    Handler,
-    ReplaceAddressCall,
-)
-from unrace.card.driver import TiledMap
 from unrace.isa.ptx.syntax import Variable
 from unrace.model.launch import Argument, Buffer, Struct, TensorMap
+from unrace.sources.cuda import tensor_maps
+from unrace.sources.cuda.tensor_maps import MAP_BYTES, TensorMaps, TiledMap
 from unrace.sources.tensors import MAX_CONTENTS_BYTES
 
-MAP_BYTES = 128
 # Memory that does not exist starts here: Linux maps nothing nearby, and no two sizes side by side spell it.
 STAND_IN_ADDRESS = 0xB5A7C3 << 32
-_REMEMBERED_MAPS = 1 << 16
 _LARGEST_INDEX = 1 << 26  # every float but the tiniest is larger, read as an integer
 _ZEROS_KEPT_BYTES = 4096
 _FLOAT_FORMATS = {"f32": "<f", "f64": "<d"}
@@ -42,58 +30,6 @@ class DeviceMemory(Protocol):
     def allocation(self, address: int, /) -> tuple[int, int] | None: ...
 
     def read(self, address: int, size: int, stream: int, /) -> bytes | None: ...
-
-
-class TensorMaps:
-    """A descriptor's bytes are opaque, so each is remembered with the call that made it."""
-
-    def __init__(self) -> None:
-        self._known: OrderedDict[bytes, TiledMap] = OrderedDict()
-        self._replacing: TiledMap | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self._known)
-
-    def handlers(self) -> dict[int, Handler]:
-        return dict.fromkeys((ENCODE_TILED, REPLACE_ADDRESS), self._encoded)
-
-    def _encoded(self, call: int, data: CallbackData) -> None:
-        if call == REPLACE_ADDRESS:
-            change = ReplaceAddressCall.from_address(data.parameters)
-            if not data.is_exit:
-                self._replacing = self.find(ctypes.string_at(change.tensor_map, MAP_BYTES))
-            elif self._replacing:
-                self._remember(change.tensor_map, replace(self._replacing, address=change.address or 0))
-        elif data.is_exit and not data.status[0]:
-            made = EncodeCall.from_address(data.parameters)
-            arrays = (
-                tuple(made.shape[: made.rank]),
-                tuple(made.strides[: made.rank - 1]),
-                tuple(made.box[: made.rank]),
-                tuple(made.element_strides[: made.rank]),
-            )
-            if not made.interleave:  # The checker knows no other kind, and says so if it meets one.
-                self._remember(
-                    made.tensor_map, TiledMap(made.data_type, made.address or 0, *arrays, made.swizzle)
-                )
-
-    def find(self, data: bytes) -> TiledMap | None:
-        return self._known.get(_map_key(data)) if len(data) == MAP_BYTES else None
-
-    def _remember(self, address: int, tiled: TiledMap) -> None:
-        self.remember(ctypes.string_at(address, MAP_BYTES), tiled)
-
-    def remember(self, data: bytes, tiled: TiledMap) -> None:
-        key = _map_key(data)
-        self._known[key] = tiled
-        self._known.move_to_end(key)
-        if len(self._known) > _REMEMBERED_MAPS:
-            self._known.popitem(last=False)
-
-
-def _map_key(data: bytes) -> bytes:
-    """CUTLASS and Triton clear one bit after encoding, to get round a driver fault with small tensors."""
-    return data[:10] + bytes([data[10] & ~0x20]) + data[11:]
 
 
 class Allocations:
