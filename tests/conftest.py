@@ -22,6 +22,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail each skipped test that needs no GPU")
+
+
 def pytest_configure(config):
     # xdist workers inherit the variable and so share compiled kernels. Set it to keep them between runs.
     if "UNRACE_TEST_CACHE" not in os.environ:
@@ -47,6 +51,24 @@ def pytest_runtest_setup(item):
     for marker, program in (("nvcc", "nvcc"), ("browser", "chromium")):
         if item.get_closest_marker(marker) and not shutil.which(program):
             pytest.skip(f"needs {program} on PATH")
+
+
+def _refuse_skip(report, node):
+    """A missing tool or package must not shrink the suite unseen."""
+    is_excused = node.get_closest_marker("gpu") or hasattr(report, "wasxfail")
+    if report.skipped and node.config.getoption("no_skips") and not is_excused:
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[-1]} (and --no-skips is given)"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return _refuse_skip((yield), item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _refuse_skip((yield), collector)
 
 
 @pytest.fixture(autouse=True)
