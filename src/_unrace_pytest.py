@@ -46,6 +46,6 @@ def _start(config: pytest.Config, options: Any) -> None:
 @pytest.fixture
 def unrace_stress() -> Any:
     """`unrace.stress` as an assertion: skips without a GPU, and fails the test if outputs differ."""
-    from unrace.api.on_gpu import stress_fixture
+    from unrace.pytest_plugin.stress_fixture import stress_fixture
 
     return stress_fixture()

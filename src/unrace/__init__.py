@@ -9,13 +9,11 @@ from typing import Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
-    "unrace.api.check": ("check", "scan_shapes"),
-    "unrace.programs.run": ("run",),
-    "unrace.programs.guard": ("guard",),
-    "unrace.api.scan": ("scan",),
-    "unrace.api.fix": ("fix", "fix_triton"),
-    "unrace.api.on_gpu": ("stress", "confirm"),
-    "unrace.api.render": ("explain", "render"),
+    "unrace.api": (
+        *("check", "scan_shapes", "run", "guard", "scan"),
+        *("fix", "fix_triton", "stress", "confirm", "explain"),
+    ),
+    "unrace.report.formats": ("render",),
     "unrace.sources.saved": ("load_launch", "save_launch"),
     "unrace.sources.specs": ("TensorSpec",),
     "unrace.model.errors": ("UnraceError", "InputError", "ToolError"),

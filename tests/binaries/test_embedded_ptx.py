@@ -10,7 +10,7 @@ from tests.samples import REVERSE_CU
 from unrace import InputError
 from unrace.binaries.embedded_ptx import embedded_ptx
 from unrace.isa.ptx.parser import parse
-from unrace.sources.files import read_launches
+from unrace.sources.inputs import read_launches
 
 pytestmark = pytest.mark.nvcc
 TWO_TARGETS = ["-gencode=arch=compute_80,code=compute_80", "-gencode=arch=compute_90,code=compute_90"]

@@ -216,5 +216,5 @@ class FakeGpu:
         monkeypatch.setattr("cuda.bindings.driver", self)
         monkeypatch.setattr("unrace.card.replay.repeater.assemble", lambda ptx, *_: ptx.encode())
         monkeypatch.setattr("unrace.card.replay.session.Child", InProcess)
-        monkeypatch.setattr("unrace.api.on_gpu.Child", InProcess)
+        monkeypatch.setattr("unrace.card.stressing.stress.Child", InProcess)
         return self

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import unrace
 from tests.card.fake_gpu import FakeGpu
-from unrace.api.on_gpu import stress_fixture
+from unrace.pytest_plugin.stress_fixture import stress_fixture
 from unrace.report.gpu_text import render_stress
 
 torch = pytest.importorskip("torch")

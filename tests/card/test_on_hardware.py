@@ -6,10 +6,10 @@ import pytest
 
 import unrace
 from unrace import Buffer, Launch
-from unrace.api.on_gpu import stress_fixture
 from unrace.card.forcing.rewriting import rewrite
 from unrace.card.replay.repeater import LaunchFault, Trial
 from unrace.card.replay.session import Session
+from unrace.pytest_plugin.stress_fixture import stress_fixture
 from unrace.repair.listing import Listing
 
 pytestmark = pytest.mark.gpu

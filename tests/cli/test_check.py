@@ -106,7 +106,7 @@ def test_a_crash_or_an_interrupt_never_reads_as_a_verdict(cli, inputs, monkeypat
     def broken(*_, **__):
         raise fault
 
-    monkeypatch.setattr("unrace.api.check.judge", broken)
+    monkeypatch.setattr("unrace.engine.result_cache.judge", broken)
     outcome = cli("check", "shift.ptx")
     assert outcome.code == code and "Traceback" not in outcome.stderr
 

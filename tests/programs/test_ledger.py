@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from unrace import Gap, Launch
-from unrace.api.result_cache import Checker
+from unrace.engine.result_cache import Checker
 from unrace.plumbing.cache import Cache
 from unrace.programs import events
 from unrace.programs.ledger import Ledger
@@ -69,7 +69,7 @@ def test_a_result_is_reused_only_for_the_same_launch_checks_and_checker(tmp_path
     assert is_reused(replace(IDLE, config={"label": 1}))
     assert not is_reused(replace(IDLE, grid=(2, 1, 1)))
     assert not is_reused(IDLE, global_memory="off")
-    monkeypatch.setattr("unrace.api.result_cache.checker_version", lambda: "another")
+    monkeypatch.setattr("unrace.engine.result_cache.checker_version", lambda: "another")
     assert not is_reused(IDLE)
 
 

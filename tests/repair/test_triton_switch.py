@@ -11,8 +11,8 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.experimental.gluon._runtime import GluonASTSource  # noqa: E402
 
 from tests.cases.kernels import shared_operand  # noqa: E402
-from unrace.api import fix_triton as triton_fixing  # noqa: E402
 from unrace.model.cards import card_for  # noqa: E402
+from unrace.repair import triton_switch  # noqa: E402
 
 needs_the_fault = pytest.mark.skipif(
     triton.__version__.startswith("3.9"), reason="this release has the barrier"
@@ -38,7 +38,7 @@ def test_check_judges_the_repaired_kernel_only_while_the_switch_is_on():
 @pytest.fixture
 def compiled(monkeypatch):
     """A real `CompiledKernel`. `launch_metadata` is the last call that Triton makes before it needs a GPU."""
-    monkeypatch.setattr(triton_fixing, "active_card", lambda: card_for("sm_90"))
+    monkeypatch.setattr(triton_switch, "active_card", lambda: card_for("sm_90"))
     signature = {"a": "*bf16", "b": "*bf16", "out": "*fp32", "steps": "i32"}
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(3)}
     source = GluonASTSource(shared_operand, signature, {}, aligned)
@@ -57,8 +57,8 @@ def test_a_race_that_the_first_launch_hides_is_repaired_at_the_next_and_cached(c
         repaired = compiled.kernel
         assert repaired != original and repaired.startswith(b"\x7fELF")
     assert compiled.kernel == original
-    monkeypatch.setattr(triton_fixing, "repair", pytest.fail)
-    monkeypatch.setattr(triton_fixing, "make_backend", pytest.fail)
+    monkeypatch.setattr(triton_switch, "repair", pytest.fail)
+    monkeypatch.setattr(triton_switch, "make_backend", pytest.fail)
     with unrace.fix_triton():
         for steps in (0, 8):
             compiled.launch_metadata((2,), 0, *TENSORS, steps)

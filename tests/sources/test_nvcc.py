@@ -5,7 +5,7 @@ from tests.samples import REVERSE_CU
 from unrace import InputError, ToolError
 from unrace.isa.ptx.parser import parse
 from unrace.sources import nvcc as cuda
-from unrace.sources.files import read_launches
+from unrace.sources.inputs import read_launches
 
 
 @pytest.fixture(params=[pytest.param("nvcc", marks=pytest.mark.nvcc), "nvrtc"])

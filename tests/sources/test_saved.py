@@ -10,7 +10,7 @@ import unrace
 from tests.samples import SHIFT_PTX
 from unrace import Buffer, InputError, Launch, Struct, TensorMap
 from unrace.plumbing import reading
-from unrace.sources.files import read_launches
+from unrace.sources.inputs import read_launches
 
 sizes = st.integers(1, 256)
 buffers = st.builds(

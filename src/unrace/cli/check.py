@@ -7,13 +7,15 @@ from typing import Annotated
 
 import typer
 
-from unrace.api.check import check_all
 from unrace.cli import options
 from unrace.cli.adoption import BaselineOption, WriteBaselineOption, adopt
 from unrace.cli.output import finish, refuse_to_overwrite
 from unrace.cli.progress import progress_bar
+from unrace.engine.batches import check_all
+from unrace.engine.result_cache import Checker
 from unrace.model.errors import InputError
 from unrace.programs.policy import settings as project
+from unrace.sources.inputs import read_inputs
 from unrace.sources.overrides import LaunchOptions
 
 _FILES = "PTX, CUDA C++, a binary that carries its PTX, or a saved launch."
@@ -47,12 +49,7 @@ def command(
     settings = project.load().overridden(global_memory=global_memory, jobs=jobs)
     pool = ProcessPoolExecutor(settings.jobs) if (settings.jobs or 1) > 1 else nullcontext()
     with pool as executor, progress_bar() as progress:
-        report = check_all(
-            files,
-            global_memory=settings.global_memory,
-            executor=executor,
-            progress=progress,
-            **launch_options,
-        )
+        inputs = read_inputs(files, launch_options)
+        report = check_all(inputs, Checker(inputs.cache, executor, settings.global_memory), progress)
     report, strict = adopt(report, baseline, write_baseline, strict)
     finish(report, format, output, strict, verbose=verbose)

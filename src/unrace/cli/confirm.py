@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from unrace.api.on_gpu import confirm
+from unrace.api import confirm
 from unrace.cli import gpu_options, options
 from unrace.cli.output import refuse_to_overwrite
 from unrace.report import wording

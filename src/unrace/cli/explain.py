@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from unrace.api.render import explain
+from unrace.api import explain
 from unrace.cli.output import show
 from unrace.model.codes import catalogue
 from unrace.report.text import render_code, render_codes

@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
-from unrace.api.fix import fix, launches_of
+from unrace.api import fix
 from unrace.binaries.embedded_ptx import is_binary
 from unrace.cli import options
 from unrace.model.errors import InputError
 from unrace.plumbing.reading import decode, read_bytes
 from unrace.plumbing.writing import write_text
 from unrace.report.gpu_text import render_fix
+from unrace.sources.inputs import launches_of
 from unrace.sources.overrides import LaunchOptions
 from unrace.sources.saved import save_launch
 

@@ -7,23 +7,21 @@ from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
-from unrace.api.render import render
 from unrace.model.errors import InputError
 from unrace.model.results import Report
 from unrace.plumbing.writing import write_text
 from unrace.report import wording
+from unrace.report.formats import format_for, render
 
 if TYPE_CHECKING:
     from rich.text import Text
-
-_SUFFIX_FORMATS = {".json": "json", ".sarif": "sarif", ".html": "html", ".htm": "html"}
 
 
 def finish(
     report: Report, format: str | None, output: Path | None, strict: bool, *, verbose: bool = False
 ) -> NoReturn:
     """Print or write `report`. Failures always reach stderr, and a report in a file leaves its text here."""
-    chosen = format or (_SUFFIX_FORMATS.get(output.suffix.lower()) if output else None) or "text"
+    chosen = format or format_for(output)
     if output and str(output) != "-":
         _show_text(report, verbose)
         write_text(output, render(report, chosen, verbose=verbose))

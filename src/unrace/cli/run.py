@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from unrace.api import run
 from unrace.cli import options
 from unrace.cli.adoption import BaselineOption, WriteBaselineOption
 from unrace.cli.output import finish, refuse_to_overwrite
@@ -14,7 +15,6 @@ from unrace.cli.progress import progress_bar
 from unrace.model.errors import InputError
 from unrace.programs.policy import settings as project
 from unrace.programs.policy.acceptance import record_baseline
-from unrace.programs.run import run
 from unrace.sources.triton.selection import parse_variations
 
 # Everything after the script or the module is the program's.

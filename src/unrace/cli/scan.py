@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from unrace.api.scan import scan
+from unrace.api import scan
 from unrace.cli import options
 from unrace.cli.output import finish, refuse_to_overwrite
 

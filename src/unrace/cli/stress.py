@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from unrace.api.on_gpu import stress
+from unrace.api import stress
 from unrace.card.outcomes import CONDITIONS
 from unrace.cli import gpu_options, options
 from unrace.report.gpu_text import render_json, render_stress

@@ -1,17 +1,17 @@
-"""The whole verdict on a kernel: the interpreter's checks and the machine-code rules together.
+"""The whole verdict on a launch: the checker's rules and the machine-code rules together.
 
-The rules load on first use: most launches have no wgmma, and most that have need no assembler.
+`result_cache` checks each distinct launch once, and `batches` checks many and gathers a report.
 """
 
 from typing import Literal
 
 from unrace.isa.ptx.parser import parse
-from unrace.model.launch import Launch
+from unrace.model.launch import GlobalMemory, Launch
 from unrace.model.results import Result, merged
 from unrace.scanner.launches import judge_amd, judge_registers
 
 
-def judge(launch: Launch, *, global_memory: Literal["auto", "full", "off"] = "auto") -> Result:
+def judge(launch: Launch, *, global_memory: GlobalMemory = "auto") -> Result:
     """Check one launch. For an AMD target, its `ptx` is the AMDGCN listing."""
     if launch.arch and launch.arch.startswith("gfx"):
         return judge_amd(launch.ptx, launch.kernel or "", launch.arch)

@@ -1,55 +1,33 @@
 """Checks each distinct launch once: results are kept by the launch's content and the checker's own."""
 
 import dataclasses
-import json
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import cache, partial
 from pathlib import Path
+from typing import get_args
 
-import unrace
-from unrace import engine as judge
-from unrace.api.check import GlobalMemory
 from unrace.binaries import tools
-from unrace.model.launch import Launch
+from unrace.engine import judge
+from unrace.model.launch import GlobalMemory, Launch
 from unrace.model.results import Result
+from unrace.plumbing import fields
 from unrace.plumbing.cache import Cache, digest
 from unrace.plumbing.crashes import own_failures
-from unrace.report.json_report import result_from_dict, result_to_dict
-from unrace.scanner import launches
-from unrace.sources.saved import launch_to_dict
+from unrace.scanner.launches import judge_binary
 
 _Work = Callable[[], Result]
-_DECIDING_PARTS = ("checker", "footprints", "hardware", "ir", "isa", "model", "ordering", "scanner")
-
-
-def launch_key(launch: Launch) -> str:
-    """Equal for launches that differ only in their labels."""
-    table = launch_to_dict(dataclasses.replace(launch, ptx="", config={}))
-    return digest(launch.ptx, json.dumps(table, sort_keys=True))
+_PACKAGE = Path(__file__).parent.parent
 
 
 @cache
 def checker_version() -> str:
-    """Changes with any code that decides a verdict, and with the tools that the register rules use."""
-    root = Path(unrace.__file__).parent
-    sources = sorted(
-        path
-        for part in _DECIDING_PARTS
-        for path in (root / part).rglob("*")
-        if path.suffix in (".py", ".toml")
-    )
+    """Changes with any of unrace's code, and with the tools that the register rules use."""
+    sources = sorted(path for pattern in ("*.py", "*.toml") for path in _PACKAGE.rglob(pattern))
     programs = (path for name in ("ptxas", "nvdisasm") for path in tools.candidates(name)[:1])
     sizes = (str(path.stat().st_size) for path in programs)
-    return digest(unrace.__version__, *sizes, *(path.read_bytes() for path in sources))
-
-
-def judge_launch(launch: Launch, global_memory: GlobalMemory) -> Result:
-    """What an executor's workers run."""
-    if (launch.arch or "").startswith("gfx"):
-        return launches.judge_amd(launch.ptx, launch.kernel or "", launch.arch or "")
-    return judge.judge(launch, global_memory=global_memory)
+    return digest(*sizes, *(path.read_bytes() for path in sources))
 
 
 class Checker:
@@ -58,6 +36,8 @@ class Checker:
     def __init__(
         self, results: Cache, executor: Executor | None = None, global_memory: GlobalMemory = "auto"
     ) -> None:
+        if global_memory not in get_args(GlobalMemory):
+            raise fields.expected("auto, full or off for global_memory", global_memory)
         self.checked = self.reused = 0
         self._cache = results
         self._executor = executor
@@ -66,11 +46,11 @@ class Checker:
         self._waiting: deque[tuple[_Work, Future[Result]]] = deque()
 
     def submit(self, launch: Launch) -> Future[Result]:
-        key = digest(self._global_memory, launch_key(launch))
-        return self._submit(key, partial(judge_launch, launch, self._global_memory))
+        key = digest(self._global_memory, launch.identity())
+        return self._submit(key, partial(judge, launch, global_memory=self._global_memory))
 
     def submit_binary(self, image: bytes, kernel: str) -> Future[Result]:
-        return self._submit(digest(image, kernel), partial(launches.judge_binary, image, kernel))
+        return self._submit(digest(image, kernel), partial(judge_binary, image, kernel))
 
     def step(self) -> bool:
         """Do one waiting check, if there is one."""
@@ -84,10 +64,12 @@ class Checker:
         return True
 
     def check(self, launch: Launch) -> Result:
-        future = self.submit(launch)
+        return dataclasses.replace(self.wait_for(self.submit(launch)), config=launch.config)
+
+    def wait_for(self, future: Future[Result]) -> Result:
         while not future.done() and self.step():
             pass
-        return dataclasses.replace(outcome(future), config=launch.config)
+        return outcome(future)
 
     def stop(self) -> None:
         """From now on only the cache answers."""
@@ -97,17 +79,17 @@ class Checker:
             future.cancel()
 
     def _submit(self, content: str, work: _Work) -> Future[Result]:
-        key = digest("result", checker_version(), content)
+        key = digest("result", checker_version(), content) if self._cache.folder else content
         if key not in self._futures:
             self._futures[key] = self._recall(key) or self._start(work, key)
         return self._futures[key]
 
     def _recall(self, key: str) -> Future[Result] | None:
-        if (kept := self._cache.get(key)) is None:
+        if (kept := self._cache.get(key, Result)) is None:
             return None
         self.reused += 1
         future: Future[Result] = Future()
-        future.set_result(result_from_dict(kept))
+        future.set_result(kept)
         return future
 
     def _start(self, work: _Work, key: str) -> Future[Result]:
@@ -125,7 +107,7 @@ class Checker:
     def _keep(self, key: str, future: Future[Result]) -> None:
         if not future.cancelled() and future.exception() is None:
             self.checked += 1
-            self._cache.put(key, result_to_dict(future.result()))
+            self._cache.put(key, future.result())
 
 
 def outcome(future: Future[Result]) -> Result:

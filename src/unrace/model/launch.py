@@ -1,9 +1,12 @@
 """One launch of one kernel: everything that finds kernels yields these."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Literal
 
 Dim3 = tuple[int, int, int]
+GlobalMemory = Literal["auto", "full", "off"]
 
 
 @dataclass(frozen=True)
@@ -75,3 +78,28 @@ class Launch:
     dependent_launch: bool = False
     config: Mapping[str, int | float | str | bool | None] = field(default_factory=dict)
     ptx_name: str = "<ptx>"
+
+    def identity(self) -> str:
+        """Equal, in any process, for launches that differ at most in their `config` labels."""
+        total = hashlib.sha256()
+        for part in _spelt_out(replace(self, config={})):
+            total.update(len(part).to_bytes(8, "little"))
+            total.update(part)
+        return total.hexdigest()
+
+
+def _spelt_out(value: object) -> Iterator[bytes]:
+    if is_dataclass(value):
+        yield type(value).__name__.encode()
+        for each in fields(value):
+            yield from _spelt_out(getattr(value, each.name))
+    elif isinstance(value, Mapping):
+        yield b"%d entries" % len(value)
+        for key in sorted(value, key=repr):
+            yield repr(key).encode()
+            yield from _spelt_out(value[key])
+    elif isinstance(value, str | bytes):
+        yield type(value).__name__.encode()
+        yield value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
+    else:
+        yield repr(value).encode()

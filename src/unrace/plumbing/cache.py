@@ -1,26 +1,25 @@
-"""A store of JSON entries keyed by content, shared safely by concurrent and killed runs.
+"""A store of JSON entries keyed by content, with a size limit, shared safely by concurrent and killed runs.
 
-An entry appears by an atomic rename, and carries a checksum. Whatever cannot be read back is a miss, and a
-store that cannot be written only costs time.
+Whatever cannot be read back is a miss, and a store that cannot be written only costs time.
 """
 
 import hashlib
-import json
 import os
-import tempfile
+import sqlite3
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from unrace.model.launch import Launch
+import diskcache
+import msgspec
 
-LAYOUT = "v1"
+from unrace.plumbing.records import plain
 
-
-def launch_identity(launch: Launch) -> tuple[str, bytes]:
-    """Equal for equal launches, without holding on to their buffers' contents."""
-    return launch.ptx, hashlib.sha256(repr(launch).encode()).digest()
+LAYOUT = "v2"
+DEFAULT_LIMIT_BYTES = 1 << 30
+_STORE_FAULTS = (OSError, sqlite3.Error, diskcache.Timeout)
 
 
 def digest(*parts: str | bytes) -> str:
@@ -37,39 +36,40 @@ def default_folder(configured: Path | None = None) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unrace"
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the whole file or none of it. The unfinished file's name starts with a dot."""
-    descriptor, unfinished = tempfile.mkstemp(dir=path.parent, prefix=".")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.chmod(unfinished, 0o644)
-        os.replace(unfinished, path)
-    except BaseException:
-        Path(unfinished).unlink(missing_ok=True)
-        raise
-
-
 @dataclass(frozen=True)
 class Cache:
-    """With `folder` None, nothing is kept."""
+    """With `folder` None, nothing is kept. Past `limit_bytes`, the entries used longest ago go."""
 
     folder: Path | None
+    limit_bytes: int = DEFAULT_LIMIT_BYTES
 
-    def get(self, key: str) -> Any:
-        if self.folder is None:
-            return None
-        try:
-            checksum, _, body = (self.folder / LAYOUT / key[:2] / key).read_bytes().partition(b"\n")
-        except OSError:
-            return None
-        return json.loads(body) if checksum == digest(key, body).encode() else None
+    def get(self, key: str, kind: Any = Any) -> Any:
+        """The entry, built as a `kind`; or None."""
+        with suppress(*_STORE_FAULTS, msgspec.DecodeError):
+            if self.folder and (data := _store(self).get(key)):
+                return msgspec.json.decode(data, type=kind)
+        return None
 
     def put(self, key: str, value: Any) -> None:
-        if self.folder is None:
-            return
-        body = json.dumps(value).encode()
-        path = self.folder / LAYOUT / key[:2] / key
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, digest(key, body).encode() + b"\n" + body)
+        with suppress(*_STORE_FAULTS, UnicodeError):
+            if self.folder:
+                _store(self).set(key, msgspec.json.encode(value, enc_hook=plain))
+
+
+class _BytesOnly(diskcache.Disk):
+    """A CI cache can come from another branch, so nothing in it is ever unpickled."""
+
+    def fetch(self, mode: int, filename: str, value: Any, read: bool) -> Any:
+        return None if mode == diskcache.core.MODE_PICKLE else super().fetch(mode, filename, value, read)
+
+
+@lru_cache(maxsize=4)
+def _store(cache: Cache) -> diskcache.Cache:
+    assert cache.folder
+    return diskcache.Cache(
+        cache.folder / LAYOUT,
+        timeout=5,
+        disk=_BytesOnly,
+        size_limit=cache.limit_bytes,
+        eviction_policy="least-recently-used",
+    )

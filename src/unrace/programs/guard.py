@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial, wraps
 from typing import Any
 
-from unrace.api.result_cache import Checker
+from unrace.engine.result_cache import Checker
 from unrace.model.errors import InputError, UnraceError
 from unrace.model.results import Report, Result
 from unrace.plumbing.patching import Patches
@@ -16,24 +16,14 @@ from unrace.programs.policy.acceptance import Policy
 from unrace.sources.triton.compile import compile_call
 from unrace.sources.triton.configs import describe
 from unrace.sources.triton.selection import Selection
-from unrace.sources.triton.support import require_triton
 
 _log = logging.getLogger("unrace.guard")
 _VETTED = "_unrace_vetted"
 
 
-def guard(kernel: Any = None) -> Any:
-    """Drop hazardous configurations before Triton times them, and log why.
-
-    With no argument it guards every autotuned kernel of this process. It also decorates one kernel, above
-    `@triton.autotune`. A launch for which no configuration is left raises `UnraceError`.
-    """
-    require_triton()
+def guard_one(kernel: Any) -> None:
     from triton.runtime.autotuner import Autotuner
 
-    if kernel is None:
-        _guard_all()
-        return None
     tuner = kernel
     while tuner is not None and not isinstance(tuner, Autotuner):
         tuner = getattr(tuner, "fn", None)
@@ -42,11 +32,10 @@ def guard(kernel: Any = None) -> Any:
     keeper = Guard()
     tuner.run = partial(keeper.running(lambda *args, **meta: type(tuner).run(*args, **meta)), tuner)
     tuner.prune_configs = partial(keeper.pruning(type(tuner).prune_configs), tuner)
-    return kernel
 
 
 @cache
-def _guard_all() -> Patches:
+def guard_all() -> Patches:
     return Guard().install(Patches())
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-from unrace.api.result_cache import Checker, launch_key, outcome
+from unrace.engine.result_cache import Checker, outcome
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Launch
 from unrace.model.results import Finding, Gap, Report, Result
@@ -125,7 +125,7 @@ class Ledger:
         return Report(tuple(results), tuple(dict.fromkeys(failures)), tuple(notes))
 
     def _take_launch(self, event: events.Captured) -> None:
-        key = launch_key(event.launch)
+        key = event.launch.identity()
         if (key, event.doubts) in self._distinct:
             del self._entries[event.token]
             return

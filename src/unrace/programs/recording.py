@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unrace.model.errors import UnraceError
-from unrace.model.launch import Launch
+from unrace.model.launch import GlobalMemory, Launch
 from unrace.programs import events
 from unrace.programs.recorder import Plan, Recorder
 
 if TYPE_CHECKING:
-    from unrace.api.check import GlobalMemory
     from unrace.programs.policy.acceptance import Policy
 
 _SPOOL_VARIABLE = "_UNRACE_SPOOL"
@@ -27,7 +26,7 @@ class Orders:
     """With `halt_by`, each launch is checked before it starts, and judged by that policy."""
 
     plan: Plan
-    global_memory: "GlobalMemory" = "auto"
+    global_memory: GlobalMemory = "auto"
     halt_by: "Policy | None" = None
 
 
@@ -65,7 +64,7 @@ def start() -> None:
 
 
 def _is_hazardous(launch: Launch, orders: Orders) -> bool:
-    from unrace.api.result_cache import Checker
+    from unrace.engine.result_cache import Checker
     from unrace.model.results import Report
 
     assert orders.halt_by is not None

@@ -10,14 +10,13 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any
 
-from unrace.api.check import GlobalMemory
-from unrace.api.result_cache import Checker
+from unrace.engine.result_cache import Checker
 from unrace.model.errors import InputError
 from unrace.model.results import Report
 from unrace.plumbing.reading import PathLike
@@ -26,8 +25,8 @@ from unrace.programs.events import SpoolReader
 from unrace.programs.ledger import Ledger, unlaunched
 from unrace.programs.native.hosting import cuda_imports, hosting
 from unrace.programs.planning import plans
-from unrace.programs.policy import settings as project
 from unrace.programs.policy.acceptance import Policy
+from unrace.programs.policy.settings import Settings
 from unrace.report.wording import count
 
 Progress = Callable[[int, int], None]
@@ -36,46 +35,21 @@ _GRACE_S = 2.0
 
 
 def run(
-    script: PathLike | None = None,
-    args: Sequence[PathLike] = (),
+    command: list[str],
+    settings: Settings,
+    policy: Policy,
     *,
-    module: str | None = None,
-    arch: str | Iterable[str] | None = None,
-    kernels: str | Iterable[str] | None = None,
-    exclude: str | Iterable[str] | None = None,
-    vary: Mapping[str, Iterable[Any]] | None = None,
     prune: bool = True,
-    ptx_only: bool | None = None,
-    trust_reads: bool | None = None,
     halt: bool = False,
     save: PathLike | None = None,
-    baseline: PathLike | Literal[False] | None = None,
-    global_memory: GlobalMemory | None = None,
     cache: bool = True,
-    jobs: int | None = None,
     executor: Executor | None = None,
     progress: Progress | None = None,
     stdout: IO[Any] | int | None = None,
     verbose: bool = False,
+    must_vary: bool = False,
 ) -> Report:
-    """Run a script, a command or a module in a new process, and check each distinct launch.
-
-    The keywords are the options of `unrace run`; those left out come from `[tool.unrace]`. `executor`
-    checks in place of `jobs` processes. `progress` is told how many launches are done, and of how many. A
-    program that fails or is interrupted gives a report of the launches so far, with a failure.
-    """
-    settings = project.load().overridden(
-        arch=arch,
-        kernels=kernels,
-        exclude=exclude,
-        vary=vary,
-        ptx_only=ptx_only,
-        trust_reads=trust_reads,
-        global_memory=global_memory,
-        jobs=jobs,
-    )
-    command = [*_program(script, module), *map(str, args)]
-    policy = Policy() if baseline is False else Policy.load(baseline, settings)
+    """With `must_vary`, a value in `settings.vary` that no launch has is a failure."""
     imports = cuda_imports(command[0])
     targets, notes = plans(settings, prune=prune, cache=cache, is_compiled=imports is not None)
     if halt and targets[0].arch:
@@ -94,7 +68,7 @@ def run(
                 elif len(targets) > 1 and ledger.progress()[1] == earlier_launches:
                     ledger.note_idle(str(plan.arch))
             watch.finish()
-            failures += _untried(settings.vary, ledger) if vary and not failures else ()
+            failures += _untried(settings.vary, ledger) if must_vary and not failures else ()
         except KeyboardInterrupt:
             checker.stop()
             failures.append(f"interrupted, so these are the results so far{watch.ending()}")
@@ -206,7 +180,7 @@ def _prepare_worker() -> None:
     threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
-def _program(script: PathLike | None, module: str | None) -> list[str]:
+def command_for(script: PathLike | None, module: str | None) -> list[str]:
     if module is not None and script is None:
         return [sys.executable, "-m", module]
     if script is None or module is not None:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from unrace.api.result_cache import Checker
+from unrace.engine.result_cache import Checker
 from unrace.model.results import Report
 from unrace.programs import events
 from unrace.programs.ledger import Ledger

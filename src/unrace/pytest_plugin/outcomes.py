@@ -5,10 +5,10 @@ from typing import Any
 
 import pytest
 
-from unrace.api.render import render
 from unrace.model.results import Report
 from unrace.programs.policy.acceptance import Policy
 from unrace.programs.watching import Watcher
+from unrace.report.formats import render
 
 _NUMERIC_FAILURES = (AssertionError, ArithmeticError, pytest.fail.Exception)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import pytest
 
-from unrace.api.render import render
 from unrace.model.errors import UnraceError
 from unrace.model.results import Report
 from unrace.plumbing.writing import write_text
@@ -17,10 +16,10 @@ from unrace.programs.ledger import unlaunched, without_ptx
 from unrace.programs.policy.acceptance import Policy, record_baseline
 from unrace.programs.watching import Watcher
 from unrace.pytest_plugin.outcomes import is_failing
+from unrace.report.formats import format_for, render
 from unrace.report.json_report import SCHEMA, report_from_dict
 
 PART_VARIABLE = "_UNRACE_PYTEST_PART"
-_FORMATS = {".json": "json", ".sarif": "sarif", ".html": "html", ".htm": "html"}
 
 
 class Summary:
@@ -69,7 +68,7 @@ class Summary:
             report = self._policy.apply(report)
             if options.unrace_output:
                 path = folder / options.unrace_output
-                write_text(path, render(report, _FORMATS.get(path.suffix.lower(), "text")))
+                write_text(path, render(report, format_for(path)))
         except UnraceError as error:
             return dataclasses.replace(report, failures=(*report.failures, str(error)))
         return report

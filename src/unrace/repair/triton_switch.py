@@ -13,15 +13,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 from triton.backends.amd.compiler import HIPBackend
 from triton.compiler import CompiledKernel, make_backend
 from triton.runtime.errors import PTXASError
 
-import unrace.repair
-from unrace.api.result_cache import checker_version, launch_key
+from unrace.engine.result_cache import checker_version
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Launch
 from unrace.plumbing.cache import Cache, default_folder, digest
@@ -67,8 +65,6 @@ class Switch:
     def __init__(self) -> None:
         self.changes: dict[str, tuple[Change, ...]] = {}
         self._cache = Cache(default_folder())
-        sources = sorted(Path(unrace.repair.__file__).parent.glob("*.py"))
-        self._version = digest(checker_version(), *(path.read_bytes() for path in sources))
         self._histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()
         self._patches = Patches()
@@ -150,7 +146,7 @@ class Switch:
             }
 
         try:
-            entry = self._cached(work, "repair", *map(launch_key, launches))
+            entry = self._cached(work, "repair", *map(Launch.identity, launches))
         except UnraceError as error:
             entry = {"ptx": None, "changes": [], "refusal": "", "gaps": [str(error)]}
         for gap in entry["gaps"][:1]:
@@ -173,7 +169,7 @@ class Switch:
         return base64.b64decode(self._cached(work, "cubin", kernel.hash, ptx))
 
     def _cached(self, work: Callable[[], Any], *parts: str) -> Any:
-        key = digest(self._version, *parts)
+        key = digest(checker_version(), *parts)
         if (entry := self._cache.get(key)) is None:
             self._cache.put(key, entry := work())
         return entry

@@ -1,12 +1,17 @@
-"""Reports and explanations as strings."""
+"""A report in the format that is asked for."""
 
+from pathlib import PurePath
 from typing import Literal, get_args
 
-from unrace.model.codes import Code, lookup
 from unrace.model.errors import InputError
 from unrace.model.results import Report, Result
 
 ReportFormat = Literal["text", "json", "sarif", "html"]
+_SUFFIX_FORMATS = {".json": "json", ".sarif": "sarif", ".html": "html", ".htm": "html"}
+
+
+def format_for(path: PurePath | None) -> str:
+    return _SUFFIX_FORMATS.get(path.suffix.lower() if path else "", "text")
 
 
 def render(report: Report | Result, format: str = "text", *, verbose: bool = False) -> str:
@@ -32,9 +37,3 @@ def render(report: Report | Result, format: str = "text", *, verbose: bool = Fal
 
             return render_html(report)
     raise InputError(f"there is no report format {format!r}; choose from {', '.join(get_args(ReportFormat))}")
-
-
-def explain(code: str) -> Code:
-    """What a finding code means, with a broken and a fixed example. `error[CODE]` is understood too."""
-    name = code.strip().lower().rpartition("[")[2].rstrip("]:")
-    return lookup(name.replace("_", "-"))

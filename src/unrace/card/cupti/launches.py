@@ -15,7 +15,6 @@ from unrace.isa.ptx.parser import parse
 from unrace.isa.ptx.syntax import Variable
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Launch
-from unrace.plumbing.cache import launch_identity
 from unrace.sources.cuda.arguments import Arguments
 from unrace.sources.cuda.images import Code, how_to_get_ptx, ptx_name
 
@@ -83,7 +82,7 @@ class Capture:
         if isinstance(found, Unchecked):
             key: object = found.kernel, found.reason
         else:
-            key = launch_identity(found)
+            key = found.identity()
         if self._every_launch or key not in self._seen:
             self._seen.add(key)
             self._on_unchecked(found) if isinstance(found, Unchecked) else self._on_launch(found)

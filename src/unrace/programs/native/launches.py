@@ -16,7 +16,6 @@ from unrace.model.cards import Card
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Argument, Dim3, Launch
 from unrace.model.targets import MAX_THREADS
-from unrace.plumbing.cache import launch_identity
 from unrace.programs.native.channel import Channel, Refusal, Status, narrow
 from unrace.programs.native.graphs import Graphs
 from unrace.programs.native.memory import Block, Memory
@@ -103,7 +102,7 @@ class Launches:
         self._spoil_outputs(entry, launch, {name: block for name, block in blocks.items() if block})
 
     def _spoil_outputs(self, entry: Entry, launch: Launch, arguments: Mapping[str, Block]) -> None:
-        if (key := launch_identity(launch)) not in self._written:
+        if (key := launch.identity()) not in self._written:
             self._written[key] = _written_names(launch)
         if (names := self._written[key]) is None:
             self._memory.spoil(self._memory.behind_stored_pointers(()), entry.name)

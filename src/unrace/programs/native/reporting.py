@@ -5,7 +5,6 @@ from collections.abc import Hashable
 
 from unrace.model.launch import Launch
 from unrace.model.results import Gap
-from unrace.plumbing.cache import launch_identity
 from unrace.programs import events
 from unrace.programs.recorder import Plan
 
@@ -19,7 +18,7 @@ class Reporter:
         self._doubts: tuple[Gap, ...] = ()
 
     def launched(self, launch: Launch) -> None:
-        if token := self._announce(launch.kernel or "", launch_identity(launch)):
+        if token := self._announce(launch.kernel or "", launch.identity()):
             self._emit(events.Captured(token, launch, self._doubts))
 
     def without_ptx(self, kernel: str, reason: str, image: bytes = b"") -> None:

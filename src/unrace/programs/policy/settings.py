@@ -39,6 +39,11 @@ class Settings:
                     changes[name] = _READERS[name](value)
         return dataclasses.replace(self, **changes)
 
+    def taking(self, options: Mapping[str, Any]) -> tuple["Settings", dict[str, Any]]:
+        """Overridden by those of `options` that are settings; and the others."""
+        ours = {name: value for name, value in options.items() if name in _READERS}
+        return self.overridden(**ours), {name: options[name] for name in options.keys() - ours.keys()}
+
 
 def load(folder: Path | None = None) -> Settings:
     """From the first pyproject.toml with our table in `folder` or above it, within the repository."""
