@@ -5,7 +5,7 @@ What only one function needs is imported there, because start-up is much of a sh
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from unrace.engine.batches import Progress, check_all
 from unrace.engine.result_cache import Checker
@@ -13,6 +13,7 @@ from unrace.model.codes import Code, lookup
 from unrace.model.errors import InputError
 from unrace.model.launch import GlobalMemory
 from unrace.model.results import Report
+from unrace.plumbing import fields
 from unrace.plumbing.reading import PathLike
 from unrace.programs.policy import settings as project
 from unrace.programs.policy.acceptance import Policy
@@ -43,6 +44,7 @@ def check(
     Raises `UnraceError` if nothing could be checked. If only some launches could not, `Report.failures`
     says why.
     """
+    fields.choice(global_memory, get_args(GlobalMemory), "global_memory")
     inputs = find_inputs(target, args, options)  # source -> launches
     checker = Checker(inputs.cache, executor, global_memory)
     report = check_all(inputs, checker, progress, or_raise=True)  # launches -> results

@@ -3,8 +3,6 @@
 `result_cache` checks each distinct launch once, and `batches` checks many and gathers a report.
 """
 
-from typing import Literal
-
 from unrace.isa.ptx.parser import parse
 from unrace.model.launch import GlobalMemory, Launch
 from unrace.model.results import Result, merged

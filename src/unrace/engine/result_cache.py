@@ -6,13 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import cache, partial
 from pathlib import Path
-from typing import get_args
 
 from unrace.binaries import tools
 from unrace.engine import judge
 from unrace.model.launch import GlobalMemory, Launch
 from unrace.model.results import Result
-from unrace.plumbing import fields
 from unrace.plumbing.cache import Cache, digest
 from unrace.plumbing.crashes import own_failures
 from unrace.scanner.launches import judge_binary
@@ -36,8 +34,6 @@ class Checker:
     def __init__(
         self, results: Cache, executor: Executor | None = None, global_memory: GlobalMemory = "auto"
     ) -> None:
-        if global_memory not in get_args(GlobalMemory):
-            raise fields.expected("auto, full or off for global_memory", global_memory)
         self.checked = self.reused = 0
         self._cache = results
         self._executor = executor

@@ -112,6 +112,11 @@ def strings(value: object) -> tuple[str, ...]:
     return tuple(string(item) for item in (value if isinstance(value, list | tuple) else [value]))
 
 
+def choice(value: object, choices: Sequence[str], name: str) -> None:
+    if value not in choices:
+        raise expected(f"{', '.join(choices[:-1])} or {choices[-1]} for {name}", value)
+
+
 def boolean(value: object) -> bool:
     if not isinstance(value, bool):
         raise expected("true or false", value)
