@@ -1,11 +1,16 @@
-"""Gathers what the runs and the ordering pass found into findings and gaps."""
+"""Gathers what the runs and the ordering pass found into findings and gaps.
+
+Faults with one code and one pair of source lines are one finding. A fault that needs unknown data to fall
+one way, where that may be impossible, is a gap and not an error.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from unrace.checker.judging.cases import Case, Evidence, Ruling
 from unrace.checker.judging.descriptions import describe_faults, describe_misuse, named
-from unrace.checker.judging.judge import Judge, Ruling
+from unrace.checker.judging.judge import judge
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Misuse, Run
 from unrace.checker.rules.asynchronous.tiles import Duplicate
@@ -22,7 +27,7 @@ _DOUBT = "this branch rests on the same unknown data as an earlier one, and if b
 
 class Collector:
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.judge = kernel, Judge(kernel)
+        self.kernel, self.evidence = kernel, Evidence(kernel)
         self._findings: list[Finding] = []
         self._gaps: dict[tuple[object, str], Gap] = {}
 
@@ -65,7 +70,7 @@ class Collector:
     def add_faults(self, faults: Iterable[tuple[Fault, Run]]) -> None:
         alike: dict[tuple[Ruling, object], list[tuple[Fault, Run]]] = defaultdict(list)
         for fault, run in faults:
-            ruling = self.judge.rule(fault, run)
+            ruling = judge(Case(fault, run, self.evidence))
             if ruling is None:
                 continue
             events = [event for event in (fault.first, fault.second) if event]
@@ -80,8 +85,9 @@ class Collector:
                 self.gap(run.doubtful, _DOUBT + message)
             elif key in alike or len(alike) < MAX_FINDINGS or is_error:
                 alike[key].append((fault, run))
+        warned = {(ruling.code, places) for ruling, places in alike if ruling.severity == "warning"}
         for (ruling, places), found in alike.items():
-            if ruling.severity == "note" and (ruling._replace(severity=None), places) in alike:
+            if ruling.severity == "note" and (ruling.code, places) in warned:
                 continue
             self.add(describe_faults(self.kernel, ruling, [fault for fault, _ in found], found[0][1]))
 

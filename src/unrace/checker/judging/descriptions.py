@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from unrace.checker.judging import words
-from unrace.checker.judging.judge import Ruling
+from unrace.checker.judging.cases import Ruling
 from unrace.checker.judging.timelines import timeline
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Misuse, Party, Run

@@ -1,4 +1,8 @@
-"""Describes a state in which no thread can move."""
+"""Describes a deadlock: a state in which threads remain and none can move.
+
+Rule: a thread at a barrier or a wait goes on only when the arrivals that it needs have come (PTX ISA 9.7.13).
+This is one schedule's deadlock. One that needs another schedule shows as a fault in the order of phases.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping

@@ -3,6 +3,9 @@
 A register gets a number for each thread: its value where that is known, and otherwise a hash of how it was
 computed. Bit operations and float comparisons then run on the hashes as if they were data, so packing, and a
 maximum written as a select, keep their meaning. Equal numbers mean equal values.
+
+This is value numbering (Alpern, Wegman and Zadeck, 1988), done for each thread. It can miss a difference
+where two hashes collide, which for a narrow type is as likely as for two random values of it.
 """
 
 import zlib

@@ -1,4 +1,9 @@
-"""Instructions that compute a register from other registers."""
+"""Instructions that compute a register from other registers.
+
+Rule: integer, logic, comparison and conversion instructions give the bits that PTX ISA 9.7.1 to 9.7.9 define.
+A result is unknown if an operand is, or if it ends a long chain of float arithmetic. Nothing is missed: an
+unknown value that matters is reported where it is used.
+"""
 
 from collections.abc import Callable
 from functools import partial

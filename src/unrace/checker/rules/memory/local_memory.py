@@ -1,4 +1,8 @@
-"""Each thread's own stack. Nothing races here; it only carries values."""
+"""Local memory: each thread's own stack.
+
+Rule: it is private to its thread (PTX ISA 5.1.5), so nothing races here and it only carries values. It can
+miss an access outside the stack.
+"""
 
 from collections import defaultdict
 

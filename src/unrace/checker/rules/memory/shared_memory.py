@@ -1,4 +1,8 @@
-"""Shared memory: where an access falls, and the few values in it that the run depends on."""
+"""Shared memory: where an access falls, and the few values in it that the run depends on.
+
+Rule: an access lies within the shared memory of a CTA of the cluster (PTX ISA 5.1.7), at a multiple of its
+size (6.4.1). It can miss an access that strays from one variable into the next.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,6 +1,8 @@
 """Recognises a racing load whose value goes nowhere.
 
-Where a block is smaller than its CTA, Triton has every warp load it and only some store.
+Where a block is smaller than its CTA, Triton has every warp load it and only some store. The load
+races with the store (PTX ISA 8.7.1), but its value is dropped. The value is followed through registers in
+every thread alike, so anything else that reads it counts as a use and none is missed.
 """
 
 from collections.abc import Callable

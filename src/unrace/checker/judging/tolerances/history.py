@@ -1,12 +1,12 @@
-"""What else the trace shows about a fault, which can change its code or its severity."""
+"""What else a trace shows about a fault. The conditions of the tolerances ask these questions."""
 
 from functools import reduce
 from itertools import islice, takewhile
 from operator import or_
 
+from unrace.checker.judging.cases import Case
 from unrace.ordering.events import (
     Access,
-    Commit,
     Done,
     Drain,
     Event,
@@ -20,12 +20,12 @@ from unrace.ordering.faults import Fault
 from unrace.ordering.races import same_memory, share_bytes
 from unrace.ordering.trace import distinct_events
 
-_COUNTED = (Done.COPY_GROUP, Done.BULK_READ, Done.BULK_WRITE, Done.MMA_GROUP)
-_MAX_LOOKBACK = 20_000
 
-
-def crosses_relaxed_barrier(fault: Fault, first: Access, second: Access) -> bool:
-    """The manual gives such a barrier no memory order, but DeepGEMM and CUTLASS rely on some."""
+def crosses_relaxed_barrier(case: Case) -> bool:
+    """Whether the first's threads arrived at a cluster barrier on which the second's then waited."""
+    fault, first, second = case.fault, case.first, case.second
+    if not case.evidence.kernel.program.has("cluster.arrive.relaxed"):
+        return False
     waited = arrived = 0
     has_ended = False
     for event in takewhile(lambda event: event is not first, fault.trace.before(fault.position)):
@@ -40,6 +40,21 @@ def crosses_relaxed_barrier(fault: Fault, first: Access, second: Access) -> bool
         elif has_ended and event.cta == first.cta:
             arrived |= event.mask
     return not fault.first_mask & ~arrived
+
+
+def flags_between(fault: Fault, first: Access, second: Access) -> tuple[list[Signal], list[Observe]]:
+    """The flags that the second's CTA has read, and the writes of another CTA, the first's, to them."""
+    before = fault.trace.before(fault.position) if first.cta != second.cta else ()
+    flags = [e for e in before if isinstance(e, Signal | Observe) and e.channel.family == "flag"]
+    waits = [e for e in flags if isinstance(e, Observe) and e.cta == second.cta]
+    seen = {e.channel for e in waits}
+    return [e for e in flags if isinstance(e, Signal) and e.cta == first.cta and e.channel in seen], waits
+
+
+def is_announced_early(fault: Fault, first: Access, second: Access) -> bool:
+    """Whether a flag was set while the first, a bulk store, was still in flight."""
+    is_in_flight = first.kind.done == Done.BULK_WRITE and not fault.issuer_knows
+    return is_in_flight and bool(flags_between(fault, first, second)[0])
 
 
 def released(fault: Fault, first: Access, signals: list[Signal]) -> bool:
@@ -74,22 +89,3 @@ def passed_two_barriers(fault: Fault, first: Access) -> bool:
         e for e in since if isinstance(e, Observe) and e.channel.family == "named" and e.cta == first.cta
     )
     return len(list(islice((wait for wait in waits if wait.mask & first.mask), 2))) == 2
-
-
-def was_left_pending(fault: Fault, first: Access) -> bool:
-    """Whether its threads committed it and then waited, but with a count that let it stay in flight."""
-    if first.kind.done not in _COUNTED or fault.issuer_knows:
-        return False
-    waited = committed = False
-    for event in islice(fault.trace.before(fault.position), _MAX_LOOKBACK):
-        if event is first:
-            return committed
-        if (
-            isinstance(event, Drain | Commit)
-            and event.cta == first.cta
-            and event.mask & first.mask
-            and first.kind.done in event.queues
-        ):
-            waited |= isinstance(event, Drain)
-            committed |= waited and isinstance(event, Commit)
-    return False

@@ -1,0 +1,58 @@
+"""Tolerances for work that is still in flight when a CTA exits.
+
+Rule: a CTA's shared and tensor memory go when its last thread exits, so some thread of it must have seen each
+access to them finish (PTX ISA 5.1.7, 9.7.16.7). The manual does not say whether the hardware holds the memory
+for a CTA's own asynchronous work. If it does not, these tolerances miss damage to the next CTA.
+"""
+
+from unrace.checker.judging.cases import Case
+from unrace.checker.judging.tolerances.tolerance import tolerance
+from unrace.ordering.events import Done, Role
+
+
+@tolerance(
+    "exit-while-in-use",
+    outcome="warning",
+    source="FlashAttention-4, which ends with two commits, of which the peer waits for the first",
+    twin="The commit covers an MMA that the exiting CTA has not seen finish",
+    message="a CTA can exit before this commit arrives, although the work that it covers has finished",
+)
+def exit_before_peers_commit(case: Case) -> bool:
+    """All that is left is the arrival of a peer's `tcgen05.commit`, whose work this CTA has seen finish."""
+    return case.fault.rule == "only-a-commit-is-left" and case.second.owner != case.second.cta
+
+
+@tolerance(
+    "exit-while-in-use",
+    outcome="note",
+    source="DeepGEMM's sm_90 GEMMs, which never wait for their last store",
+    twin="The copy reads or writes a peer's shared memory",
+    code="exit-with-pending-store",
+)
+def exit_with_bulk_store(case: Case) -> bool:
+    """The CTA's own bulk store may still be reading its shared memory."""
+    return case.second.owner == case.second.cta and case.second.kind.done == Done.BULK_READ
+
+
+@tolerance(
+    "exit-while-in-use",
+    outcome="warning",
+    source="Pipelines that prefetch past their last tile",
+    twin="The copy lands in a peer's shared memory",
+    message="the CTA can exit while this copy still uses its shared memory",
+)
+def exit_with_bulk_load(case: Case) -> bool:
+    """The CTA's own copy, which completes on an mbarrier, may still be using its shared memory."""
+    kind = case.second.kind
+    return case.second.owner == case.second.cta and kind.done == Done.SIGNAL and kind.role == Role.DATA
+
+
+@tolerance(
+    "exit-while-in-use",
+    outcome="silent",
+    source="CUTLASS's and Triton's `cp.async` pipelines, which prefetch past their last tile",
+    twin="The access is to a peer's shared memory",
+)
+def exit_with_own_work(case: Case) -> bool:
+    """What is unfinished is the CTA's own, in its own memory, and is no bulk copy's data."""
+    return case.second.owner == case.second.cta

@@ -1,0 +1,165 @@
+"""Tolerances for two accesses to data that nothing orders.
+
+Rule: such accesses are a data race if one writes (PTX ISA 8.7.1). Each tolerance here shows that the race
+cannot change a result, or names hardware behaviour that production kernels rely on and the manual does not
+promise. Those of the second sort can miss a fault on a later GPU, so they leave a warning.
+"""
+
+from unrace.checker.judging.cases import Case
+from unrace.checker.judging.tolerances import history
+from unrace.checker.judging.tolerances.spare_reads import is_spare_read
+from unrace.checker.judging.tolerances.tolerance import tolerance
+from unrace.checker.judging.tolerances.unused_rows import only_unused_rows
+from unrace.ordering.events import Done, Strength
+from unrace.ordering.races import racing_threads
+
+_DATA_RACES = ("read-write-race", "write-write-race", "unfinished-write", "operand-overwritten")
+_WRITE_RACES = ("write-write-race", "unfinished-write", "global-race")
+
+
+@tolerance(
+    "unfinished-write",
+    outcome="warning",
+    source="CUTLASS's stream-K, which relies on a warp's loads staying behind its stores",
+    twin="Another warp loads the cells",
+    message="a warp loads these cells again with no tcgen05.wait::st after its store",
+)
+def own_tensor_store_loaded(case: Case) -> bool:
+    """A `tcgen05.ld` takes cells from an unfinished `tcgen05.st`, and each cell stays within one warp."""
+    first, second = case.first, case.second
+    return (
+        first.kind.done == Done.TENSOR_STORE
+        and history.reads_back(first, second)
+        and not len(racing_threads(first, second)[0])
+    )
+
+
+@tolerance(
+    "unfinished-write",
+    "tensor-memory-misuse",
+    outcome="silent",
+    source="CUTLASS's stream-K. The load has the warning, and would race with this write too",
+    twin="The warp that stored has not loaded the cells",
+)
+def tensor_store_already_loaded(case: Case) -> bool:
+    """Cells of an unfinished `tcgen05.st` are overwritten or freed after the same threads loaded them."""
+    return (
+        case.first.kind.done == Done.TENSOR_STORE
+        and case.second.kind.writes
+        and history.was_read_back(case.fault, case.first)
+    )
+
+
+@tolerance(
+    *_WRITE_RACES,
+    outcome="silent",
+    source="Triton, which lets several warps compute one tile and store it to the same bytes",
+    twin="Each thread stores its own number",
+)
+def equal_values(case: Case) -> bool:
+    """Both are stores, and wherever two threads meet their values were computed alike from the same data."""
+    return case.values == "same"
+
+
+@tolerance(
+    *_WRITE_RACES,
+    outcome="warning",
+    source="Triton's replicated stores of reductions and matrix products",
+    twin="The values are shown to differ",
+    code="possible-write-write-race",
+)
+def values_not_comparable(case: Case) -> bool:
+    """Both are stores of one stretch of code, whose values passed through memory or between lanes."""
+    return case.values == "unknown"
+
+
+@tolerance(
+    "global-race",
+    outcome="warning",
+    source="Triton's updates in place, where the block is smaller than its CTA",
+    twin="The spare threads store their result somewhere",
+    message="spare threads read these bytes as they are written, and do not store their result",
+)
+def spare_read(case: Case) -> bool:
+    """The threads that race on a load take no part in the store that follows it, and their value goes nowhere
+    else."""
+    body = case.evidence.kernel.program.body
+    return is_spare_read(body, case.evidence.position, case.fault, case.first, case.second)
+
+
+@tolerance(
+    "global-race",
+    outcome="warning",
+    source="NVIDIA's last-block sample, and the stream-K barrier of CUTLASS",
+    twin="The flag is polled with a relaxed load and the data read through the cache, or nothing releases it",
+    message="a flag orders these two, but its reader does not acquire it",
+)
+def flag_not_acquired(case: Case) -> bool:
+    """The first's CTA released a flag that the second's CTA then read, and either the flag was read with an
+    atomic or the data is read as volatile, strong, `.cg` or `.cv`."""
+    fault, first, second = case.fault, case.first, case.second
+    signals, waits = history.flags_between(fault, first, second)
+    if not signals or history.is_announced_early(fault, first, second):
+        return False
+    skips_cache = second.kind.strength != Strength.WEAK or {"cg", "cv"}.intersection(second.origin.parts)
+    return (skips_cache or waits[0].origin.parts[0] == "atom") and history.released(fault, first, signals)
+
+
+@tolerance(
+    "release-before-store-completes",
+    outcome="silent",
+    source="Tile counters of persistent kernels. A thread that read the tile would show as a race",
+    twin="A release store follows the bulk store",
+)
+def counter_after_bulk_store(case: Case) -> bool:
+    """What follows the unfinished bulk store is an `atom`, which need not announce it."""
+    return bool(case.fault.second.origin.parts[0] == "atom")
+
+
+@tolerance(
+    *_DATA_RACES,
+    outcome="warning",
+    source="DeepGEMM's start-up",
+    twin="The two accesses are of different CTAs, or a copy is waited for only after the barrier",
+    code=Case.plain_race,
+    message="only a relaxed cluster barrier orders these two accesses of one CTA",
+)
+def relaxed_barrier_in_one_cta(case: Case) -> bool:
+    """One CTA makes both accesses, to its own memory. The first's threads saw it finish and then arrived at a
+    relaxed cluster barrier, and the second's threads waited on that round."""
+    first = case.first
+    is_finished = first.kind.done in (Done.AT_ONCE, Done.TENSOR_LOAD) or (
+        first.kind.done == Done.COPY_GROUP and case.fault.issuer_knows
+    )
+    return (
+        is_finished and first.cta == first.owner == case.second.cta and history.crosses_relaxed_barrier(case)
+    )
+
+
+@tolerance(
+    "unfinished-write",
+    outcome="warning",
+    source="CUTLASS's examples, which warm the L2 cache so",
+    twin="Something reads the bytes",
+    message="two copies overlap, in bytes that nothing reads",
+)
+def copies_never_read(case: Case) -> bool:
+    """Both are bulk copies into shared memory, and nothing ever reads the bytes of the first."""
+    first = case.first
+    return (
+        first.kind == case.second.kind
+        and first.kind.done == Done.SIGNAL
+        and not history.is_read(case.fault, first)
+    )
+
+
+@tolerance(
+    "unfinished-write",
+    "operand-overwritten",
+    outcome="silent",
+    source="DeepGEMM's tiles of fewer than 64 rows",
+    twin="A warp that holds those rows' results writes to memory",
+)
+def unused_mma_rows(case: Case) -> bool:
+    """The bytes are only in rows of an MMA's A operand whose results no thread passes on."""
+    return only_unused_rows(case)
