@@ -44,7 +44,7 @@ def check(
     Raises `UnraceError` if nothing could be checked. If only some launches could not, `Report.failures`
     says why.
     """
-    fields.choice(global_memory, get_args(GlobalMemory), "global_memory")
+    fields.choice(global_memory, get_args(GlobalMemory))
     inputs = find_inputs(target, args, options)  # source -> launches
     checker = Checker(inputs.cache, executor, global_memory)
     report = check_all(inputs, checker, progress, or_raise=True)  # launches -> results

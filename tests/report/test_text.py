@@ -106,6 +106,8 @@ def test_an_unknown_format_lists_the_known_ones():
 
 
 def test_a_long_mangled_name_is_cut_to_its_scopes_and_a_checksum():
-    first, second = (kernel_name(f"_ZN7cutlass13device_kernelI{'N4cute' * 20}Li{n}EEvT_") for n in (64, 128))
+    first, second = (
+        kernel_name(f"_ZN7cutlass13device_kernelIN{'4cute' * 20}ELi{n}EEEvT_") for n in (64, 128)
+    )
     assert first != second and first.startswith("cutlass::device_kernel<...> #")
     assert kernel_name("_Z7reversePf") == "_Z7reversePf"

@@ -112,9 +112,10 @@ def strings(value: object) -> tuple[str, ...]:
     return tuple(string(item) for item in (value if isinstance(value, list | tuple) else [value]))
 
 
-def choice(value: object, choices: Sequence[str], name: str) -> None:
+def choice(value: object, choices: Sequence[str]) -> str:
     if value not in choices:
-        raise expected(f"{', '.join(choices[:-1])} or {choices[-1]} for {name}", value)
+        raise expected(f"{', '.join(choices[:-1])} or {choices[-1]}", value)
+    return str(value)
 
 
 def boolean(value: object) -> bool:

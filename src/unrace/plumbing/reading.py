@@ -1,6 +1,6 @@
-"""Reading the user's files: one place for size limits, encodings and the messages when either is wrong."""
+"""Reading the user's files: one place for the size limit and the messages when a file is wrong."""
 
-import codecs
+import json
 import os
 from pathlib import Path
 
@@ -9,11 +9,6 @@ from unrace.model.errors import InputError
 PathLike = str | os.PathLike[str]
 
 MAX_FILE_BYTES = 512 << 20
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKED_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def read_bytes(path: PathLike) -> bytes:
@@ -32,11 +27,7 @@ def read_bytes(path: PathLike) -> bytes:
 
 def decode(data: bytes, name: PathLike) -> str:
     """The text of a file, whatever editor saved it: no byte-order mark, LF line ends."""
-    encoding = next((codec for marks, codec in _MARKED_ENCODINGS if data.startswith(marks)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     # Compilers hand PTX over as a C string, and dumps often keep its terminator.
     text = text.rstrip("\0")
     if "\0" in text:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 
 from unrace.model.results import Access, Coverage, Report, Result
+from unrace.plumbing.names import function_name
 from unrace.report.grouping import fault_key
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -21,15 +22,10 @@ def printable(text: str) -> str:
 
 def kernel_name(name: str) -> str:
     """A C++ template's mangled name can fill a screen. Its instances are told apart by a checksum."""
-    start = re.match(r"_ZN?L?", name)
-    if not start or len(name) <= _LONGEST_MANGLED_NAME:
+    scoped, is_template = function_name(name)
+    if scoped == name or len(name) <= _LONGEST_MANGLED_NAME:
         return name
-    rest, scopes = name[start.end() :], list[str]()
-    while length := re.match(r"[0-9]{1,3}", rest):
-        end = length.end() + int(length[0])
-        scopes, rest = [*scopes, rest[length.end() : end]], rest[end:]
-    checksum = zlib.crc32(name.encode(errors="replace")) >> 8
-    return f"{'::'.join(scopes)}{'<...>' * rest.startswith('I')} #{checksum:06x}" if scopes else name
+    return f"{scoped}{'<...>' * is_template} #{zlib.crc32(name.encode(errors='replace')) >> 8:06x}"
 
 
 def count(number: int, noun: str) -> str:

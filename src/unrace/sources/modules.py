@@ -10,6 +10,7 @@ from unrace.binaries.embedded_ptx import is_binary, units
 from unrace.model.errors import InputError
 from unrace.model.launch import Launch
 from unrace.plumbing import fields
+from unrace.plumbing.names import function_name
 from unrace.plumbing.reading import PathLike, decode
 from unrace.sources.overrides import LaunchOptions, apply
 
@@ -64,9 +65,8 @@ def kernel_names(ptx: str) -> list[str]:
 
 def _named(kernels: list[tuple[str, str]], wanted: str, name: str) -> list[tuple[str, str]]:
     """The kernel called `wanted`, or else every overload and instantiation of that C++ name."""
-    mangled = "".join(f"{len(part)}{part}" for part in wanted.split("::"))
     chosen = [entry for entry in kernels if entry[1] == wanted] or [
-        entry for entry in kernels if entry[1].startswith("_Z") and mangled in entry[1]
+        entry for entry in kernels if f"::{function_name(entry[1])[0]}".endswith(f"::{wanted}")
     ]
     if not chosen:
         names = list(dict.fromkeys(kernel for _, kernel in kernels))

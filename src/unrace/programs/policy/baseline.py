@@ -9,12 +9,15 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from unrace.model.errors import InputError
 from unrace.model.results import Access, Finding, Report, Result
 from unrace.plumbing import fields
 from unrace.plumbing.reading import PathLike, read_text
+from unrace.plumbing.records import convert
 from unrace.plumbing.writing import write_text
 from unrace.programs.policy.source_lines import SourceLines
 
@@ -61,15 +64,17 @@ def read(path: PathLike) -> Mapping[Fingerprint, int]:
     text = read_text(path)
     with fields.within(path):
         document = fields.table(fields.parse_json(text))
-        if document.get(_MARK) != SCHEMA or not isinstance(document.get("findings"), list):
+        if document.get(_MARK) != SCHEMA or "findings" not in document:
             raise InputError(f"this is not a baseline of schema {SCHEMA}; --write-baseline makes one")
-        return dict(map(_entry, document["findings"]))
+        entries = convert(document["findings"], list[_Entry])
+    return {Fingerprint(*msgspec.structs.astuple(entry)[:5]): entry.count for entry in entries}
 
 
-def _entry(value: Any) -> tuple[Fingerprint, int]:
-    table = fields.table(value, (*Fingerprint._fields, "count", "comment"))
-    if missing := [name for name in Fingerprint._fields if name not in table]:
-        raise InputError(f"a finding has no {missing[0]!r}")
-    kernel, arch, code, severity = (fields.string(table[name]) for name in Fingerprint._fields[:4])
-    key = Fingerprint(kernel, arch, code, severity, fields.strings(table["lines"]))
-    return key, fields.integer(table.get("count", 1), minimum=1)
+class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+    kernel: str
+    arch: str
+    code: str
+    severity: str
+    lines: tuple[str, ...]
+    count: Annotated[int, msgspec.Meta(ge=1)] = 1
+    comment: Any = None

@@ -1,48 +1,50 @@
 """`[tool.unrace]` in the nearest pyproject.toml."""
 
-import dataclasses
 import os
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, get_args
+
+import msgspec
 
 from unrace.model.cards import cards_for
 from unrace.model.errors import InputError
+from unrace.model.launch import GlobalMemory
 from unrace.plumbing import fields
 from unrace.plumbing.reading import read_bytes, read_text
+from unrace.plumbing.records import convert
 
-_GLOBAL_MEMORY = ("auto", "full", "off")
 
-
-@dataclass(frozen=True)
-class Settings:
+class Settings(msgspec.Struct, frozen=True, rename="kebab"):
     arch: tuple[str, ...] = ()
     kernels: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-    vary: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    global_memory: Literal["auto", "full", "off"] = "auto"
+    vary: Mapping[str, tuple[Any, ...]] = {}
+    global_memory: GlobalMemory = "auto"
     ptx_only: bool = False
     trust_reads: bool = False
     strict: bool = False
-    jobs: int | None = None
+    jobs: Annotated[int, msgspec.Meta(ge=1)] | None = None
     baseline: Path | None = None
     cache_dir: Path | None = None
 
     def overridden(self, **given: Any) -> "Settings":
         """With each value that is not None checked and put in place of the present one."""
-        changes = {}
-        for name, value in given.items():
-            if value is not None:
-                with fields.within(name.replace("_", "-")):
-                    changes[name] = _READERS[name](value)
-        return dataclasses.replace(self, **changes)
+        changes = {name: value for name, value in fields.table(given, _KEYS).items() if value is not None}
+        for name in changes.keys() & _SHORT_FORMS.keys():
+            with fields.within(_KEYS[name]):
+                changes[name] = _SHORT_FORMS[name](changes[name])
+        checked = convert({_KEYS[name]: value for name, value in changes.items()}, Settings)
+        return msgspec.structs.replace(self, **{name: getattr(checked, name) for name in changes})
 
     def taking(self, options: Mapping[str, Any]) -> tuple["Settings", dict[str, Any]]:
         """Overridden by those of `options` that are settings; and the others."""
-        ours = {name: value for name, value in options.items() if name in _READERS}
+        ours = {name: value for name, value in options.items() if name in _KEYS}
         return self.overridden(**ours), {name: options[name] for name in options.keys() - ours.keys()}
+
+
+_KEYS = {each.name: each.encode_name for each in msgspec.structs.fields(Settings)}
 
 
 def load(folder: Path | None = None) -> Settings:
@@ -70,24 +72,20 @@ def _table(path: Path) -> Any:
 
 def _settings(table: Any, folder: Path) -> Settings:
     spelt = {key.replace("_", "-"): value for key, value in fields.table(table).items()}
-    fields.table(spelt, [name.replace("_", "-") for name in _READERS])
+    fields.table(spelt, _KEYS.values())
     settings = Settings().overridden(**{key.replace("-", "_"): value for key, value in spelt.items()})
     paths = {name: getattr(settings, name) for name in ("baseline", "cache_dir")}
     return settings.overridden(**{name: folder / path for name, path in paths.items() if path})
 
 
-def _patterns(value: Any) -> tuple[str, ...]:
-    is_many = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-    return fields.strings(list(value) if is_many else value)
+def _one_or_more(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
 
 
 def _vary(value: Any) -> dict[str, tuple[Any, ...]]:
     if not isinstance(value, Mapping):
         raise fields.expected("a table such as {num_warps = [4, 8]}", value)
-    varied = {
-        name: tuple(more) if isinstance(more, Iterable) and not isinstance(more, str) else (more,)
-        for name, more in value.items()
-    }
+    varied = {name: tuple(_one_or_more(more)) for name, more in value.items()}
     for name in varied.keys() & {"num_warps", "num_stages", "num_ctas"}:
         with fields.within(name):
             varied[name] = fields.integers(varied[name], minimum=1)
@@ -96,26 +94,10 @@ def _vary(value: Any) -> dict[str, tuple[Any, ...]]:
     return varied
 
 
-def _global_memory(value: Any) -> str:
-    if value not in _GLOBAL_MEMORY:
-        raise fields.expected("auto, full or off", value)
-    return str(value)
-
-
-def _path(value: Any) -> Path:
-    return Path(value if isinstance(value, os.PathLike) else fields.string(value)).expanduser()
-
-
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "arch": lambda value: tuple(card.arch for card in cards_for(value)),
-    "kernels": _patterns,
-    "exclude": _patterns,
+_SHORT_FORMS: dict[str, Callable[[Any], Any]] = {
+    "arch": lambda value: [card.arch for card in cards_for(value)],
+    "kernels": _one_or_more,
+    "exclude": _one_or_more,
     "vary": _vary,
-    "global_memory": _global_memory,
-    "ptx_only": fields.boolean,
-    "trust_reads": fields.boolean,
-    "strict": fields.boolean,
-    "jobs": lambda value: fields.integer(value, minimum=1),
-    "baseline": _path,
-    "cache_dir": _path,
+    "global_memory": lambda value: fields.choice(value, get_args(GlobalMemory)),
 }

@@ -1,0 +1,20 @@
+"""C++ names, as their authors wrote them."""
+
+import re
+from contextlib import suppress
+
+from pycxxfilt import itanium_demangle
+
+
+def demangled(symbol: str) -> str:
+    """`void ops::gemm<1>(float*)`; `symbol` itself if it is no mangled name."""
+    with suppress(ValueError):
+        return (symbol.startswith("_Z") and itanium_demangle(symbol)) or symbol
+    return symbol
+
+
+def function_name(symbol: str) -> tuple[str, bool]:
+    """`ops::gemm`, with no return type, template arguments or parameters; and whether it is a template."""
+    head = re.match(r"(?:void )?([^<(]*)(<?)", demangled(symbol).replace("(anonymous namespace)::", ""))
+    assert head
+    return head[1], bool(head[2])
