@@ -19,6 +19,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(
             f"--unrace-{name}", action="append", metavar=metavar, help=f"{description}; repeatable."
         )
+    group.addoption(
+        "--unrace-execute-seconds",
+        type=float,
+        metavar="S",
+        help="Longest that one launch may execute on the CPU.",
+    )
+    group.addoption(
+        "--unrace-trust-reads",
+        action="store_true",
+        help="Go on, with zeros, at a value that was not computed.",
+    )
     group.addoption("--unrace-strict", action="store_true", help="Fail on warnings too.")
     group.addoption("--unrace-baseline", metavar="FILE", help="Known findings, which do not fail.")
     group.addoption("--unrace-write-baseline", metavar="FILE", help="Record the findings as known.")

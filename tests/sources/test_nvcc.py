@@ -58,3 +58,24 @@ def test_what_cannot_be_compiled_names_the_cause(tmp_path, options, cause):
     (tmp_path / "template.cu").write_text("template <int N> __global__ void kernel() {}\n")
     with pytest.raises(InputError, match=cause):
         read_launches(tmp_path / "template.cu", **options)
+
+
+NAMED_CU = """\
+template <class A, class B> struct Pair { A a; B b; };
+__global__ void scale(float* early);  // an overload
+namespace ops {
+template <int N> __global__ void __launch_bounds__(128)
+scale(const float* __restrict__ x,  // the input, (n of them)
+      Pair<int, float> both, float out[], unsigned int, int n = 4) { out[n] = x[both.a]; }
+template __global__ void scale<1>(const float*, Pair<int, float>, float*, unsigned, int);
+}
+template <class... T> __global__ void packed(T... all) {}
+template __global__ void packed<int>(int);
+"""
+
+
+@pytest.mark.nvcc
+def test_parameters_have_the_names_of_the_source(tmp_path):
+    (path := tmp_path / "mes noyaux é.cu").write_text(NAMED_CU, newline="\r\n")
+    names = sorted(launch.arg_names for launch in read_launches(path))
+    assert names == [(), ("x", "both", "out", "3", "n")]

@@ -1,6 +1,7 @@
 import codecs
 import contextlib
 import json
+import pickle
 
 import pytest
 from hypothesis import given
@@ -181,3 +182,35 @@ def test_a_failed_save_keeps_the_old_file(saved, tmp_path, monkeypatch):
         unrace.save_launch(Launch(SHIFT_PTX), path)
     assert path.read_text() == before
     assert sorted(each.name for each in tmp_path.iterdir()) == ["launch.json", "shift.ptx"]
+
+
+def test_a_grid_that_was_not_given_stays_so(saved, tmp_path):
+    for keys in ({}, {"grid": 1}):
+        launch = unrace.load_launch(saved(**keys))
+        unrace.save_launch(launch, tmp_path / "again.json")
+        again = unrace.load_launch(tmp_path / "again.json")
+        assert launch.has_grid == again.has_grid == pickle.loads(pickle.dumps(again)).has_grid == bool(keys)
+        assert again.grid == (1, 1, 1)
+
+
+def test_the_first_release_saved_one_cta_by_leaving_the_grid_out(saved):
+    assert unrace.load_launch(saved(file=None, ptx=SHIFT_PTX)).has_grid
+
+
+def test_sizes_take_units_and_a_launch_may_be_cooperative(saved):
+    launch = unrace.load_launch(saved(smem="48K", cooperative=True))
+    assert (launch.smem, launch.cooperative) == (49152, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "buffer"),
+    [
+        ("buffer,size=2KiB", Buffer(size_bytes=2048)),
+        ("buffer:size=16", Buffer(size_bytes=16)),
+        ("buffer:x+16,size=1M", Buffer("x", 16, 1 << 20)),
+        ("tensor:bf16,3x5", Buffer(size_bytes=30, shape=(3, 5), strides=(5, 1), element_bytes=2)),
+    ],
+)
+def test_a_buffer_can_state_its_size(saved, tmp_path, text, buffer):
+    unrace.save_launch(unrace.load_launch(saved(args=[text])), tmp_path / "again.json")
+    assert vars(unrace.load_launch(tmp_path / "again.json").args[0]) == vars(buffer)

@@ -43,28 +43,34 @@ VerboseOption = Annotated[
 GlobalMemoryOption = Annotated[
     GlobalMemory | None,
     typer.Option(
-        help="Global-memory races: auto (the default) checks what is cheap, full also every pair of CTAs."
+        metavar="off", help="Leave global memory unchecked. By default it is checked for every CTA."
     ),
 ]
 
 _SIZES = "X[,Y[,Z]]"
 _ARG_HELP = (
     "An argument, by position or name; repeatable. VALUE is a number, i32:128,256 (a buffer's contents), "
-    "@FILE, buffer:NAME[+OFFSET], map:bf16,64x128,swizzle=128 (a tensor map), hex:BYTES (a struct) or JSON."
+    "@FILE, tensor:f32,512x128 or buffer[:NAME[+OFFSET]],size=BYTES (a pointer with bounds), "
+    "map:bf16,64x128,swizzle=128 (a tensor map), hex:BYTES (a struct) or JSON."
 )
 
 
 def _launch_options(
     kernel: Annotated[str | None, typer.Option(metavar="NAME", help="Only this kernel.")] = None,
     arch: Annotated[str | None, typer.Option(metavar="sm_XX", help="Target. Default: the PTX's own.")] = None,
-    grid: Annotated[str | None, typer.Option(metavar=_SIZES, help="CTAs in the grid. Default: 1.")] = None,
+    grid: Annotated[str | None, typer.Option(metavar=_SIZES, help="CTAs in the grid.")] = None,
     block: Annotated[str | None, typer.Option(metavar=_SIZES, help="Threads in a CTA.")] = None,
     cluster: Annotated[str | None, typer.Option(metavar=_SIZES, help="CTAs in a cluster.")] = None,
-    smem: Annotated[int | None, typer.Option(metavar="BYTES", help="Dynamic shared memory.")] = None,
+    smem: Annotated[
+        str | None, typer.Option(metavar="BYTES", help="Dynamic shared memory, such as 48K.")
+    ] = None,
     arg: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help=_ARG_HELP)] = None,
     sm_count: Annotated[int | None, typer.Option(metavar="N", help="SMs on the card.")] = None,
     dependent_launch: Annotated[
         bool, typer.Option("--dependent-launch", help="The kernel may start before the one ahead of it ends.")
+    ] = False,
+    cooperative: Annotated[
+        bool, typer.Option("--cooperative", help="A cooperative launch: all CTAs are resident at once.")
     ] = False,
     launch: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Take these options from a saved launch.")
@@ -90,6 +96,7 @@ def _launch_options(
             "args": _arguments(arg) if arg else None,
             "sm_count": sm_count,
             "dependent_launch": dependent_launch or None,
+            "cooperative": cooperative or None,
             "launch": launch,
             "include": include or None,
             "define": define or None,

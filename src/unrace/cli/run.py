@@ -47,8 +47,17 @@ def command(
         bool, typer.Option("--ptx-only", help="Only list kernels with no PTX, such as torch's own.")
     ] = False,
     trust_reads: Annotated[
-        bool, typer.Option("--trust-reads", help="With no GPU, take it that no launch depends on an output.")
+        bool,
+        typer.Option(
+            "--trust-reads", help="Go on, with zeros, when the program reads a value that was not computed."
+        ),
     ] = False,
+    execute_seconds: Annotated[
+        float | None,
+        typer.Option(
+            metavar="S", help="Longest that one launch may execute on the CPU; a longer one is only checked."
+        ),
+    ] = None,
     halt: Annotated[
         bool, typer.Option("--halt", help="On a GPU, check each new launch first and stop at a hazard.")
     ] = False,
@@ -60,9 +69,7 @@ def command(
         typer.Option("--jobs", "-j", min=1, metavar="N", help="Compile and check N at once. Default: cores."),
     ] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")] = False,
-    global_memory: Annotated[
-        options.GlobalMemory | None, typer.Option(help="Global-memory races, as for `unrace check`.")
-    ] = None,
+    global_memory: options.GlobalMemoryOption = None,
     baseline: BaselineOption = None,
     write_baseline: WriteBaselineOption = None,
     format: options.FormatOption = None,
@@ -95,6 +102,7 @@ def command(
                 prune=not no_prune,
                 ptx_only=ptx_only or None,
                 trust_reads=trust_reads or None,
+                execute_seconds=execute_seconds,
                 halt=halt,
                 save=save,
                 baseline=False if write_baseline else baseline,

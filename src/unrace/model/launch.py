@@ -6,7 +6,18 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Literal
 
 Dim3 = tuple[int, int, int]
+# "auto" and "full" mean the same: every CTA is checked.
 GlobalMemory = Literal["auto", "full", "off"]
+
+
+class _NoGrid(tuple[int, int, int]):
+    """One CTA, because nobody said how many."""
+
+    def __repr__(self) -> str:
+        return "NO_GRID"
+
+
+NO_GRID: Dim3 = _NoGrid((1, 1, 1))
 
 
 @dataclass(frozen=True)
@@ -16,12 +27,18 @@ class Buffer:
     Buffers with the same non-empty `name` are one allocation; one with no name aliases nothing.
     `offset` is where the pointer stands in the allocation. `data` is the allocation's contents from its
     first byte on, or None if they are unknown.
+
+    Where the pointer is a tensor's, `shape` and `strides` (in elements, outermost first) describe the view
+    that starts at `offset`, so that a report can name an index. Only `size_bytes` bounds an access.
     """
 
     name: str = ""
     offset: int = 0
     size_bytes: int | None = None
     data: bytes | None = None
+    shape: tuple[int, ...] = field(default=(), compare=False)
+    strides: tuple[int, ...] = field(default=(), compare=False)
+    element_bytes: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -63,12 +80,13 @@ class Launch:
     `grid` counts CTAs. `smem` is dynamic shared memory in bytes. `args` is keyed by parameter position
     or name. `arg_names` gives the source's names for the parameters, by position. `config` holds the
     tuning parameters that tell this launch from its siblings. `ptx_name` is how reports call the PTX.
+    A `cooperative` launch has all its CTAs resident at once, or is refused by the driver.
     """
 
     ptx: str = field(repr=False)
     kernel: str | None = None
     arch: str | None = None
-    grid: Dim3 = (1, 1, 1)
+    grid: Dim3 = NO_GRID
     block: Dim3 | None = None
     cluster: Dim3 | None = None
     smem: int | None = None
@@ -78,6 +96,12 @@ class Launch:
     dependent_launch: bool = False
     config: Mapping[str, int | float | str | bool | None] = field(default_factory=dict)
     ptx_name: str = "<ptx>"
+    cooperative: bool = False
+
+    @property
+    def has_grid(self) -> bool:
+        """False if the grid is one CTA only because none was given."""
+        return not isinstance(self.grid, _NoGrid)
 
     def identity(self) -> str:
         """Equal, in any process, for launches that differ at most in their `config` labels."""

@@ -80,6 +80,14 @@ def integer(value: object, minimum: int | None = None) -> int:
     return number
 
 
+def byte_count(value: object) -> int:
+    """Also when written as `48K`, `48KiB` or `2M`. The units are binary, as in CUDA's manuals."""
+    scaled = isinstance(value, str) and re.fullmatch(r"(\d{1,12}) ?([KMG])(?:i?B)?", value.strip(), re.I)
+    if scaled:
+        return int(scaled[1]) << 10 * (1 + "KMG".index(scaled[2].upper()))
+    return integer(value, minimum=0)
+
+
 def parse_integer(text: str) -> int | None:
     try:
         return int(text, 0 if re.match(r"\s*[+-]?0[xXbB]", text) else 10)

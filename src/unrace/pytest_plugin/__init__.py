@@ -25,6 +25,8 @@ def start(config: pytest.Config, options: Any) -> object:
             kernels=options.unrace_kernel,
             exclude=options.unrace_exclude,
             vary=parse_variations(options.unrace_vary) if options.unrace_vary else None,
+            execute_seconds=options.unrace_execute_seconds,
+            trust_reads=options.unrace_trust_reads or None,
             strict=options.unrace_strict or None,
             jobs=1 if "PYTEST_XDIST_WORKER" in os.environ else None,
         )

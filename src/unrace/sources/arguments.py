@@ -27,7 +27,10 @@ _ELEMENT_BITS = {
     **{name: dtype.itemsize * 8 for name, dtype in _SCALAR_TYPES.items()},
     **{"f16": 16, "bf16": 16, "tf32": 32, "f8": 8, "e4m3": 8, "e5m2": 8, "f6": 6, "f4": 4},
 }
-_FORMS = "a number, buffer[:NAME[+OFFSET]], i32:1,2,3, map:TYPE,BOX[,swizzle=N], hex:BYTES, @FILE or JSON"
+_FORMS = (
+    "a number, buffer[:NAME[+OFFSET]][,size=BYTES], tensor:TYPE,SHAPE, i32:1,2,3, map:TYPE,BOX[,swizzle=N], "
+    "hex:BYTES, @FILE or JSON"
+)
 
 
 def parameter_key(key: object) -> int | str:
@@ -63,9 +66,11 @@ def _from_text(text: str, folder: Path) -> Argument:
         return _from_table(fields.parse_json(text), folder)
     if text.startswith("@"):
         return _from_file(folder / text[1:])
-    if form == "buffer":
-        name, _, offset = rest.partition("+")
-        return Buffer(name, fields.integer(offset or 0, minimum=0))
+    if pointer := re.fullmatch(r"buffer(?::(?!size=)([^+]*?)(?:\+(.*?))?)?(?:[,:] ?size=(.*))?", text):
+        size = None if pointer[3] is None else fields.byte_count(pointer[3])
+        return Buffer(pointer[1] or "", fields.integer(pointer[2] or 0, minimum=0), size)
+    if form == "tensor":
+        return _tensor(rest)
     if form in _SCALAR_TYPES:
         return _filled(_pack(form, [item for item in rest.split(",") if item.strip()]))
     if form == "map":
@@ -83,6 +88,27 @@ def _number(text: str) -> int | float:
         return float(text) if number is None else number
     except ValueError:
         raise fields.expected(_FORMS, text) from None
+
+
+def _tensor(text: str) -> Buffer:
+    dtype, _, sizes = text.partition(",")
+    if not sizes:
+        raise fields.expected("TYPE,SHAPE, as in tensor:f32,512x128", text)
+    bits, shape = _element_bits(dtype.strip()), fields.integers(sizes, minimum=0)
+    if bits % 8:
+        raise InputError(f"{dtype} is no whole number of bytes; use buffer,size=BYTES")
+    return _contiguous(shape, bits // 8)
+
+
+def _contiguous(shape: tuple[int, ...], element_bytes: int, data: bytes | None = None) -> Buffer:
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Buffer("", 0, math.prod(shape) * element_bytes, data, shape, strides, element_bytes)
+
+
+def _element_bits(dtype: str) -> int:
+    if (bits := _ELEMENT_BITS.get(dtype.replace("fp", "f"))) is None:
+        raise InputError(f"unknown element type {dtype!r}; choose from {', '.join(_ELEMENT_BITS)}")
+    return bits
 
 
 def _map_table(text: str) -> dict[str, Any]:
@@ -108,9 +134,8 @@ def _from_file(path: Path) -> Buffer:
 
 
 def _from_array(array: np.ndarray) -> Buffer:
-    if array.dtype.kind not in "iub":
-        return Buffer(size_bytes=array.nbytes)
-    return _filled(array.astype(array.dtype.newbyteorder("<")).tobytes())
+    data = array.astype(array.dtype.newbyteorder("<")).tobytes() if array.dtype.kind in "iub" else None
+    return _contiguous(array.shape, array.itemsize, data)
 
 
 def _filled(data: bytes) -> Buffer:
@@ -153,20 +178,29 @@ def _hex(text: object) -> bytes:
         raise fields.expected("pairs of hexadecimal digits", text) from None
 
 
+_BUFFER_KEYS = ("name", "offset", "size_bytes", "shape", "strides", "element_bytes")
+
+
 def _buffer(value: object) -> Buffer:
     if isinstance(value, str):
         return Buffer(value)
-    table = fields.table(value, ["name", "offset", "size_bytes", "hex", *_SCALAR_TYPES])
+    table = fields.table(value, [*_BUFFER_KEYS, "hex", *_SCALAR_TYPES])
     contents = [_pack(name, table[name]) for name in _SCALAR_TYPES if name in table]
     contents += [_hex(table["hex"])] if "hex" in table else []
     if len(contents) > 1:
         raise InputError("a buffer's contents are given more than once")
-    size = table.get("size_bytes")
+    size, shape = table.get("size_bytes"), fields.integers(table.get("shape", ()), minimum=0)
+    strides = fields.integers(table.get("strides", _contiguous(shape, 1).strides))
+    if len(strides) != len(shape):
+        raise fields.expected(f"{len(shape)} strides for the shape {shape}", strides)
     return Buffer(
         fields.string(table.get("name", "")),
         fields.integer(table.get("offset", 0)),
-        None if size is None else fields.integer(size, minimum=0),
+        None if size is None else fields.byte_count(size),
         contents[0] if contents else None,
+        shape,
+        strides,
+        fields.integer(table.get("element_bytes", 0), minimum=0),
     )
 
 
@@ -186,10 +220,8 @@ _MAP_READERS: dict[str, Callable[[Any], Any]] = {
 def _tensor_map(value: object) -> TensorMap:
     table = dict(fields.table(value, ["dtype", *_MAP_READERS]))
     if "dtype" in table:
-        dtype = fields.string(table.pop("dtype")).replace("fp", "f")
-        if dtype not in _ELEMENT_BITS:
-            raise InputError(f"unknown element type {dtype!r}; choose from {', '.join(_ELEMENT_BITS)}")
-        table = {"element_bits": _ELEMENT_BITS[dtype], "is_float": dtype[0] not in "iu", **table}
+        dtype = fields.string(table.pop("dtype"))
+        table = {"element_bits": _element_bits(dtype), "is_float": dtype[:1] not in "iu", **table}
     if not {"element_bits", "box"} <= table.keys():
         raise InputError("a tensor map needs a dtype and a box")
     settings = {}

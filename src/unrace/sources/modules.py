@@ -13,6 +13,7 @@ from unrace.plumbing import fields
 from unrace.plumbing.names import function_name
 from unrace.plumbing.reading import PathLike, decode
 from unrace.sources.overrides import LaunchOptions, apply
+from unrace.sources.parameter_names import parameter_names
 
 _CUDA_SUFFIXES = (".cu", ".cuh")
 _MACHINE_CODE_SUFFIXES = (".sass", ".amdgcn", ".s")
@@ -43,7 +44,12 @@ def launches_in_file(
     )
     if not kernel_names(ptx):
         raise InputError(f"{name} defines no __global__ function; a template has to be instantiated")
-    return launches_in_ptx([ptx], f"{name} (PTX)", options)
+    return [
+        dataclasses.replace(
+            each, arg_names=each.arg_names or parameter_names(ptx, str(each.kernel), each.ptx_name)
+        )
+        for each in launches_in_ptx([ptx], f"{name} (PTX)", options)
+    ]
 
 
 def launches_in_ptx(modules: list[str], name: str, options: LaunchOptions) -> list[Launch]:

@@ -23,11 +23,12 @@ class LaunchOptions(TypedDict, total=False):
     grid: Sizes | None
     block: Sizes | None
     cluster: Sizes | None
-    smem: int | None
+    smem: int | str | None
     args: Mapping[Any, Any] | Sequence[Any] | None
     arg_names: Sequence[str] | None
     sm_count: int | None
     dependent_launch: bool | None
+    cooperative: bool | None
     config: Mapping[str, Any] | None
     launch: PathLike | None
     include: Sequence[PathLike] | None
@@ -43,11 +44,12 @@ def normalise(options: Mapping[str, Any], folder: Path = Path()) -> LaunchOption
         "grid": fields.dim3,
         "block": fields.dim3,
         "cluster": fields.dim3,
-        "smem": lambda value: fields.integer(value, minimum=0),
+        "smem": fields.byte_count,
         "args": lambda value: _arguments(value, folder),
         "arg_names": fields.strings,
         "sm_count": lambda value: fields.integer(value, minimum=1),
         "dependent_launch": fields.boolean,
+        "cooperative": fields.boolean,
         "config": _config,
         "launch": lambda value: _path(value, folder),
         "include": lambda value: _paths(value, folder),
@@ -111,5 +113,7 @@ def apply(launch: Launch, options: LaunchOptions) -> Launch:
     names = [
         field.name for field in dataclasses.fields(launch) if field.name in LaunchOptions.__annotations__
     ]
+    if not launch.has_grid and "grid" not in options:
+        names.remove("grid")
     merged: Mapping[str, Any] = merge(normalise({name: getattr(launch, name) for name in names}), options)
     return dataclasses.replace(launch, **{name: merged[name] for name in names if name in merged})

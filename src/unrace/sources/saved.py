@@ -85,6 +85,7 @@ def launch_to_dict(launch: Launch) -> dict[str, Any]:
     unset = Launch("")
     names = [field.name for field in dataclasses.fields(launch) if field.name != "ptx"]
     table = {name: getattr(launch, name) for name in names if getattr(launch, name) != getattr(unset, name)}
+    table["grid"] = launch.grid if launch.has_grid else None
     if launch.args:
         table["args"] = {str(key): from_argument(value) for key, value in launch.args.items()}
     if launch.config:
@@ -136,6 +137,8 @@ def _entry(shared: dict[str, Any], own: dict[str, Any], path: PathLike) -> Entry
         normalise({key: value for key, value in table.items() if key not in (*_CODE_KEYS, "comment")}, folder)
         for table in (shared, own)
     )
+    if "ptx" in code and "grid" not in shared | own:  # Files that unrace wrote leave out a grid of one CTA.
+        lower["grid"] = (1, 1, 1)
     file = os.fspath(folder / code["file"]) if "file" in code else None
     return Entry(
         os.fspath(path), merge(lower, upper), code.get("ptx"), file, code.get("ptx_name", f"{path} (PTX)")

@@ -87,9 +87,15 @@ class Buffers:
         place = _place(tensor)
         is_small = place.size_bytes is not None and place.size_bytes <= MAX_CONTENTS_BYTES
         data = place.read() if place.read and is_small and not is_float and self._is_known(tensor) else None
-        return Buffer(
-            self._names.setdefault(place.allocation, name), place.offset_bytes, place.size_bytes, data
-        )
+        name = self._names.setdefault(place.allocation, name)
+        return Buffer(name, place.offset_bytes, place.size_bytes, data, *_view(tensor))
+
+
+def _view(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """The shape, the strides and the bytes of an element. Triton takes anything with a `data_ptr`."""
+    if not all(hasattr(tensor, name) for name in ("shape", "stride", "element_size")):
+        return (), (), 0
+    return tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())), tensor.element_size()
 
 
 def _place(tensor: Any) -> _Place:

@@ -24,6 +24,7 @@ class Settings(msgspec.Struct, frozen=True, rename="kebab"):
     global_memory: GlobalMemory = "auto"
     ptx_only: bool = False
     trust_reads: bool = False
+    execute_seconds: Annotated[float, msgspec.Meta(ge=0)] = 60.0
     strict: bool = False
     jobs: Annotated[int, msgspec.Meta(ge=1)] | None = None
     baseline: Path | None = None
