@@ -79,8 +79,9 @@ def test_what_cannot_be_decided_is_a_gap_with_its_line(culprit, reason):
     assert result.gaps[0].line == line_of(culprit, body)
 
 
-def test_unknown_arithmetic_matters_only_if_its_result_does():
-    assert check("frobnicate.b32 %r2, %t;").verdict == "clean"
+def test_an_unknown_opcode_or_modifier_is_incomplete_wherever_its_result_goes():
+    assert check("frobnicate.b32 %r2, %t;").verdict == "incomplete"
+    assert ".twice of st.shared" in check("st.shared.twice.b32 [%own], %t;").gaps[0].reason
     assert check("frobnicate.b32 %r2, %t; st.shared.u32 [%r2], %t;").verdict == "incomplete"
 
 

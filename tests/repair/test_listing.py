@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unrace.isa.ptx.syntax import Address
+from unrace.ir.operands import Address
 from unrace.repair import edits
 from unrace.repair.dependence import divergence, waiting_loops
 from unrace.repair.listing import Listing

@@ -7,9 +7,9 @@ from unrace.checker.cells import Cells
 from unrace.checker.values import Pool, Sameness, Source
 from unrace.hardware import tensor_maps
 from unrace.ir.integers import mask_of
+from unrace.ir.operands import Variable
 from unrace.ir.pointers import Pointers, Root
 from unrace.ir.program import Program
-from unrace.isa.ptx.syntax import Variable
 from unrace.model import cards, targets
 from unrace.model.errors import InputError
 from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
@@ -53,19 +53,19 @@ class Arguments:
         return self.allocations.get(address >> BUFFER_SHIFT)
 
     def param_at(self, offset: int) -> Variable | None:
-        params = self.program.kernel.params
+        params = self.program.params
         return next((p for p in params if 0 <= offset - self.offsets[p.name] < p.size_bytes), None)
 
     def missing(self, param: Variable, what: str = "") -> str:
         """The message for a parameter that the check depends on and was not given."""
-        position = self.program.kernel.params.index(param)
-        subject = f"{self.program.kernel.name} needs parameter {position} ({self.labels[param.name]})"
+        position = self.program.params.index(param)
+        subject = f"{self.program.name} needs parameter {position} ({self.labels[param.name]})"
         if what or param.is_array:
             return f"{subject}, {what or 'a struct'}: give it in a saved launch, with --launch FILE"
         return f"{subject}: add --arg {position}=VALUE"
 
     def _by_position(self) -> dict[int, Argument]:
-        params, names = self.program.kernel.params, self.launch.arg_names
+        params, names = self.program.params, self.launch.arg_names
         positions: dict[int | str, int] = {}
         for position, param in enumerate(params):
             self.labels[param.name] = (
@@ -77,18 +77,16 @@ class Arguments:
         for key in self.launch.args:
             if key not in positions:
                 have = f"its parameters are 0 to {len(params) - 1}" if params else "it has none"
-                raise InputError(f"{self.program.kernel.name} has no parameter {key!r}; {have}")
+                raise InputError(f"{self.program.name} has no parameter {key!r}; {have}")
         return {positions[key]: value for key, value in self.launch.args.items()}
 
     def _place_params(self) -> None:
         end = 0
-        for position, param in enumerate(self.program.kernel.params):
+        for position, param in enumerate(self.program.params):
             offset = self.offsets[param.name] = _aligned(end, param.align)
             end = offset + param.size_bytes
             if end > _MAX_PARAM_BYTES:
-                raise InputError(
-                    f"the parameters of {self.program.kernel.name} take over {_MAX_PARAM_BYTES} bytes"
-                )
+                raise InputError(f"the parameters of {self.program.name} take over {_MAX_PARAM_BYTES} bytes")
             if position in self.given:
                 self._store(param, self.given[position])
                 continue
@@ -104,7 +102,7 @@ class Arguments:
         """A 64-bit scalar that is only added to a stated pointer is an offset, not another pointer."""
         if root not in self.pointers.used_as_addresses:
             return False
-        stated = {(p.name, 0) for p in self.program.kernel.params if p.is_pointer} | self.pointers.converted
+        stated = {(p.name, 0) for p in self.program.params if p.is_pointer} | self.pointers.converted
         return root in stated or any(
             root in roots and not roots & stated
             for roots in (
@@ -167,8 +165,6 @@ class Arguments:
     def _place_variables(self) -> int:
         ends = {"shared": targets.SHARED_START, "local": 0}
         variables = [v for v in self.program.variables.values() if v.space != "param"]
-        if len(self.program.module.functions) > 1:
-            variables = [variable for variable in variables if variable.name in self.program.symbols]
         dynamic = [v for v in variables if v.space == "shared" and not v.size_bytes]
         for variable in variables:
             if variable.space not in ends:

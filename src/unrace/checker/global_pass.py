@@ -13,7 +13,7 @@ from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Endless, OutOfSteps, Run, Widen
 from unrace.checker.rules.memory.addressing import strength_of
 from unrace.checker.runner import Runner
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.ordering.events import Strength
 from unrace.ordering.faults import Fault, TooLarge
 from unrace.ordering.global_races import find_global_faults
@@ -36,12 +36,12 @@ class GlobalOutcome:
     assumptions: list[str] = field(default_factory=list)
     clusters: int = 0
     shortfall: str = ""
-    at: Instruction | None = None
+    at: Op | None = None
     over_budget: bool = False
     endless: Endless | None = None
 
 
-def check_global(kernel: Kernel, tracked: frozenset[Instruction], *, full: bool) -> GlobalOutcome:
+def check_global(kernel: Kernel, tracked: frozenset[Op], *, full: bool) -> GlobalOutcome:
     factor = _READ_BACK_FACTOR if _reads_back(kernel) else 1
     sample, whole = (FULL_STEPS, FULL_STEPS) if full else (SAMPLE_STEPS * factor, WHOLE_GRID_STEPS * factor)
     for _ in range(_MAX_RESTARTS):

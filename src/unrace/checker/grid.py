@@ -13,7 +13,7 @@ from unrace.checker.outcomes import OutOfSteps, Run, Widen
 from unrace.checker.rules.asynchronous.tiles import Duplicate, Tiles
 from unrace.checker.runner import Runner
 from unrace.checker.values import MAX_ELEMENTS, TooWide
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.cards import nearest_card
 
 MAX_STEPS = 100_000_000
@@ -30,13 +30,13 @@ class Exploration:
     classes: int = 0
     assumptions: list[str] = field(default_factory=list)
     duplicate: Duplicate | None = None
-    tracked: frozenset[Instruction] = frozenset()
+    tracked: frozenset[Op] = frozenset()
     skips_loops: bool = False
 
 
 def explore(kernel: Kernel, *, shortcuts: bool) -> Exploration:
     """Without `shortcuts` every cluster is a class of its own."""
-    tracked: frozenset[Instruction] = frozenset()
+    tracked: frozenset[Op] = frozenset()
     rows, budget = MAX_ELEMENTS if shortcuts else 1, MAX_STEPS
     while True:
         runner = Runner(kernel, tracked, budget, sees_global=False)

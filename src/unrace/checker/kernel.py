@@ -7,12 +7,13 @@ from typing import Any
 from unrace.checker.arguments import Allocation, Arguments
 from unrace.checker.values import Pool
 from unrace.footprints.patterns import Patterns
+from unrace.ir import ops
 from unrace.ir.flow import Flow
-from unrace.ir.pointers import LOADED, Pointers, Root, address_of
-from unrace.ir.program import Program
+from unrace.ir.operands import Address
+from unrace.ir.pointers import LOADED, PARAM, Pointers, Root
 from unrace.isa.ptx.geometry import find_kernel
+from unrace.isa.ptx.inlining import inlined
 from unrace.isa.ptx.parser import parse
-from unrace.isa.ptx.syntax import Address
 from unrace.model.launch import Launch
 
 
@@ -26,8 +27,8 @@ class Kernel:
         self.clusters = prod(launch.grid) // self.cluster_size
         self.cluster_grid = tuple(size // part for size, part in zip(launch.grid, self.cluster, strict=True))
         module = parse(launch.ptx, launch.ptx_name)
-        self.program = Program(module, find_kernel(module, launch.kernel))
-        self.is_dependent = launch.dependent_launch or self.program.has("griddepcontrol.wait")
+        self.program = inlined(module, find_kernel(module, launch.kernel))
+        self.is_dependent = launch.dependent_launch or ops.GridWait in self.program.by_type
         self.flow = Flow(self.program)
         self.pointers = Pointers(self.program)
         self.pool = Pool(self.threads)
@@ -48,11 +49,10 @@ class Kernel:
     @cached_property
     def written(self) -> set[Allocation | Root]:
         """The buffers that the kernel may write. LOADED stands for those reached through a stored pointer."""
-        body = self.program.body
         stores = [address for _, address, writes in self.pointers.global_accesses if writes]
         if any(address.coordinates for address in stores):
-            edits = (body[index] for index in self.program.by_name.get("tensormap", ()))
-            stores += [Address(str(edit.operands[-1])) for edit in edits if "global_address" in edit.parts]
+            edits = self.program.find(ops.TensorMapEdit)
+            stores += [Address(str(edit.value)) for _, edit in edits if edit.field == "global_address"]
         return {buffer for address in stores for buffer in self._buffers(address)}
 
     def may_be_written(self, address: Address) -> bool:
@@ -62,10 +62,9 @@ class Kernel:
     @cached_property
     def global_map_bases(self) -> set[str]:
         """The registers that name a tensor map which may lie in global memory."""
-        copies = (self.program.body[index] for index in self.program.by_name.get("cp", ()))
-        maps = (address_of(copy, int(copy.opcode.find("shared") < copy.opcode.find("global")))
-                for copy in copies if "tensor" in copy.parts and "prefetch" not in copy.parts)  # fmt: skip
-        return {str(found.base) for found in maps if ("<param>", 0) not in self.pointers.roots(found.base)}
+        copies = (copy for _, copy in self.program.find(ops.BulkCopy) if copy.mode)
+        maps = (copy.source if copy.barrier else copy.destination for copy in copies)
+        return {str(found.base) for found in maps if PARAM not in self.pointers.roots(found.base)}
 
     def _buffers(self, address: Address) -> set[Allocation | Root]:
         roots, targets = self.pointers.roots(address.base), self.arguments.targets

@@ -11,8 +11,9 @@ from unrace.checker.judging.collector import Collector
 from unrace.checker.judging.descriptions import named
 from unrace.checker.kernel import Kernel
 from unrace.checker.rules.memory.addressing import strength_of
+from unrace.ir.operands import Location
+from unrace.ir.ops import Op
 from unrace.isa.ptx.geometry import resolve
-from unrace.isa.ptx.syntax import Instruction, Location
 from unrace.model import cards
 from unrace.model.launch import Launch
 from unrace.model.results import Coverage, Finding, Gap, Result
@@ -45,7 +46,7 @@ def _check(given: Launch, global_memory: GlobalMemory, shortcuts: bool) -> Resul
     if not cards.has_rules(arch):
         return Result(name, arch, gaps=(Gap(f"there are no rules for {arch}"),), config=launch.config)
     check = _Check(Kernel(launch), shortcuts)
-    if given.block is None and "reqntid" not in check.kernel.program.kernel.directives:
+    if given.block is None and "reqntid" not in check.kernel.program.directives:
         check.assumptions.append("the block is as large as the launch bounds allow (--block was not given)")
     check.global_memory(global_memory)
     return Result(name, arch, check.found.findings, check.found.gaps, check.coverage(), launch.config)
@@ -94,7 +95,7 @@ class _Check:
 
     def coverage(self) -> Coverage:
         kernel, assumptions = self.kernel, self.assumptions
-        if len(kernel.flow.doomed) > 1:
+        if len(kernel.flow.trapping) > 1:
             assumptions.append("no assertion fails and no bounded wait times out")
         if kernel.arguments.assumes_shared_size:
             assumptions.append(
@@ -139,14 +140,14 @@ class _Check:
         program, flow = self.kernel.program, self.kernel.flow
         if any(finding.code == "unordered-float-reduction" for finding in self.found.findings):
             return
-        sums: dict[Location, Instruction] = {}
+        sums: dict[Location, Op] = {}
         for position, _, writes in self.kernel.pointers.global_accesses:
             instruction = program.body[position]
             parts = ("red", *instruction.parts) if "reduce" in instruction.parts else instruction.parts
             if (
                 writes
                 and strength_of(parts) == Strength.FLOAT_SUM
-                and flow.block_of[position] not in flow.doomed
+                and flow.block_of[position] not in flow.trapping
             ):
                 sums.setdefault(instruction.location, instruction)
         message = "if several threads add to the same floats here, the order varies and so does the result"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.results import Wait
 from unrace.ordering.trace import Trace
 
@@ -11,7 +11,7 @@ from unrace.ordering.trace import Trace
 class Party(NamedTuple):
     """Some threads at one instruction."""
 
-    instruction: Instruction
+    instruction: Op
     cta: int
     mask: int
     detail: str = ""
@@ -39,16 +39,16 @@ class Run:
     cta_numbers: dict[int, int] = field(default_factory=dict)
     cluster_of: dict[int, int] = field(default_factory=dict)
     misuses: list[Misuse] = field(default_factory=list)
-    gaps: dict[Instruction | None, str] = field(default_factory=dict)
+    gaps: dict[Op | None, str] = field(default_factory=dict)
     guessed: list[bool] = field(default_factory=list)
-    last_guess: Instruction | None = None
-    doubtful: Instruction | None = None
+    last_guess: Op | None = None
+    doubtful: Op | None = None
 
 
 class Undecided(Exception):
     """The run cannot go on, and what remains is unchecked."""
 
-    def __init__(self, instruction: Instruction | None, reason: str) -> None:
+    def __init__(self, instruction: Op | None, reason: str) -> None:
         super().__init__(reason)
         self.instruction, self.reason = instruction, reason
 
@@ -68,6 +68,6 @@ class Broken(Exception):
 class Widen(Exception):
     """The run depends on what these stores write, so it must start again with their values tracked."""
 
-    def __init__(self, stores: frozenset[Instruction]) -> None:
+    def __init__(self, stores: frozenset[Op]) -> None:
         super().__init__()
         self.stores = stores

@@ -10,7 +10,7 @@ from unrace.checker.simt.machine import Cta, Machine
 from unrace.checker.simt.segments import LANES, Group
 from unrace.checker.slicing.slice import Slice
 from unrace.checker.values import Known, Memo
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 
 _STEPS_TO_START_A_CTA = 200
 
@@ -18,9 +18,7 @@ _STEPS_TO_START_A_CTA = 200
 class Runner:
     """`stop` is why the latest run ended early, if it did."""
 
-    def __init__(
-        self, kernel: Kernel, tracked: frozenset[Instruction], budget: int, *, sees_global: bool
-    ) -> None:
+    def __init__(self, kernel: Kernel, tracked: frozenset[Op], budget: int, *, sees_global: bool) -> None:
         self.kernel = kernel
         self.machine = Machine(kernel, sees_global=sees_global, tracked=tracked)
         self.slice = Slice(self.machine, every_loop=sees_global)

@@ -35,7 +35,7 @@ def special_register(kernel: Kernel, name: str, cluster: Known, rank: int) -> Va
             lambda number: coordinates(number, kernel.cluster_grid)[axis] * scale + offset, cluster
         )
     if stem == "%dynamic_smem_size" and kernel.launch.smem is None:
-        missing = f"{kernel.program.kernel.name} reads its dynamic shared memory size: add --smem BYTES"
+        missing = f"{kernel.program.name} reads its dynamic shared memory size: add --smem BYTES"
         return Source(name, missing=missing).unknown(Sameness.CTA)
     constants = {
         "%ntid": kernel.block[axis],
@@ -46,7 +46,7 @@ def special_register(kernel: Kernel, name: str, cluster: Known, rank: int) -> Va
         "%cluster_ctarank": rank,
         "%cluster_nctarank": kernel.cluster_size,
         "%is_explicit_cluster": int(
-            kernel.cluster_size > 1 or "reqnctapercluster" in kernel.program.kernel.directives
+            kernel.cluster_size > 1 or "reqnctapercluster" in kernel.program.directives
         ),
         "%nsmid": kernel.launch.sm_count or cards.nearest_card(kernel.arch).sm_count,
         "%nwarpid": 64,

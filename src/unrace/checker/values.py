@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.threads import WARP
 
 Array = NDArray[Any]  # always uint64; NumPy's stubs lose that in arithmetic with Python integers
@@ -53,9 +53,9 @@ class Source:
     in `needs`, would make it known."""
 
     description: str
-    instruction: Instruction | None = None
+    instruction: Op | None = None
     missing: str = ""
-    needs: frozenset[Instruction] = frozenset()
+    needs: frozenset[Op] = frozenset()
 
     def unknown(self, sameness: Sameness) -> "Unknown":
         return Unknown(frozenset([self]), sameness)

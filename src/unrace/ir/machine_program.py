@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
-from unrace.isa.ptx.syntax import Location
+from unrace.ir.operands import Location
 from unrace.model.results import Access, Gap
 
 REGISTER_LIMIT = 1024  # no machine numbers more; writes sit this far above reads in a set of touches

@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 from functools import cached_property
+from typing import NamedTuple
 
-from unrace.ir.program import Program, items_of
-from unrace.isa.ptx.syntax import Address, Instruction
+from unrace.ir import ops
+from unrace.ir.operands import Address, Operand
+from unrace.ir.ops import StateSpace
+from unrace.ir.program import Program
 
 # A root is a parameter with an offset in it, a variable, or one of these.
 Root = tuple[str, int]
@@ -14,45 +17,31 @@ PARAM: Root = ("<param>", 0)
 LOADED: Root = ("<loaded>", 0)
 
 _WINDOWS = {"shared": SHARED, "local": LOCAL, "param": PARAM}
-# The operands through which a pointer passes on to the result.
-_CARRIERS = {
-    "mov": (1,),
-    "add": (1, 2),
-    "sub": (1,),
-    "mad": (3,),
-    "selp": (1, 2),
-    "and": (1, 2),
-    "or": (1, 2),
-}
-_CARRIERS |= {"xor": (1, 2), "cvta": (1,), "mapa": (1,), "min": (1, 2), "max": (1, 2), "cvt": (1,)}
+# The arguments through which a pointer passes on to the result.
+_CARRIERS = dict.fromkeys(("add", "selp", "and", "or", "xor", "min", "max"), slice(0, 2))
+_CARRIERS |= dict.fromkeys(("sub", "cvta", "mapa", "cvt"), slice(0, 1)) | {"mad": slice(2, 3)}
 _MAX_STEPS_TO_A_PARAMETER = 16
-_STORES = ("st", "atom", "red", "multimem", "tensormap")
 
 
-def space_of(instruction: Instruction) -> str:
-    """The first state space that the opcode names; "" for a generic address."""
-    for part in instruction.parts[1:]:
-        if (space := part.partition("::")[0]) in ("shared", "global", "local", "param", "const"):
-            return space
-    return ""
+class GlobalAccess(NamedTuple):
+    position: int
+    address: Address
+    writes: bool
 
 
-def address_of(instruction: Instruction, which: int = 0) -> Address:
-    return [operand for operand in instruction.operands if isinstance(operand, Address)][which]
-
-
-def global_operands(instruction: Instruction) -> list[tuple[Address, bool]]:
-    """The addresses that may be in global memory, and whether each is written."""
-    addresses = [operand for operand in instruction.operands if type(operand) is Address]
-    name = instruction.parts[0]
-    if not addresses or name in ("tcgen05", "mbarrier", "ldmatrix", "stmatrix", "clusterlaunchcontrol"):
-        return []
-    if name == "cp":
-        if "global" not in instruction.parts or len(addresses) < 2:
-            return []
-        return [(addresses[0], True) if space_of(instruction) == "global" else (addresses[1], False)]
-    writes = name in _STORES or "store" in instruction.parts
-    return [(addresses[0], writes)] if space_of(instruction) in ("global", "") else []
+def global_address(op: ops.Op) -> tuple[Address, bool] | None:
+    """The address that may be in global memory, and whether it is written."""
+    match op:
+        case ops.MemoryOp() | ops.FragmentTransfer() | ops.TensorMapEdit():
+            writes = op.writes if isinstance(op, ops.FragmentTransfer) else not isinstance(op, ops.Load)
+            return (op.address, writes) if op.space in (StateSpace.GLOBAL, StateSpace.GENERIC) else None
+        case ops.AsyncCopy() | ops.BulkCopy(from_space=StateSpace.GLOBAL):
+            return op.source, False
+        case ops.TensorMapPublish() | ops.BulkCopy(to_space=StateSpace.GLOBAL):
+            return op.destination, True
+        case ops.TensorMapFence(acquires=Address() as address):
+            return address, False
+    return None
 
 
 class Pointers:
@@ -69,31 +58,56 @@ class Pointers:
 
     def may_be(self, address: Address, window: Root) -> bool:
         """Whether a generic address can lie in shared or local memory."""
-        if not self.program.has("cvta." + window[0].strip("<>")) and not self._names_window(address, window):
+        if window not in self._generic_windows and not self._names_window(address, window):
             return False
         return bool(self.roots(address.base) & {window, LOADED})
 
     @cached_property
-    def global_accesses(self) -> list[tuple[int, Address, bool]]:
-        """Position, address and whether it is written."""
-        names = ("ld", "ldu", "cp", "wmma", "prefetch", "fence", *_STORES)
-        return [
-            (index, address, writes)
-            for name in names
-            for index in self.program.by_name.get(name, ())
-            for address, writes in global_operands(self.program.body[index])
-        ]
+    def global_accesses(self) -> list[GlobalAccess]:
+        kinds = (ops.Compute, ops.Move)
+        positions = (at for kind, found in self.program.by_type.items() if kind not in kinds for at in found)
+        found = ((at, global_address(self.program.body[at])) for at in sorted(positions))
+        return [GlobalAccess(at, *access) for at, access in found if access]
 
     @cached_property
     def used_as_addresses(self) -> set[Root]:
-        return {root for _, address, _ in self.global_accesses for root in self.roots(address.base)}
+        return {root for access in self.global_accesses for root in self.roots(access.address.base)}
 
     @cached_property
     def converted(self) -> set[Root]:
         """The roots that the code itself converts to global addresses."""
-        conversions = (self.program.body[index] for index in self.program.by_name.get("cvta", ()))
-        found = (self.roots(str(c.operands[-1])) for c in conversions if c.parts[1:3] == ("to", "global"))
+        casts = (
+            op for op in self._casts if op.operation.space is StateSpace.GLOBAL and not _makes_generic(op)
+        )
+        found = (self.roots(str(op.arguments[0])) for op in casts)
         return {root for roots in found if len(roots) == 1 for root in roots}
+
+    def parameter_place(self, address: Address) -> Root | None:
+        """The parameter and the offset in it, if the address is a constant one in parameter space."""
+        name, offset = address.base or "", address.offset
+        for _ in range(_MAX_STEPS_TO_A_PARAMETER):
+            if name in self.program.variables:
+                return (name, offset) if self.program.variables[name].space == "param" else None
+            match self.program.written_by(name):
+                case [ops.Move(values=terms)] | [ops.Compute(ops.Operation("cvta" | "add"), _, terms)]:
+                    source, step, *_ = (*terms, 0, 0)
+                case _:
+                    return None
+            if isinstance(source, Address):
+                step, source = source.offset, source.base or ""
+            if not isinstance(source, str) or not isinstance(step, int):
+                return None
+            name, offset = source, offset + step
+        return None
+
+    @cached_property
+    def _casts(self) -> list[ops.Compute]:
+        return [op for _, op in self.program.find(ops.Compute) if op.operation.name == "cvta"]
+
+    @cached_property
+    def _generic_windows(self) -> set[Root | None]:
+        """The state spaces into which the code makes generic addresses."""
+        return {_WINDOWS.get(op.operation.space) for op in self._casts if _makes_generic(op)}
 
     def _names_window(self, address: Address, window: Root) -> bool:
         variable = self.program.variables.get(address.base or "")
@@ -128,47 +142,40 @@ class Pointers:
         if variable := self.program.variables.get(register):
             return {(register, 0), _WINDOWS.get(variable.space, (register, 0))}, []
         roots: set[Root] = set()
-        carriers: list[str] = []
-        for index in self.program.writers.get(register, ()):
-            instruction = self.program.body[index]
-            name, operands = instruction.parts[0], instruction.operands
-            if (
-                name == "cvta"
-                and "to" not in instruction.parts
-                and space_of(instruction) in ("shared", "local")
-            ):
-                roots.add(_WINDOWS[space_of(instruction)])
-            elif not instruction.opcode.endswith(("64", "128")) and "wide" not in instruction.parts:
-                continue
-            elif name == "ld":
-                roots.add(self._loaded(instruction, register))
-            elif name in _CARRIERS:
-                for position in _CARRIERS[name]:
-                    operand = operands[position] if position < len(operands) else 0
-                    carrier = operand.base if isinstance(operand, Address) else operand
-                    if isinstance(carrier, str):
-                        carriers.append(carrier)
-                    elif not isinstance(carrier, int):
-                        roots.add(LOADED)  # put together from halves
-        return roots, carriers
+        carriers: list[Operand] = []
+        for op in self.program.written_by(register):
+            if isinstance(op, ops.Compute):
+                name, types, modifiers, space = op.operation[:4]
+                if _makes_generic(op) and space in (StateSpace.SHARED, StateSpace.LOCAL):
+                    roots.add(_WINDOWS[space])
+                elif name in _CARRIERS and (types[-1].endswith("64") or "wide" in modifiers):
+                    carriers += op.arguments[_CARRIERS[name]]
+            elif isinstance(op, ops.Load) and op.element_bytes == 8:
+                roots.add(self._loaded(op, register))
+            elif isinstance(op, ops.Move) and op.bits == 64:
+                if len(op.values) > 1:
+                    roots.add(LOADED)  # put together from halves
+                else:
+                    carriers += op.values
+        names = (each.base if isinstance(each, Address) else each for each in carriers)
+        return roots, [name for name in names if isinstance(name, str)]
 
-    def _loaded(self, load: Instruction, register: str) -> Root:
-        place = self.parameter_place(address_of(load)) if space_of(load) in ("param", "") else None
-        return (place[0], place[1] + 8 * items_of(load.operands[0]).index(register)) if place else LOADED
+    def _loaded(self, load: ops.Load, register: str) -> Root:
+        may_be_parameter = load.space in (StateSpace.PARAM, StateSpace.GENERIC)
+        place = self.parameter_place(load.address) if may_be_parameter else None
+        return (place[0], place[1] + 8 * load.destinations.index(register)) if place else LOADED
 
-    def parameter_place(self, address: Address) -> Root | None:
-        """The parameter and the offset in it, if the address is a constant one in parameter space."""
-        name, offset = address.base or "", address.offset
-        for _ in range(_MAX_STEPS_TO_A_PARAMETER):
-            if name in self.program.variables:
-                return (name, offset) if self.program.variables[name].space == "param" else None
-            writers = [self.program.body[index] for index in self.program.writers.get(name, ())]
-            if len(writers) != 1 or writers[0].parts[0] not in ("mov", "cvta", "add"):
-                return None
-            source, step, *_ = (*writers[0].operands[1:], 0, 0)
-            if isinstance(source, Address):
-                step, source = source.offset, source.base or ""
-            if not isinstance(source, str) or not isinstance(step, int):
-                return None
-            name, offset = source, offset + step
-        return None
+
+def _makes_generic(op: ops.Compute) -> bool:
+    return op.operation.name == "cvta" and "to" not in op.operation.modifiers
+
+
+def space_of(op: ops.Op) -> str:  # CHANGEOVER
+    for part in op.parts[1:]:
+        if (space := part.partition("::")[0]) in ("shared", "global", "local", "param", "const"):
+            return space
+    return ""
+
+
+def address_of(op: ops.Op, which: int = 0) -> Address:  # CHANGEOVER
+    return [operand for operand in op.operands if isinstance(operand, Address)][which]

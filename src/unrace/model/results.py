@@ -15,7 +15,8 @@ class Access:
 
     `file` and `line` are in the user's source, or in the PTX or listing if it has no line table.
     `ptx_line` is the instruction's line in the PTX. `warps` and `ctas` are those first seen to run it;
-    CTAs are numbered x + grid_x * (y + grid_y * z). `detail` says in words what it does there.
+    CTAs are numbered x + grid_x * (y + grid_y * z). `detail` says in words what it does there, and
+    `stated` names those of `opcode`, `warps` and `ctas` that its words already give.
     """
 
     file: str
@@ -25,6 +26,7 @@ class Access:
     ptx_line: int = 0
     warps: tuple[int, ...] = ()
     ctas: tuple[int, ...] = ()
+    stated: tuple[Literal["opcode", "warps", "ctas"], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,16 @@ class Step:
 
 @dataclass(frozen=True)
 class Wait:
-    """One edge of a hang: who is blocked on what, and what never came."""
+    """One edge of a hang: who is blocked on what, and what never came.
+
+    `access` is the index of the finding's access whose `detail` says the same.
+    """
 
     waiter: str
     barrier: str
     missing: str
     awaited: tuple[str, ...] = ()
+    access: int | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,8 @@ class Finding:
     """One fault, however many threads or iterations hit it.
 
     For a race, `accesses[0]` is the access that the program means to come first. `ptx_pairs` lists the
-    PTX lines of every pair of instructions behind this pair of source lines.
+    PTX lines of every pair of instructions behind this pair of source lines. `tolerance` names the entry of
+    docs/tolerances.md that makes it less than an error.
     """
 
     code: str
@@ -66,6 +73,7 @@ class Finding:
     ptx_pairs: tuple[tuple[int, int], ...] = ()
     timeline: tuple[Step, ...] = ()
     waits: tuple[Wait, ...] = ()
+    tolerance: str = ""
 
     @classmethod
     def of(

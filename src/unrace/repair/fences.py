@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from unrace.isa.ptx.syntax import Address
+from unrace.ir.operands import Address
 from unrace.repair import roles
 from unrace.repair.listing import Listing, written
 from unrace.repair.placing import moved_or_inserted, opening, unguarded

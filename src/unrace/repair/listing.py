@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
+from unrace.ir.operands import Address, Operand, Vector
 from unrace.isa.ptx.parser import parse
-from unrace.isa.ptx.syntax import Address, Function, Instruction, Operand, Vector
+from unrace.isa.ptx.syntax import Function, Instruction
 from unrace.model.errors import InputError
 
 Test = Callable[[Instruction], bool]

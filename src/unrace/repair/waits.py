@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 
-from unrace.isa.ptx.syntax import Address
+from unrace.ir.operands import Address
 from unrace.repair import edits, roles
 from unrace.repair.listing import Listing, written
 from unrace.repair.placing import opening, unguarded

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from unrace.ir.machine_program import Guard, NvidiaInstruction, Program
+from unrace.ir.operands import Vector
 from unrace.isa.ptx import syntax
 from unrace.model.results import Access, Finding
 from unrace.scanner import summary
@@ -99,13 +100,13 @@ def _names(operands: Iterable[syntax.Operand]) -> list[str]:
     for operand in operands:
         if isinstance(operand, str):
             names.append(operand)
-        elif isinstance(operand, syntax.Vector):
+        elif isinstance(operand, Vector):
             names += (item for item in operand.items if isinstance(item, str))
     return names
 
 
 def _fragment(mma: syntax.Instruction) -> list[str]:
-    return _names(operand for operand in mma.operands[1:2] if isinstance(operand, syntax.Vector))
+    return _names(operand for operand in mma.operands[1:2] if isinstance(operand, Vector))
 
 
 def _program(function: syntax.Function, registers: _Registers) -> _Source:

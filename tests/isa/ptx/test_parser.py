@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unrace.checker.launch_check import check_launch
+from unrace.ir.operands import Address, Location, Vector
 from unrace.isa.ptx import parser
 from unrace.isa.ptx.parser import parse
-from unrace.isa.ptx.syntax import Address, Location, Vector
 from unrace.model.errors import InputError
 from unrace.model.launch import Launch
 
 HEAD = ".version 8.8\n.target sm_90a\n.address_size 64\n"
-CASES = Path(__file__).parent.parent / "cases" / "ptx"
+CASES = Path(__file__).parents[2] / "cases" / "ptx"
 
 
 def kernel(body, rest=""):

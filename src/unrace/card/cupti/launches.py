@@ -11,8 +11,8 @@ from unrace.card.cupti.calls import CallbackData, Start
 from unrace.card.cupti.encodings import EncodedMaps
 from unrace.card.cupti.modules import Modules
 from unrace.card.driver import Device, Driver, open_driver
+from unrace.ir.operands import Variable
 from unrace.isa.ptx.parser import parse
-from unrace.isa.ptx.syntax import Variable
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Launch
 from unrace.sources.cuda.arguments import Arguments

@@ -11,8 +11,9 @@ A return, an exit or a call ends every window. No queue reorders its own entries
 
 from collections.abc import Callable, Iterator
 
+from unrace.ir.operands import Address, Vector
 from unrace.isa.ptx.declarations import type_bytes
-from unrace.isa.ptx.syntax import Address, Instruction, Vector
+from unrace.isa.ptx.syntax import Instruction
 from unrace.repair import edits, roles
 from unrace.repair.edits import Edit
 from unrace.repair.listing import Listing, names, renamed, written

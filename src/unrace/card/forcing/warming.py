@@ -4,7 +4,8 @@ The early read's value is thrown away. In a correct kernel an acquire or a fence
 access does not see the stale line.
 """
 
-from unrace.isa.ptx.syntax import Address, Instruction
+from unrace.ir.operands import Address
+from unrace.isa.ptx.syntax import Instruction
 from unrace.repair import edits, roles
 from unrace.repair.edits import Edit
 from unrace.repair.listing import Listing, names, renamed, results, written

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from unrace.card.driver import Driver
-from unrace.isa.ptx.syntax import Variable
+from unrace.ir.operands import Variable
 from unrace.model.errors import InputError
 from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
 from unrace.repair.listing import Listing, names

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unrace.checker.judging.numbering import Numbering, Verdict, compare
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Run
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.codes import Severity
 from unrace.ordering.events import Access
 from unrace.ordering.faults import Fault
@@ -38,7 +38,7 @@ class Evidence:
         )
         self.once = cache(lambda analysis, *arguments: analysis(self, *arguments))
 
-    def _position(self, instruction: Instruction) -> int:
+    def _position(self, instruction: Op) -> int:
         return self.kernel.program.body.index(instruction)
 
 

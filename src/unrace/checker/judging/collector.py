@@ -14,7 +14,7 @@ from unrace.checker.judging.judge import judge
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Misuse, Run
 from unrace.checker.rules.asynchronous.tiles import Duplicate
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.codes import lookup
 from unrace.model.results import Finding, Gap
 from unrace.ordering.events import Access
@@ -50,7 +50,7 @@ class Collector:
     def add(self, finding: Finding) -> None:
         self._findings.append(finding)
 
-    def gap(self, instruction: Instruction | None, reason: str) -> None:
+    def gap(self, instruction: Op | None, reason: str) -> None:
         place = (*instruction.location, instruction.ptx_line) if instruction else ()
         self._gaps.setdefault((place[:2], reason), Gap(reason, *place))
 

@@ -9,7 +9,7 @@ from unrace.checker.judging.cases import Ruling
 from unrace.checker.judging.timelines import timeline
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Misuse, Party, Run
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model import results as findings
 from unrace.model.results import Finding
 from unrace.model.threads import warps_of
@@ -17,9 +17,7 @@ from unrace.ordering.events import Access, Done, Event, Flip, NeedsGridWait, Rol
 from unrace.ordering.faults import Fault
 
 
-def named(
-    instruction: Instruction, detail: str = "", mask: int = 0, ctas: tuple[int, ...] = ()
-) -> findings.Access:
+def named(instruction: Op, detail: str = "", mask: int = 0, ctas: tuple[int, ...] = ()) -> findings.Access:
     file, line = instruction.location
     return findings.Access(
         file, line, words.opcode(instruction.opcode), detail, instruction.ptx_line, warps_of(mask), ctas

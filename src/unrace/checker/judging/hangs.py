@@ -13,16 +13,14 @@ from unrace.checker.rules.barriers.phases import UNINITIALISED
 from unrace.checker.simt.machine import Machine
 from unrace.checker.simt.scheduler import Obstacle
 from unrace.checker.simt.segments import Group
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.results import Wait
 
 
-def describe_hang(
-    machine: Machine, blocked: Mapping[Group, tuple[Instruction, Callable[[], Obstacle]]]
-) -> None:
+def describe_hang(machine: Machine, blocked: Mapping[Group, tuple[Op, Callable[[], Obstacle]]]) -> None:
     """Records it in the run, with the likeliest cause first."""
     run = machine.run
-    stuck: dict[tuple[Obstacle, Instruction, int], int] = defaultdict(int)
+    stuck: dict[tuple[Obstacle, Op, int], int] = defaultdict(int)
     for group, (instruction, describe) in blocked.items():
         stuck[describe(), instruction, group.cta.index] |= group.lanes.mask
     ordered = sorted(stuck.items(), key=lambda item: (item[0][0].rank, item[0][2], item[0][1].ptx_line))

@@ -9,14 +9,14 @@ import numpy as np
 from unrace.checker.values import Array
 from unrace.ir import integers as arithmetic
 from unrace.ir.floats import float_comparison
+from unrace.ir.ops import Op
 from unrace.isa.ptx.declarations import type_bytes
-from unrace.isa.ptx.syntax import Instruction
 
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
 _NEVER_NAN = 0xBFFF_BFFF_BFFF_BFFF
 
 
-def compute(instruction: Instruction, arrays: list[Array], count: int, exact: bool) -> list[Array] | None:
+def compute(instruction: Op, arrays: list[Array], count: int, exact: bool) -> list[Array] | None:
     """The real results, where those keep the numbers apart. An integer comparison of hashes would not."""
     name, parts = instruction.parts[0], instruction.parts
     if name in ("mov", "cvta") and len(arrays) == count:
@@ -44,7 +44,7 @@ def compute(instruction: Instruction, arrays: list[Array], count: int, exact: bo
     return [np.asarray(function(*arrays), np.uint64).reshape(-1) + arrays[0] * 0] if function else None
 
 
-def digest_of(instruction: Instruction, arrays: list[Array]) -> Array:
+def digest_of(instruction: Op, arrays: list[Array]) -> Array:
     """Packed arithmetic works on each half alone, and gives what the plain instruction would."""
     name, kind = instruction.parts[0], instruction.parts[-1]
     is_packed, is_float = (

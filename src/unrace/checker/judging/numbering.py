@@ -21,10 +21,9 @@ from unrace.checker.rules.memory.addressing import shape_of
 from unrace.checker.special_registers import is_special, special_register
 from unrace.checker.values import MASK64, Array, Unknown, Value, Varying
 from unrace.ir import integers as arithmetic
+from unrace.ir.operands import Address, Operand, Vector, items_of, names_in
+from unrace.ir.ops import Op
 from unrace.ir.pointers import address_of, space_of
-from unrace.ir.program import items_of, sources_of
-from unrace.isa.ptx.operands import names_in
-from unrace.isa.ptx.syntax import Address, Instruction, Operand, Vector
 from unrace.model.threads import WARP, Indices
 
 Verdict = Literal["same", "unknown", "different"]
@@ -129,7 +128,7 @@ class Numbering:
             seen.add(name)
             writers = program.writers.get(name, ())
             for position in set(writers) - positions:
-                names += [*sources_of(program.body[position]), program.body[position].guard or ""]
+                names += [*program.body[position].sources, program.body[position].guard or ""]
             positions.update(writers)
             if len({block_of[at] for at in writers}) > 1:
                 deciders[name] = {predicate for at in writers for predicate in self._deciders(at)}
@@ -166,7 +165,7 @@ class Numbering:
                 )
             self.numbers[target] = number
 
-    def _results(self, instruction: Instruction, count: int) -> list[Number]:
+    def _results(self, instruction: Op, count: int) -> list[Number]:
         name = instruction.parts[0]
         operands = [item for operand in instruction.operands[1:] for item in items_of(operand)]
         inputs = [self._read(operand) for operand in operands]
@@ -200,7 +199,7 @@ class Numbering:
             return [number._replace(vague=number.vague or (name == "setp" and not exact))]
         return [number._replace(array=mix(number.array, index)) for index in range(count)]
 
-    def _loaded(self, load: Instruction, address: Number, count: int) -> list[Number]:
+    def _loaded(self, load: Op, address: Number, count: int) -> list[Number]:
         arguments, place, size = self.kernel.arguments, address_of(load), shape_of(load.parts).element_bytes
         offsets = [place.offset + index * size for index in range(count)]
         if space_of(load) == "param" and place.base in arguments.offsets:
@@ -278,7 +277,7 @@ def compare(
     return "unknown" if together and (first.vague or second.vague) else "different"
 
 
-def _data_of(store: Instruction) -> tuple[Operand, ...]:
+def _data_of(store: Op) -> tuple[Operand, ...]:
     """The operands that name what is stored. For cp.async that is the source's address."""
     name = store.parts[0]
     if "bulk" in store.parts or len(store.operands) < 2:

@@ -13,12 +13,12 @@ from unrace.checker.simt.segments import LANES
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import Array, Pool, Sameness, Unknown, Value, sameness_of
 from unrace.ir.integers import integer_operation
-from unrace.ir.program import items_of
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.operands import items_of
+from unrace.ir.ops import Op
 from unrace.model.threads import WARP, WARP_MASK
 
 
-def lower_exchange(lowering: Lowering, instruction: Instruction) -> None:
+def lower_exchange(lowering: Lowering, instruction: Op) -> None:
     name, pool, threads = instruction.parts[0], lowering.pool, lowering.kernel.threads
     targets, operands = items_of(instruction.operands[0]), instruction.operands[1:]
     if name == "redux" and instruction.parts[-1] == "f32":

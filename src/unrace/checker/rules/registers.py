@@ -29,10 +29,11 @@ from unrace.checker.values import (
 from unrace.ir import integers as arithmetic
 from unrace.ir.floats import float_comparison, float_operation
 from unrace.ir.integers import INTEGER_BITS, LOGIC, Function, mask_of
+from unrace.ir.operands import CARRY, Address, Operand, Vector, items_of
+from unrace.ir.ops import Op
 from unrace.ir.pointers import space_of
-from unrace.ir.program import CARRY, Program, items_of, results_of, sources_of
+from unrace.ir.program import Program
 from unrace.isa.ptx.declarations import type_bytes
-from unrace.isa.ptx.syntax import Address, Instruction, Operand, Vector
 from unrace.model.targets import RANK_SHIFT
 
 # Float arithmetic is followed only where it is this short; longer chains are the matrix data itself.
@@ -42,7 +43,7 @@ _ADDRESS_BITS = mask_of(WINDOW_SHIFT)
 _RANK_FIELD = 0xFF << RANK_SHIFT
 
 
-def lower_value(lowering: Lowering, instruction: Instruction) -> None:
+def lower_value(lowering: Lowering, instruction: Op) -> None:
     name, pool = instruction.parts[0], lowering.pool
     if name == "mov":
         _lower_move(lowering, instruction)
@@ -70,11 +71,11 @@ def lower_value(lowering: Lowering, instruction: Instruction) -> None:
         _lower_function(lowering, instruction, float_operation(instruction.opcode))
 
 
-def lower_opaque(lowering: Lowering, instruction: Instruction, description: str = "") -> None:
+def lower_opaque(lowering: Lowering, instruction: Op, description: str = "") -> None:
     """The result is new unknown data each time; the operands stay out of the slice."""
     source = Source(description or f"the result of {instruction.opcode}", instruction)
     table = Action(lambda _: source.unknown(Sameness.NONE))
-    for register in results_of(instruction):
+    for register in instruction.results:
         lowering.define(register, table, LANES)
 
 
@@ -90,7 +91,7 @@ def lower_undecided(lowering: Lowering, reason: str) -> None:
 def is_cheap(program: Program, operand: Operand, limit: int = 256) -> bool:
     """Whether a value comes from parameters and thread numbers by a little integer arithmetic."""
 
-    def allowed(writer: Instruction) -> bool:
+    def allowed(writer: Op) -> bool:
         name = writer.parts[0]
         if name == "ld":
             return space_of(writer) == "param"
@@ -104,17 +105,15 @@ def is_cheap(program: Program, operand: Operand, limit: int = 256) -> bool:
     )
 
 
-def _is_short(program: Program, instruction: Instruction) -> bool:
+def _is_short(program: Program, instruction: Op) -> bool:
     return not any(
         isinstance(operand, Address | Vector) for operand in instruction.operands
     ) and _cone_passes(
-        program, sources_of(instruction), _MAX_FLOAT_STEPS, lambda writer: writer.parts[0] not in _MAKES_DATA
+        program, instruction.sources, _MAX_FLOAT_STEPS, lambda writer: writer.parts[0] not in _MAKES_DATA
     )
 
 
-def _cone_passes(
-    program: Program, registers: list[str], limit: int, allowed: Callable[[Instruction], bool]
-) -> bool:
+def _cone_passes(program: Program, registers: list[str], limit: int, allowed: Callable[[Op], bool]) -> bool:
     seen: set[str] = set()
     while registers:
         register = registers.pop()
@@ -125,11 +124,11 @@ def _cone_passes(
             writer = program.body[position]
             if len(seen) > limit or not allowed(writer):
                 return False
-            registers += [] if writer.parts[0] == "ld" else sources_of(writer)
+            registers += [] if writer.parts[0] == "ld" else writer.sources
     return True
 
 
-def _lower_function(lowering: Lowering, instruction: Instruction, function: Function | None) -> None:
+def _lower_function(lowering: Lowering, instruction: Op, function: Function | None) -> None:
     pool, operands = lowering.pool, instruction.operands[1:]
     packs = instruction.parts[0] in ("prmt", "bfi")
     slots = [_padding(lowering, operand) if packs else _value(lowering, operand) for operand in operands]
@@ -143,14 +142,14 @@ def _lower_function(lowering: Lowering, instruction: Instruction, function: Func
     lowering.define(items_of(instruction.operands[0])[0], table, *slots)
 
 
-def _lower_with_carry(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_with_carry(lowering: Lowering, instruction: Op) -> None:
     pool, takes_carry = lowering.pool, instruction.parts[0].endswith("c")
     table = pool.memo(
         instruction.opcode, lambda: partial(pool.apply, arithmetic.with_carry(instruction.opcode))
     )
     slots = [lowering.read(operand) for operand in (*instruction.operands[1:], CARRY if takes_carry else 0)]
     results = [lowering.compute(table, *slots, lowering.read(part)) for part in (0, 1)]
-    for register, result in zip(results_of(instruction), results, strict=False):
+    for register, result in zip(instruction.results, results, strict=False):
         lowering.define(register, pool.memo("mov", lambda: lambda value: value), result)
 
 
@@ -172,7 +171,7 @@ def _padding(lowering: Lowering, operand: Operand) -> int:
     return lowering.read(0 if unset and not is_special(str(operand)) else operand)
 
 
-def _lower_move(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_move(lowering: Lowering, instruction: Op) -> None:
     pool, (target, source) = lowering.pool, instruction.operands
     bits = 1 if instruction.parts[-1] == "pred" else 8 * type_bytes(instruction.parts[-1])
     if isinstance(target, Vector) == isinstance(source, Vector):
@@ -197,7 +196,7 @@ def _lower_move(lowering: Lowering, instruction: Instruction) -> None:
         lowering.define(part, table, lowering.read(source), lowering.read(index * width))
 
 
-def _lower_comparison(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_comparison(lowering: Lowering, instruction: Op) -> None:
     pool, parts = lowering.pool, instruction.parts
     if parts[-1] in INTEGER_BITS:
         compare: Function | None = arithmetic.comparison(parts[1], parts[-1])
@@ -249,7 +248,7 @@ def _logic(lowering: Lowering, name: str) -> Memo:
     return machine.shared_memo(name + ".pred", combine)
 
 
-def _address_operation(instruction: Instruction) -> Function | None:
+def _address_operation(instruction: Op) -> Function | None:
     name = instruction.parts[0]
     if name == "mapa":
         return lambda address, rank: address & (MASK64 ^ _RANK_FIELD) | (rank & 0xFF) << RANK_SHIFT

@@ -1,6 +1,5 @@
 """The instruction table. To add an instruction, write its rule and name it here."""
 
-import re
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 
@@ -11,10 +10,10 @@ from unrace.checker.rules.barriers import grid_control, mbarriers
 from unrace.checker.rules.barriers import named as barriers
 from unrace.checker.rules.memory import fences, loads, stores
 from unrace.checker.slicing.lowering import Lowering
-from unrace.ir.program import results_of
-from unrace.isa.ptx.syntax import Address, Instruction
+from unrace.ir import ops
+from unrace.ir.ops import Op
 
-Rule = Callable[[Lowering, Instruction], None]
+Rule = Callable[[Lowering, Op], None]
 
 
 class Meeting(IntEnum):
@@ -59,44 +58,35 @@ RESULTS: dict[str, Rule] = {
     "clusterlaunchcontrol": grid_control.lower_work_query,
     **dict.fromkeys(("shfl", "vote", "elect", "match", "redux", "activemask"), warps.lower_exchange),
 }
-_WITHOUT_EFFECT = frozenset(
-    """abs activemask add addc alloca and applypriority bfe bfi bfind bmsk bra brev brkpt brx clz cnot
-    copysign cos createpolicy cvt cvta discard div dp2a dp4a elect ex2 exit fma fns getctarank isspacep
-    istypep lg2 lop3 mad mad24 madc mapa match max min mma mov movmatrix mul mul24 multimem nanosleep
-    neg not or pmevent popc prefetch prefetchu prmt rcp redux rem ret rsqrt sad selp set setp shf shfl
-    shl shr sin slct sqrt stackrestore stacksave sub subc suld suq sured sust szext tanh testp tex tld4
-    trap txq vote xor""".split()  # noqa: SIM905
-)
-_PLAIN_ARITHMETIC = re.compile(
-    r"(?!.*(?:sync|aligned|shared|global|bar|cta|cluster|mem)).*\.(?:[bsuf]|bf)\d+(?:x\d)?"
-)
+_HARMLESS_CALLS = ("vprintf", "malloc", "free")
 
 
 def effects(lowering: Lowering) -> Iterator[tuple[int, Rule]]:
     """Each position that may have an effect, with its rule."""
     body = lowering.program.body
-    for name, positions in lowering.program.by_name.items():
-        if name in EFFECTS:
-            yield from ((position, EFFECTS[name]) for position in positions)
-        elif name not in _WITHOUT_EFFECT:
-            yield from ((position, lower_unknown) for position in positions if _could_matter(body[position]))
+    for kind, positions in lowering.program.by_type.items():
+        if kind in (ops.Compute, ops.Move, ops.Exchange, ops.WarpMma, ops.Transpose, ops.Hint, ops.Opaque):
+            continue
+        for position in positions:
+            op = body[position]
+            if kind is ops.Unknown or (isinstance(op, ops.Call) and op.callee not in _HARMLESS_CALLS):
+                yield position, lower_unknown
+            elif op.parts[0] in EFFECTS:
+                yield position, EFFECTS[op.parts[0]]
 
 
-def lower_result(lowering: Lowering, instruction: Instruction) -> None:
+def lower_result(lowering: Lowering, instruction: Op) -> None:
+    if isinstance(instruction, ops.Unknown | ops.Opaque | ops.Call):
+        registers.lower_opaque(lowering, instruction)
+        return
     RESULTS.get(instruction.parts[0], registers.lower_value)(lowering, instruction)
 
 
-def lower_unknown(lowering: Lowering, instruction: Instruction) -> None:
-    reason = f"there is no rule for the instruction {instruction.opcode}"
-    if instruction.parts[0] == "call":
-        target = next((operand for operand in instruction.operands if isinstance(operand, str)), "")
+def lower_unknown(lowering: Lowering, instruction: Op) -> None:
+    if isinstance(instruction, ops.Call):
+        target = instruction.callee
         reason = f"this call cannot be followed: its target {target} is external, indirect or recursive"
+    else:
+        assert isinstance(instruction, ops.Unknown)
+        reason = instruction.reason
     registers.lower_undecided(lowering, reason)
-
-
-def _could_matter(instruction: Instruction) -> bool:
-    """An unknown instruction that only takes registers to a register is arithmetic."""
-    touches_memory = any(isinstance(operand, Address) for operand in instruction.operands)
-    return (
-        touches_memory or not results_of(instruction) or not _PLAIN_ARITHMETIC.fullmatch(instruction.opcode)
-    )

@@ -12,7 +12,7 @@ from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Broken, Misuse, Party, Run, Undecided, Widen
 from unrace.checker.simt.lanes import Lanes, LaneTable
 from unrace.checker.values import Known, Memo, Sameness, Source, Unknown, Value, Varying
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.errors import InputError
 from unrace.model.threads import from_flags, from_members
 from unrace.ordering.events import Event
@@ -66,7 +66,7 @@ class Machine:
     With `sees_global` it also follows global memory. `tracked` holds the stores whose values matter.
     """
 
-    def __init__(self, kernel: Kernel, *, sees_global: bool, tracked: frozenset[Instruction]) -> None:
+    def __init__(self, kernel: Kernel, *, sees_global: bool, tracked: frozenset[Op]) -> None:
         self.kernel, self.pool = kernel, kernel.pool
         self.sees_global, self.tracked = sees_global, tracked
         self.lanes = LaneTable(kernel.threads, kernel.pool)
@@ -120,7 +120,7 @@ class Machine:
         return self._shared_memos[name]
 
     def event(
-        self, kind: type[AnyEvent], instruction: Instruction, lanes: Lanes, *fields: Any, **named: Any
+        self, kind: type[AnyEvent], instruction: Op, lanes: Lanes, *fields: Any, **named: Any
     ) -> AnyEvent:
         key = (kind, instruction, lanes.cta, lanes.mask, *fields, *named.items())
         event: AnyEvent | None = self._events.get(key)
@@ -128,11 +128,11 @@ class Machine:
             event = self._events[key] = kind(instruction, lanes.cta, lanes.mask, *fields, **named)
         return event
 
-    def gap(self, instruction: Instruction | None, reason: str) -> None:
+    def gap(self, instruction: Op | None, reason: str) -> None:
         self.reports += 1
         self.run.gaps.setdefault(instruction, reason)
 
-    def misuse(self, code: str, message: str, instruction: Instruction, lanes: Lanes, *others: Party) -> None:
+    def misuse(self, code: str, message: str, instruction: Op, lanes: Lanes, *others: Party) -> None:
         self.reports += 1
         party = Party(instruction, lanes.cta, lanes.mask)
         if lanes.maybe:
@@ -140,9 +140,7 @@ class Machine:
         elif all(known.parties[-1].instruction is not instruction for known in self.run.misuses):
             self.run.misuses.append(Misuse(code, message, (*others, party)))
 
-    def fail(
-        self, code: str, message: str, instruction: Instruction, lanes: Lanes, *others: Party
-    ) -> NoReturn:
+    def fail(self, code: str, message: str, instruction: Op, lanes: Lanes, *others: Party) -> NoReturn:
         self.misuse(code, message, instruction, lanes, *others)
         raise Broken
 
@@ -150,7 +148,7 @@ class Machine:
         """Stops the run if a wider slice, or one more argument, would make the value known."""
         if any(not source.needs and not source.missing for source in value.sources):
             return
-        if needs := frozenset[Instruction]().union(*(source.needs for source in value.sources)):
+        if needs := frozenset[Op]().union(*(source.needs for source in value.sources)):
             raise Widen(needs)
         if not self.sees_global:
             raise InputError(min(source.missing for source in value.sources))
@@ -161,7 +159,7 @@ class Machine:
         at = f" (line {place.location.line})" if place else ", which was not given" if source.missing else ""
         return f"{what} depends on {source.description}{at}"
 
-    def known(self, value: Value, lanes: Lanes, instruction: Instruction, what: str) -> Known:
+    def known(self, value: Value, lanes: Lanes, instruction: Op, what: str) -> Known:
         if isinstance(value, Unknown):
             self.ask_for(value)
             raise Undecided(instruction, self.explain(value, what))
@@ -169,7 +167,7 @@ class Machine:
         return agreed
 
     def spread(
-        self, lanes: Lanes, instruction: Instruction, what: str, *values: Value
+        self, lanes: Lanes, instruction: Op, what: str, *values: Value
     ) -> list[tuple[Lanes, tuple[int, ...]]]:
         """The threads, grouped by the values that they hold."""
         known = [self.known(value, lanes, instruction, what) for value in values]
@@ -181,9 +179,7 @@ class Machine:
             groups[tuple(row)].append(thread)
         return [(lanes.only(from_members(np.array(threads))), row) for row, threads in groups.items()]
 
-    def active(
-        self, lanes: Lanes, guard: Value, instruction: Instruction, *, synchronises: bool
-    ) -> Lanes | None:
+    def active(self, lanes: Lanes, guard: Value, instruction: Op, *, synchronises: bool) -> Lanes | None:
         """The threads in which an instruction's guard lets it run."""
         negated = instruction.negated
         if isinstance(guard, Unknown):
@@ -207,7 +203,7 @@ class Machine:
         needed = Sameness.NONE if lanes.count == 1 else Sameness.WARP if lanes.in_one_warp else Sameness.CTA
         return predicate.sameness >= needed and not lanes.maybe
 
-    def guess(self, predicate: Unknown, lanes: Lanes, instruction: Instruction, first: bool) -> bool:
+    def guess(self, predicate: Unknown, lanes: Lanes, instruction: Op, first: bool) -> bool:
         """An outcome for a predicate on which the threads agree. Other runs take the other one."""
         if predicate.opposite:
             return not self.guess(predicate.opposite, lanes, instruction, not first)
@@ -230,7 +226,7 @@ class Machine:
     def assume(self, assumption: str) -> None:
         self.assumptions[assumption] = None
 
-    def party(self, instruction: Instruction, lanes: Lanes, detail: str = "") -> Party:
+    def party(self, instruction: Op, lanes: Lanes, detail: str = "") -> Party:
         return Party(instruction, lanes.cta, lanes.mask, detail)
 
     def emit(self, events: Iterable[Event]) -> None:

@@ -13,7 +13,7 @@ from unrace.checker.outcomes import Endless, OutOfSteps, Undecided
 from unrace.checker.simt.machine import Cta, Machine
 from unrace.checker.simt.segments import LANES, Group, Join, Segment, Shortcut, live_registers
 from unrace.checker.values import Memo
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.threads import ones, rounded_out
 
 MAX_ITERATIONS = 500_000
@@ -52,7 +52,7 @@ class Scheduler:
 
     def reset(self) -> None:
         self.ready: deque[Group] = deque()
-        self.blocked: dict[Group, tuple[Instruction, Callable[[], Obstacle]]] = {}
+        self.blocked: dict[Group, tuple[Op, Callable[[], Obstacle]]] = {}
         self.iterations = 0
         self.changes = 0
         self._holding: dict[Join, None] = {}
@@ -96,7 +96,7 @@ class Scheduler:
                     self._add_shortcut(segment)
             segment = segment.finish(group, segment) if segment.finish else segment.next
 
-    def block(self, group: Group, resume: Segment, at: Instruction, obstacle: Callable[[], Obstacle]) -> None:
+    def block(self, group: Group, resume: Segment, at: Op, obstacle: Callable[[], Obstacle]) -> None:
         group.segment = resume
         self.blocked[group] = at, obstacle
 
@@ -229,7 +229,7 @@ class Scheduler:
         if group.earlier == (segment, group.registers, self.changes):
             raise Endless(segment.instruction, "this loop never ends")
 
-    def _charge(self, instruction: Instruction | None, *, stop: bool = True) -> None:
+    def _charge(self, instruction: Op | None, *, stop: bool = True) -> None:
         elements = self.machine.pool.elements
         self.budget -= (elements - self._elements) // ELEMENTS_PER_STEP
         self._elements = elements

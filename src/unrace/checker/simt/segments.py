@@ -7,7 +7,7 @@ from typing import Any
 
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Cta
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 
 LANES = 0  # the register that holds a group's Lanes
 _MAX_SHORTCUTS = 96
@@ -26,7 +26,7 @@ class Segment:
     holds what the `finish` needs.
     """
 
-    instruction: Instruction | None = None
+    instruction: Op | None = None
     steps: list[Step] = field(default_factory=list)
     step_reads: list[tuple[int, ...]] = field(default_factory=list)
     collect: Callable[[Registers], Any] | None = None

@@ -71,7 +71,7 @@ class Branch:
                 if entry >= len(table):
                     raise Undecided(self.instruction, "a jump goes past the end of its table")
                 sides[table[entry]] = sides.get(table[entry], 0) | some.mask
-        if any(mask and target in self.flow.doomed for target, mask in sides.items()):
+        if any(mask and target in self.flow.trapping for target, mask in sides.items()):
             raise Undecided(self.instruction, "the kernel traps here")
         plan = [(mask, self.entries[target]) for target, mask in sides.items() if mask]
         return plan if len(plan) > 1 else plan[0][1]

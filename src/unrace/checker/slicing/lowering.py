@@ -18,7 +18,8 @@ from unrace.checker.simt.scheduler import Scheduler
 from unrace.checker.simt.segments import LANES, Finish, Registers
 from unrace.checker.special_registers import is_special, special_register
 from unrace.checker.values import MASK64, UNDEFINED, Action, Known, Unknown, Value
-from unrace.isa.ptx.syntax import Address, Instruction, Operand
+from unrace.ir.operands import Address, Operand
+from unrace.ir.ops import Op
 from unrace.model.targets import RANK_SHIFT
 from unrace.ordering.events import Event
 
@@ -64,7 +65,7 @@ class Lowering:
         self.wanted_blocks: list[int] = []
         self.self_defining: set[int] = set()
         self.later: list[Callable[[], None]] = []
-        self.event_slots: dict[Instruction, int] = {}
+        self.event_slots: dict[Op, int] = {}
         self.wanted_spaces: list[str] = []
         self.position = 0
         self._slots: dict[str | int, int] = {}
@@ -73,10 +74,10 @@ class Lowering:
         self._part = 0
 
     @property
-    def instruction(self) -> Instruction:
+    def instruction(self) -> Op:
         return self.program.body[self.position]
 
-    def at(self, position: int, *, result: bool = False) -> Instruction:
+    def at(self, position: int, *, result: bool = False) -> Op:
         self.position, self._part = position, result
         return self.instruction
 

@@ -14,7 +14,7 @@ from unrace.checker.simt.segments import LANES, Finish, Group, Segment
 from unrace.checker.slicing.branches import Branch
 from unrace.checker.slicing.lowering import Item, Lowering
 from unrace.checker.values import Action
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.errors import InputError
 from unrace.ordering.events import Meet
 
@@ -30,7 +30,7 @@ class Slice:
         self._blocks: set[int] = set()
         self._results: set[int] = set()
         for position, rule in table.effects(lowering):
-            if flow.block_of[position] not in flow.doomed:
+            if flow.block_of[position] not in flow.trapping:
                 self._lower(rule, position, result=False)
         self.loops = [
             block for block, after in enumerate(flow.successors) if min(after, default=block + 1) <= block
@@ -43,7 +43,7 @@ class Slice:
     def skips_loops(self) -> bool:
         return any(block not in self._blocks and self.flow.on_cycle(block) for block in self.loops)
 
-    def _lower(self, rule: Callable[[Lowering, Instruction], None], position: int, *, result: bool) -> None:
+    def _lower(self, rule: Callable[[Lowering, Op], None], position: int, *, result: bool) -> None:
         self._guarded(partial(rule, self.lowering, self.lowering.at(position, result=result)))
 
     def _guarded(self, lower: Callable[[], None]) -> None:
@@ -52,7 +52,7 @@ class Slice:
             lower()
         except (AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
             instruction = self.lowering.instruction
-            place = f"{self.lowering.program.module.name}:{instruction.ptx_line}"
+            place = f"{self.lowering.program.source_name}:{instruction.ptx_line}"
             raise InputError(f"{place}: {instruction.opcode} has malformed modifiers or operands") from error
 
     def _close(self) -> None:
@@ -83,7 +83,7 @@ class Slice:
     def _assemble(self) -> Segment:
         flow, entries, scheduler = self.flow, self.entries, self.lowering.scheduler
         entries[flow.exit] = Segment(finish=scheduler.exit)
-        if 0 in flow.doomed:
+        if 0 in flow.trapping:
             return Segment(
                 finish=_undecided(self.lowering.program.body[0], "the kernel does nothing but trap")
             )
@@ -118,7 +118,7 @@ class _BlockBuilder:
         self.event_slots: list[int] = []
         self.together = 0
         self.met = table.Meeting.NONE
-        self.owes_meeting: Instruction | None = None
+        self.owes_meeting: Op | None = None
         lowering.scheduler.segments.append(segment)
 
     def build(self, positions: range) -> Segment:
@@ -134,7 +134,7 @@ class _BlockBuilder:
         self._end_segment()
         return self.segment
 
-    def _place(self, item: Item, instruction: Instruction) -> None:
+    def _place(self, item: Item, instruction: Op) -> None:
         if item.collective > self.together:
             self._stop(Item((LANES,), finish=self._gather(item.collective)), instruction)
             self.together = item.collective
@@ -161,7 +161,7 @@ class _BlockBuilder:
         if self.owes_meeting:
             self._meet(self.owes_meeting, table.Meeting.ORDERS)
 
-    def _meet(self, instruction: Instruction, meeting: table.Meeting) -> None:
+    def _meet(self, instruction: Op, meeting: table.Meeting) -> None:
         if self.owes_meeting:
             meeting = table.Meeting.ORDERS
         elif meeting <= self.met or instruction.guard:
@@ -195,7 +195,7 @@ class _BlockBuilder:
         if item.emits:
             self.event_slots.append(item.destination)
 
-    def _stop(self, item: Item, instruction: Instruction) -> None:
+    def _stop(self, item: Item, instruction: Op) -> None:
         segment, after = self.segment, Segment(instruction)
         self._note_reads(item)
         self._end_segment()
@@ -220,7 +220,7 @@ class _BlockBuilder:
         self.event_slots = []
 
 
-def _undecided(instruction: Instruction, reason: str) -> Finish:
+def _undecided(instruction: Op, reason: str) -> Finish:
     def finish(*_: object) -> None:
         raise Undecided(instruction, reason)
 

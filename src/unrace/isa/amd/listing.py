@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from unrace.ir.machine_program import Program
+from unrace.ir.operands import Location
 from unrace.isa.amd.decode import REGISTER_COUNT, AmdInstruction, decode
 from unrace.isa.ptx.lines import LineTable
-from unrace.isa.ptx.syntax import Location
 
 AmdProgram = Program[AmdInstruction]
 

@@ -2,8 +2,9 @@
 
 import re
 
+from unrace.ir.operands import Variable
 from unrace.isa.ptx.operands import NAME, parse_constant
-from unrace.isa.ptx.syntax import Function, Variable
+from unrace.isa.ptx.syntax import Function
 
 SPACES = ("reg", "param", "shared", "local", "global", "const")
 _TYPE = re.compile(r"pred|[bsuf](?:8|16|32|64|128)|bf16|b?f16x2|tf32|texref|samplerref|surfref")

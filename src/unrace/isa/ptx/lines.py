@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from unrace.isa.ptx.syntax import Location
+from unrace.ir.operands import Location
 
 _FILE = re.compile(r'\.file\s+(\d+)\s+"([^"\n]*)"(?:[ \t]+"([^"\n]*)")?')
 _LOC = re.compile(

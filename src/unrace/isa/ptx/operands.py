@@ -6,7 +6,7 @@ import re
 import struct
 from collections.abc import Callable, Mapping
 
-from unrace.isa.ptx.syntax import Address, Operand, Vector
+from unrace.ir.operands import Address, Operand, Vector
 
 NAME = r"[A-Za-z_$%][\w$]*"
 _NAME = re.compile(rf"!?{NAME}(?:\.\w+)*")
@@ -69,16 +69,6 @@ def rename(operand: Operand, names: Mapping[str, str]) -> Operand:
     if isinstance(operand, Vector):
         return Vector(tuple(_rename(item, names) for item in operand.items))
     return _rename(operand, names)
-
-
-def names_in(operand: Operand) -> list[str]:
-    """The registers and symbols that an operand mentions."""
-    if isinstance(operand, str):
-        return [operand.lstrip("!")]
-    if isinstance(operand, int):
-        return []
-    items = operand.items if isinstance(operand, Vector) else (operand.base, *operand.coordinates)
-    return [item for item in items if isinstance(item, str)]
 
 
 def _rename(item: str | int, names: Mapping[str, str]) -> str | int:

@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
+from unrace.ir.operands import Location
 from unrace.isa.ptx.declarations import SPACES, parse_header, parse_variables
 from unrace.isa.ptx.lines import Frames, LineTable
 from unrace.isa.ptx.operands import NAME, parse_operands, rename
-from unrace.isa.ptx.syntax import Function, Instruction, Location, Module
+from unrace.isa.ptx.syntax import Function, Instruction, Module
 from unrace.model.errors import InputError
 
 MAX_TEXT_BYTES = 64 << 20

@@ -1,30 +1,8 @@
 """The syntax tree of a PTX module. Names are already resolved: those from inner scopes are made unique."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-
-class Location(NamedTuple):
-    file: str
-    line: int
-
-
-class Address(NamedTuple):
-    """`[base + offset]`; tensor copies add `coordinates`. `base` is None for a bare number."""
-
-    base: str | None
-    offset: int = 0
-    coordinates: tuple["str | int", ...] = ()
-
-
-class Vector(NamedTuple):
-    """`{a, b}`, a destination pair `d|p`, or a call's `(a, b)`."""
-
-    items: tuple["str | int", ...]
-
-
-# A str names a register, variable, label or function (`!p` if negated). Floats are held as their bits.
-Operand = str | int | Address | Vector
+from unrace.ir.operands import Location, Operand, Variable
 
 
 @dataclass(slots=True, eq=False)
@@ -39,20 +17,6 @@ class Instruction:
     ptx_line: int
     location: Location
     span: tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Variable:
-    """A parameter or a variable in memory. An `.extern` array with no length has size 0."""
-
-    name: str
-    space: str
-    type: str
-    size_bytes: int
-    align: int
-    is_array: bool = False
-    is_pointer: bool = False
-    initial: bytes | None = None
 
 
 @dataclass(eq=False)

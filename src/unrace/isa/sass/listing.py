@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from unrace.ir.machine_program import NvidiaInstruction, Program
+from unrace.ir.operands import Location
 from unrace.isa.ptx.lines import Frames, LineTable
-from unrace.isa.ptx.syntax import Location
 from unrace.isa.sass.decode import REGISTER_COUNT, decode
 from unrace.model.errors import InputError
 

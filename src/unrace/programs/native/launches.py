@@ -9,9 +9,9 @@ from math import prod
 
 from unrace.checker.arguments import Allocation
 from unrace.checker.kernel import Kernel
+from unrace.ir.operands import Variable
 from unrace.isa.ptx.geometry import resolve
 from unrace.isa.ptx.parser import parse
-from unrace.isa.ptx.syntax import Variable
 from unrace.model.cards import Card
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Argument, Dim3, Launch

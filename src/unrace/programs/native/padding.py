@@ -5,9 +5,10 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from unrace.checker.rules.memory.addressing import shape_of
-from unrace.ir.pointers import PARAM, Pointers, address_of
-from unrace.ir.program import Program, names_in
+from unrace.ir import ops
+from unrace.ir.operands import names_in
+from unrace.ir.pointers import PARAM, Pointers
+from unrace.isa.ptx.inlining import inlined
 from unrace.isa.ptx.parser import parse
 from unrace.sources.cuda.images import ptx_name
 from unrace.sources.cuda.tensor_maps import MAP_BYTES, TensorMaps
@@ -28,16 +29,16 @@ def without_padding(ptx: str, kernel: str, parameter: str, data: bytes, maps: Te
 def _loaded_bytes(ptx: str, kernel: str) -> dict[str, NDArray[np.bool_]]:
     """For each struct that is only loaded from at constant offsets."""
     module = parse(ptx, ptx_name(ptx))
-    program = Program(module, module.functions[kernel])
+    program = inlined(module, module.functions[kernel])
     pointers = Pointers(program)
-    loaded = {each.name: np.zeros(each.size_bytes, bool) for each in program.kernel.params if each.is_array}
-    for store in (program.body[at] for at in program.by_name.get("st", ())):
-        if any(PARAM in pointers.roots(name) for name in names_in(store.operands[1])):
+    loaded = {each.name: np.zeros(each.size_bytes, bool) for each in program.params if each.is_array}
+    for _, store in program.find(ops.Store):
+        if any(PARAM in pointers.roots(name) for value in store.values for name in names_in(value)):
             return {}
-    for load in (program.body[at] for at in program.by_name.get("ld", ())):
-        address, shape = address_of(load), shape_of(load.parts)
+    for _, load in program.find(ops.Load):
+        address = load.address
         if (place := pointers.parameter_place(address)) and place[0] in loaded:
-            loaded[place[0]][place[1] : place[1] + shape.elements * shape.element_bytes] = True
+            loaded[place[0]][place[1] : place[1] + load.size_bytes] = True
         elif PARAM in (roots := pointers.roots(address.base)):
             loaded = {name: mask for name, mask in loaded.items() if (name, 0) not in roots}
     return loaded

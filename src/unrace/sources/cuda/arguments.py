@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from unrace.isa.ptx.syntax import Variable
+from unrace.ir.operands import Variable
 from unrace.model.launch import Argument, Buffer, Struct, TensorMap
 from unrace.sources.cuda import tensor_maps
 from unrace.sources.cuda.tensor_maps import MAP_BYTES, TensorMaps, TiledMap

@@ -4,7 +4,8 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unrace.isa.ptx.syntax import Address, Function, Variable, Vector
+from unrace.ir.operands import Address, Variable, Vector
+from unrace.isa.ptx.syntax import Function
 from unrace.model.launch import Argument, Buffer, Struct, TensorMap
 from unrace.virtual.adapters.device import Pointers
 

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from unrace.isa.ptx.syntax import Address, Function, Instruction, Operand, Vector
+from unrace.ir.operands import Address, Operand, Vector
+from unrace.isa.ptx.syntax import Function, Instruction
 
 _STORES = {"st", "red", "atom", "multimem"}
 _LOCAL_SPACES = ("shared", "local", "param")

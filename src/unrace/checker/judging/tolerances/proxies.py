@@ -9,8 +9,7 @@ from itertools import islice
 from unrace.checker.judging.cases import Case, Evidence
 from unrace.checker.judging.tolerances import history
 from unrace.checker.judging.tolerances.tolerance import tolerance
-from unrace.ir.program import results_of, sources_of
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.ordering.events import Done
 
 
@@ -55,13 +54,13 @@ def read_then_async_write(case: Case) -> bool:
     return not case.first.kind.writes
 
 
-def _is_used_before_release(evidence: Evidence, load: Instruction) -> bool:
-    loaded = set(results_of(load))
+def _is_used_before_release(evidence: Evidence, load: Op) -> bool:
+    loaded = set(load.results)
     for instruction in islice(evidence.kernel.program.body, evidence.position(load) + 1, None):
-        if not loaded.isdisjoint(sources_of(instruction)):
+        if not loaded.isdisjoint(instruction.sources):
             if instruction.parts[0] != "mov":
                 return True
-            loaded.update(results_of(instruction))
+            loaded.update(instruction.results)
         elif instruction.parts[0] in ("bar", "barrier") or instruction.opcode.startswith("mbarrier.arrive"):
             return False
     return False

@@ -7,8 +7,7 @@ every thread alike, so anything else that reads it counts as a use and none is m
 
 from collections.abc import Callable
 
-from unrace.ir.program import results_of, sources_of
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.ordering.events import Access
 from unrace.ordering.faults import Fault
 
@@ -19,8 +18,8 @@ _WITHIN_A_THREAD = frozenset(
 
 
 def is_spare_read(
-    body: list[Instruction],
-    position: Callable[[Instruction], int],
+    body: list[Op],
+    position: Callable[[Op], int],
     fault: Fault,
     first: Access,
     second: Access,
@@ -34,17 +33,17 @@ def is_spare_read(
     if start > end or any(each.parts[0] in ("bra", "brx") for each in body[start:end]):
         return False
     others = [each for each in body[start + 1 :] + body[:start] if each is not store.origin]
-    return _stays_in_registers(set(results_of(load.origin)), others)
+    return _stays_in_registers(set(load.origin.results), others)
 
 
-def _stays_in_registers(tainted: set[str], instructions: list[Instruction]) -> bool:
+def _stays_in_registers(tainted: set[str], instructions: list[Op]) -> bool:
     count = 0
     while count < len(tainted):  # A loop can carry a value back to an earlier instruction.
         count = len(tainted)
         for instruction in instructions:
-            if tainted.isdisjoint([*sources_of(instruction), instruction.guard]):
+            if tainted.isdisjoint([*instruction.sources, instruction.guard]):
                 continue
             if instruction.parts[0] not in _WITHIN_A_THREAD:
                 return False
-            tainted.update(results_of(instruction))
+            tainted.update(instruction.results)
     return True

@@ -22,8 +22,8 @@ from unrace.hardware.tensor_memory import (
     is_allocation_size,
     whole_columns,
 )
+from unrace.ir.ops import Op
 from unrace.ir.pointers import address_of
-from unrace.isa.ptx.syntax import Instruction
 from unrace.model.threads import WARP
 from unrace.ordering.events import Access, Kind, Role, Space
 
@@ -52,7 +52,7 @@ class TensorMemory:
 
     def access(
         self,
-        instruction: Instruction,
+        instruction: Op,
         lanes: Lanes,
         blocks: Sequence[tuple[int, Block]],
         kind: Kind,
@@ -75,7 +75,7 @@ class TensorMemory:
             )
         ]
 
-    def allocate(self, instruction: Instruction, warp: Lanes, address: int, columns: int) -> bool:
+    def allocate(self, instruction: Op, warp: Lanes, address: int, columns: int) -> bool:
         machine, allocator = self.machine, self.allocators[warp.cta]
         if allocator.relinquished:
             machine.fail(
@@ -92,14 +92,14 @@ class TensorMemory:
             machine.emit([store])
         return True
 
-    def free(self, instruction: Instruction, warp: Lanes, address: int, columns: int) -> bool:
+    def free(self, instruction: Op, warp: Lanes, address: int, columns: int) -> bool:
         block = whole_columns(address, columns)
         self.machine.emit(self.access(instruction, warp, [(warp.first, block)], _FREE, warp.cta))
         self.allocators[warp.cta].free(min(block.column, COLUMNS), columns)
         self.scheduler.wake(self.waiting)
         return True
 
-    def peer_has_come(self, instruction: Instruction, group: Group) -> bool:
+    def peer_has_come(self, instruction: Op, group: Group) -> bool:
         """The manual lets a paired call block until the peer makes it. If nothing hangs so, nothing can."""
         cta, name = group.cta, instruction.parts[1]
         if len(cta.peers) % 2:
@@ -124,7 +124,7 @@ class TensorMemory:
         return self.machine.kernel.patterns.place(threads, np.concatenate(cells), PIECE_LANES)
 
 
-def lower_allocation(lowering: Lowering, instruction: Instruction) -> None:
+def lower_allocation(lowering: Lowering, instruction: Op) -> None:
     """tcgen05.alloc and tcgen05.dealloc."""
     machine, scheduler, memory = lowering.machine, lowering.scheduler, lowering.machine.unit(TensorMemory)
     act = memory.allocate if instruction.parts[1] == "alloc" else memory.free

@@ -20,8 +20,9 @@ from unrace.checker.values import MASK64, Sameness, Unknown, Value, sameness_of
 from unrace.footprints.patterns import Pattern
 from unrace.hardware.tensor_maps import MAP_BYTES, Box
 from unrace.ir.integers import to_signed
+from unrace.ir.operands import Address, Vector
+from unrace.ir.ops import Op
 from unrace.ir.pointers import address_of
-from unrace.isa.ptx.syntax import Address, Instruction, Vector
 from unrace.model.targets import RANK_SHIFT
 from unrace.model.threads import WARP, Indices, ones
 from unrace.ordering.events import Access, Done, Kind, Publishes, Space, Strength
@@ -30,7 +31,7 @@ _FLOAT_TYPES = ("f16", "bf16", "f32", "f64")
 _GATHERED_ROWS = 4
 
 
-def lower_bulk_copy(lowering: Lowering, instruction: Instruction) -> None:
+def lower_bulk_copy(lowering: Lowering, instruction: Op) -> None:
     if "im2col::w" in instruction.opcode:
         lower_undecided(lowering, "there is no rule for im2col::w tensor copies")
         return
@@ -44,7 +45,7 @@ class _Copy:
     `near` is that shared-memory operand, and `far` the other end: a tensor map, or an address.
     """
 
-    def __init__(self, lowering: Lowering, instruction: Instruction) -> None:
+    def __init__(self, lowering: Lowering, instruction: Op) -> None:
         self.machine = machine = lowering.machine
         self.instruction, parts = instruction, instruction.parts
         self.shared, self.phases = machine.unit(SharedMemory), machine.unit(Phases)

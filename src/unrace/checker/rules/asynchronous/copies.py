@@ -10,8 +10,8 @@ from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Unknown, Value
+from unrace.ir.ops import Op
 from unrace.ir.pointers import address_of
-from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Access, Commit, Done, Drain, Event, Kind, Publishes, Space
 
 MAX_PENDING_GROUPS = 64
@@ -19,7 +19,7 @@ _COPIES = (Done.COPY_GROUP,)
 _BULK = (Done.BULK_READ, Done.BULK_WRITE)
 
 
-def lower_copy(lowering: Lowering, instruction: Instruction) -> None:
+def lower_copy(lowering: Lowering, instruction: Op) -> None:
     parts = instruction.parts
     queues = _BULK if "bulk" in parts else _COPIES
     if "commit_group" in parts:
@@ -63,7 +63,7 @@ def lower_group_wait(lowering: Lowering, queues: tuple[Done, ...], collective: i
     lowering.emit(build, collective=collective)
 
 
-def _lower_small_copy(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_small_copy(lowering: Lowering, instruction: Op) -> None:
     """A short source is filled with zeros, so the whole destination is written either way."""
     machine, size = lowering.machine, instruction.operands[2]
     if size not in (4, 8, 16):
@@ -84,7 +84,7 @@ def _lower_small_copy(lowering: Lowering, instruction: Instruction) -> None:
         _lower_source(lowering, instruction, size)
 
 
-def _lower_source(lowering: Lowering, instruction: Instruction, size: int) -> None:
+def _lower_source(lowering: Lowering, instruction: Op, size: int) -> None:
     machine, source, program = lowering.machine, address_of(instruction, 1), lowering.program
     has_length = len(instruction.operands) > 3 + ("cache_hint" in instruction.opcode)
     length = instruction.operands[3] if has_length else size
@@ -105,7 +105,7 @@ def _lower_source(lowering: Lowering, instruction: Instruction, size: int) -> No
     lowering.emit(build, lowering.read(source), lowering.read(length))
 
 
-def _lower_arrival(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_arrival(lowering: Lowering, instruction: Op) -> None:
     """Without .noinc the arrival first raises the pending count, so it only holds the phase open."""
     arrivals = int("noinc" in instruction.parts)
     steps = (Publishes.COPIES,) if arrivals else (Publishes.FENCED, Publishes.COPIES)

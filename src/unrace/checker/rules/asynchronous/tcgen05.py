@@ -15,9 +15,9 @@ from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Value
 from unrace.hardware import tensor_memory
 from unrace.hardware.tensor_memory import LANES, PIECE_LANES, Block, MmaShape, matrix_block, whole_columns
+from unrace.ir.operands import Address, Vector
+from unrace.ir.ops import Op
 from unrace.ir.pointers import address_of
-from unrace.ir.program import results_of, sources_of
-from unrace.isa.ptx.syntax import Address, Instruction, Vector
 from unrace.model.threads import WARP, ones, warps_of
 from unrace.ordering.events import Access, Done, Drain, Event, Kind, Publishes, Space
 
@@ -26,7 +26,7 @@ _PIPE_READ, _PIPE_WRITE = (Kind(Space.TENSOR, writes, Done.PIPE) for writes in (
 _A_COLUMN_BYTES = 4
 
 
-def lower_tcgen05(lowering: Lowering, instruction: Instruction) -> None:
+def lower_tcgen05(lowering: Lowering, instruction: Op) -> None:
     name, machine = instruction.parts[1], lowering.machine
     if machine.sees_global and name != "commit":
         return
@@ -54,13 +54,11 @@ def _relinquish(machine: Machine, lanes: Lanes) -> tuple[()]:
     return ()
 
 
-def _drain(
-    machine: Machine, at: Instruction, queue: Done, only: Instruction | None, lanes: Lanes
-) -> list[Event]:
+def _drain(machine: Machine, at: Op, queue: Done, only: Op | None, lanes: Lanes) -> list[Event]:
     return [machine.event(Drain, at, lanes, (queue,), -1, only, lanes.maybe)]
 
 
-def _lower_transfer(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_transfer(lowering: Lowering, instruction: Op) -> None:
     machine, parts, address = lowering.machine, instruction.parts, address_of(instruction)
     memory, writes = machine.unit(TensorMemory), parts[1] == "st"
     height, width = next(shape for name, shape in tensor_memory.TRANSFER_SHAPES.items() if name in parts)
@@ -94,14 +92,14 @@ def _finish_at_first_use(lowering: Lowering, position: int) -> None:
     """A load has finished once one of its registers is read, even with no tcgen05.wait::ld."""
     body, flow = lowering.program.body, lowering.flow
     load = body[position]
-    loaded, seen, starts = set(results_of(load)), set(), [position + 1]
+    loaded, seen, starts = set(load.results), set(), [position + 1]
     while starts:
         start = starts.pop()
         block = flow.block_of[min(start, len(body)) - (start == position + 1)]
         for at in range(start, flow.positions(block).stop):
             if body[at].opcode.startswith("tcgen05.wait::ld") and not body[at].guard:
                 break
-            if not loaded.isdisjoint(sources_of(body[at])):
+            if not loaded.isdisjoint(body[at].sources):
                 lowering.at(at)
                 lowering.emit(
                     partial(_drain, lowering.machine, body[at], Done.TENSOR_LOAD, load),
@@ -118,7 +116,7 @@ def _finish_at_first_use(lowering: Lowering, position: int) -> None:
             seen.update(flow.successors[block])
 
 
-def _owners(machine: Machine, instruction: Instruction, thread: Lanes) -> list[int]:
+def _owners(machine: Machine, instruction: Op, thread: Lanes) -> list[int]:
     cta = machine.ctas[thread.cta]
     if "cta_group::2" not in instruction.parts:
         return [cta.index]
@@ -128,13 +126,13 @@ def _owners(machine: Machine, instruction: Instruction, thread: Lanes) -> list[i
 
 
 def _each_thread(
-    machine: Machine, instruction: Instruction, lanes: Lanes, *values: Value
+    machine: Machine, instruction: Op, lanes: Lanes, *values: Value
 ) -> Iterator[tuple[Lanes, tuple[int, ...]]]:
     for some, numbers in machine.spread(lanes, instruction, "a tensor-core operand", *values):
         yield from ((thread, numbers) for thread in some.units(1))
 
 
-def _lower_product(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_product(lowering: Lowering, instruction: Op) -> None:
     machine, parts = lowering.machine, instruction.parts
     memory, matrices = machine.unit(TensorMemory), machine.unit(Operands)
     operands = [operand for operand in instruction.operands if not isinstance(operand, Vector)]
@@ -196,7 +194,7 @@ def _lower_product(lowering: Lowering, instruction: Instruction) -> None:
     lower_product(lowering, lowering.emit(build, *map(lowering.read, operands), effect=Effect.SYNC))
 
 
-def _lower_copy(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_copy(lowering: Lowering, instruction: Op) -> None:
     machine, offset = lowering.machine, address_of(instruction).offset
     memory, matrices = machine.unit(TensorMemory), machine.unit(Operands)
     rows, row_bytes = next(
@@ -220,7 +218,7 @@ def _lower_copy(lowering: Lowering, instruction: Instruction) -> None:
     lowering.emit(build, *map(lowering.read, instruction.operands[:2]), effect=Effect.SYNC)
 
 
-def _lower_commit(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_commit(lowering: Lowering, instruction: Op) -> None:
     machine, multicasts = lowering.machine, "multicast::cluster" in instruction.parts
 
     def build(lanes: Lanes, *values: Value) -> Delivery:

@@ -18,9 +18,9 @@ from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import MASK64, Known, Unknown, Value
 from unrace.hardware.tensor_maps import MAP_BYTES, MAX_RANK, Box, field_place, is_valid
 from unrace.ir.integers import mask_of
+from unrace.ir.operands import Address, items_of
+from unrace.ir.ops import Op
 from unrace.ir.pointers import LOADED, address_of
-from unrace.ir.program import items_of
-from unrace.isa.ptx.syntax import Address, Instruction
 from unrace.model.errors import InputError
 from unrace.model.threads import WARP
 from unrace.ordering.events import Access, Done, Event, Kind, ProxyFence, Space
@@ -50,11 +50,11 @@ class TensorMaps:
     def reset(self) -> None:
         self.version = 0
 
-    def read(self, instruction: Instruction, lanes: Lanes, operand: Address, address: Value) -> Map:
+    def read(self, instruction: Op, lanes: Lanes, operand: Address, address: Value) -> Map:
         found: Map = self._maps[instruction, lanes, operand, address, self.version]
         return found
 
-    def home(self, instruction: Instruction, lanes: Lanes, address: Value, offset: int) -> int:
+    def home(self, instruction: Op, lanes: Lanes, address: Value, offset: int) -> int:
         """Each cluster may keep its maps somewhere else; the first one's places stand for all."""
         machine = self.machine
         example = address if isinstance(address, Unknown) else machine.group.example(address)
@@ -63,16 +63,14 @@ class TensorMaps:
             & MASK64
         )
 
-    def access(self, instruction: Instruction, lanes: Lanes, home: int, size: int, *, writes: bool) -> Access:
+    def access(self, instruction: Op, lanes: Lanes, home: int, size: int, *, writes: bool) -> Access:
         pattern, _ = self.machine.kernel.patterns.place(lanes.threads[:1], np.zeros(1, np.int64), size)
         self.version += writes
         return self.machine.event(
             Access, instruction, lanes, _MAP_WRITE if writes else _MAP_READ, NOBODY, pattern, home
         )
 
-    def _decode(
-        self, instruction: Instruction, lanes: Lanes, operand: Address, address: Value, _: int
-    ) -> Map:
+    def _decode(self, instruction: Op, lanes: Lanes, operand: Address, address: Value, _: int) -> Map:
         machine = self.machine
         home = self.home(instruction, lanes, address, operand.offset)
         in_params = home >> WINDOW_SHIFT == WINDOWS["param"]
@@ -104,13 +102,11 @@ class TensorMaps:
         strides = tuple(field("global_stride", at) for at in dimensions[:-1])
         return Map(box, None if in_params else home, field("global_address"), shape, strides)
 
-    def _not_given(self, instruction: Instruction, operand: Address, offset: int | None) -> Exception:
+    def _not_given(self, instruction: Op, operand: Address, offset: int | None) -> Exception:
         kernel = self.machine.kernel
         arguments, roots = kernel.arguments, {name for name, _ in kernel.pointers.roots(operand.base)}
         absent = (
-            p
-            for at, p in enumerate(kernel.program.kernel.params)
-            if p.name in roots and at not in arguments.given
+            p for at, p in enumerate(kernel.program.params) if p.name in roots and at not in arguments.given
         )
         param = next(absent, None) if offset is None else arguments.param_at(offset)
         if param and (offset is not None or not kernel.program.has("tensormap.")):
@@ -120,7 +116,7 @@ class TensorMaps:
         )
 
 
-def stores_to_map(kernel: Kernel, instruction: Instruction) -> bool:
+def stores_to_map(kernel: Kernel, instruction: Op) -> bool:
     """Whether a plain store writes into the memory that a copy takes its map from."""
     if instruction.parts[0] != "st" or not kernel.global_map_bases:
         return False
@@ -129,7 +125,7 @@ def stores_to_map(kernel: Kernel, instruction: Instruction) -> bool:
     return copies_bytes and bool(homes & kernel.pointers.roots(address_of(instruction).base))
 
 
-def lower_map_store(lowering: Lowering, instruction: Instruction) -> None:
+def lower_map_store(lowering: Lowering, instruction: Op) -> None:
     machine, address, shape = lowering.machine, address_of(instruction), shape_of(instruction.parts)
     maps, shared = machine.unit(TensorMaps), machine.unit(SharedMemory)
 
@@ -145,12 +141,12 @@ def lower_map_store(lowering: Lowering, instruction: Instruction) -> None:
     lowering.emit(store, *slots, effect=Effect.SYNC, stateful=True)
 
 
-def lower_edit(lowering: Lowering, instruction: Instruction) -> None:
+def lower_edit(lowering: Lowering, instruction: Op) -> None:
     lowering.wants_values_of("shared")
     (_lower_replace if instruction.parts[1] == "replace" else _lower_publish)(lowering, instruction)
 
 
-def lower_acquire(lowering: Lowering, instruction: Instruction) -> None:
+def lower_acquire(lowering: Lowering, instruction: Op) -> None:
     machine, address, maps = lowering.machine, address_of(instruction), lowering.machine.unit(TensorMaps)
 
     def acquire(lanes: Lanes, place: Value) -> Iterator[Event]:
@@ -164,7 +160,7 @@ def lower_acquire(lowering: Lowering, instruction: Instruction) -> None:
     lowering.emit(acquire, lowering.read(address))
 
 
-def _lower_replace(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_replace(lowering: Lowering, instruction: Op) -> None:
     machine, address, operands = lowering.machine, address_of(instruction), instruction.operands
     maps, shared = machine.unit(TensorMaps), machine.unit(SharedMemory)
     dimension = operands[1] if len(operands) > 2 else 0
@@ -193,7 +189,7 @@ def _lower_replace(lowering: Lowering, instruction: Instruction) -> None:
     )
 
 
-def _lower_publish(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_publish(lowering: Lowering, instruction: Op) -> None:
     """tensormap.cp_fenceproxy copies a map from shared to global memory, and releases it."""
     machine, (destination, source) = lowering.machine, (address_of(instruction, at) for at in (0, 1))
     maps, shared = machine.unit(TensorMaps), machine.unit(SharedMemory)
@@ -212,7 +208,7 @@ def _lower_publish(lowering: Lowering, instruction: Instruction) -> None:
 
 
 def _whole_map(
-    machine: Machine, instruction: Instruction, thread: Lanes, address: Value, offset: int, *, writes: bool
+    machine: Machine, instruction: Op, thread: Lanes, address: Value, offset: int, *, writes: bool
 ) -> list[Access]:
     shared = machine.unit(SharedMemory)
     place: Known = machine.spread(thread, instruction, "the address of a tensor map", address)[0][1][0]

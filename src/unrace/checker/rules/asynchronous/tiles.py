@@ -14,7 +14,7 @@ from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import Action, Array, Memo, Unknown, Value, Varying
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.ordering.events import Access, Event, Space
 
 _MIX = 0x9E3779B97F4A7C15
@@ -25,8 +25,8 @@ Fill = tuple[Access, Lanes, tuple[Value, ...], bool]
 
 
 class Duplicate(NamedTuple):
-    multicast: Instruction
-    product: Instruction
+    multicast: Op
+    product: Op
     ctas: tuple[int, int]
 
 
@@ -34,11 +34,11 @@ class Tiles:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.shared = machine, machine.unit(SharedMemory)
         self.is_wanted = not machine.sees_global and machine.kernel.program.has("tensor", "multicast")
-        self._products: list[tuple[Array, Array, Instruction | None, Instruction]] = []
+        self._products: list[tuple[Array, Array, Op | None, Op]] = []
 
     def reset(self) -> None:
         self._fills: dict[tuple[int, int], Fill] = {}
-        self._seen: dict[tuple[int, tuple[Value, ...]], tuple[Instruction | None, Instruction]] = {}
+        self._seen: dict[tuple[int, tuple[Value, ...]], tuple[Op | None, Op]] = {}
         self._sources = Memo(self._find_sources)
         self._last: dict[tuple[int, int], tuple[list[Value], list[bool]]] = {}
 

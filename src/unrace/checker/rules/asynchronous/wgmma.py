@@ -23,7 +23,8 @@ from unrace.hardware.matrix_descriptors import (
     first_rows,
     operand_chunks,
 )
-from unrace.isa.ptx.syntax import Instruction, Vector
+from unrace.ir.operands import Vector
+from unrace.ir.ops import Op
 from unrace.model.threads import WARP, WARPGROUP, warps_of
 from unrace.ordering.events import Access, Done, Kind, Meet, Space
 
@@ -43,7 +44,7 @@ class Operands:
     def reset(self) -> None:
         pass
 
-    def decode(self, instruction: Instruction, bits: int) -> Descriptor:
+    def decode(self, instruction: Op, bits: int) -> Descriptor:
         try:
             return decode(bits, tcgen05=instruction.parts[0] == "tcgen05")
         except Unsupported as problem:
@@ -51,7 +52,7 @@ class Operands:
 
     def read(
         self,
-        instruction: Instruction,
+        instruction: Op,
         lanes: Lanes,
         readers: Sequence[Reader],
         layout: tuple[int, int, bool],
@@ -84,7 +85,7 @@ class Operands:
         return pattern, base
 
 
-def lower_wgmma(lowering: Lowering, instruction: Instruction) -> None:
+def lower_wgmma(lowering: Lowering, instruction: Op) -> None:
     name, machine = instruction.parts[1], lowering.machine
     if name == "fence":
         lowering.emit(lambda lanes: [machine.event(Meet, instruction, lanes)], meets=not instruction.guard)
@@ -98,7 +99,7 @@ def lower_wgmma(lowering: Lowering, instruction: Instruction) -> None:
         _lower_product(lowering, instruction)
 
 
-def _lower_product(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_product(lowering: Lowering, instruction: Op) -> None:
     """Each warp reads its own 16 rows of A, and all of B."""
     machine, operands, parts = lowering.machine, instruction.operands, instruction.parts
     matrices = machine.unit(Operands)

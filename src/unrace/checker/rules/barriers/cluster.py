@@ -8,7 +8,7 @@ from unrace.checker.simt.machine import Cta, Machine
 from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import Group, Segment
 from unrace.checker.slicing.lowering import Lowering
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.ordering.events import Channel, Flip, Observe, Publishes, Signal
 
 
@@ -25,7 +25,7 @@ class ClusterBarriers:
         self.waiting: dict[Cta, list[Group]] = defaultdict(list)
         self.latest: dict[Cta, Flip] = {}
 
-    def arrive(self, instruction: Instruction, cta: Cta, lanes: Lanes) -> None:
+    def arrive(self, instruction: Op, cta: Cta, lanes: Lanes) -> None:
         machine, channel = self.machine, _channel(cta)
         if twice := lanes.mask & (self.arrived[cta] | self.may_pass[cta]):
             problem = "a thread arrives on the cluster barrier twice without waiting between"
@@ -36,7 +36,7 @@ class ClusterBarriers:
         self.latest[cta.peers[0]] = machine.event(Flip, instruction, lanes, channel)
         self._finish_if_full(cta)
 
-    def wait(self, instruction: Instruction, group: Group, lanes: Lanes, segment: Segment) -> Segment | None:
+    def wait(self, instruction: Op, group: Group, lanes: Lanes, segment: Segment) -> Segment | None:
         cta = group.cta
         stuck = lanes.mask & ~self.may_pass[cta]
         if passing := lanes.mask ^ stuck:
@@ -68,7 +68,7 @@ class ClusterBarriers:
         return Obstacle("the cluster barrier", f"{count} threads never arrived", absent, rank=3)
 
 
-def lower_cluster_barrier(lowering: Lowering, instruction: Instruction) -> None:
+def lower_cluster_barrier(lowering: Lowering, instruction: Op) -> None:
     barriers = lowering.machine.unit(ClusterBarriers)
     plans, key, reads = lowering.plan(lambda lanes: lanes)
     arrives = {"arrive": True, "wait": False}[instruction.parts[2]]

@@ -15,9 +15,9 @@ from unrace.checker.simt.segments import Group, Segment
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import Value, where
 from unrace.hardware.register_pool import registers_at_launch
+from unrace.ir.operands import items_of
+from unrace.ir.ops import Op
 from unrace.ir.pointers import address_of
-from unrace.ir.program import items_of
-from unrace.isa.ptx.syntax import Instruction
 from unrace.model.threads import WARP, warps_of
 from unrace.ordering.events import Access, Done, GridWait, Kind, Publishes, Space
 
@@ -29,7 +29,7 @@ class RegisterPool:
     """`free` counts a CTA's unused registers, per lane. `held` counts each warp's."""
 
     def __init__(self, machine: Machine) -> None:
-        self.initial = registers_at_launch(machine.kernel.program.kernel.directives, machine.kernel.threads)
+        self.initial = registers_at_launch(machine.kernel.program.directives, machine.kernel.threads)
 
     def reset(self) -> None:
         self.free: dict[int, int] = defaultdict(int)
@@ -58,7 +58,7 @@ class WorkQueue:
         )
 
 
-def lower_register_move(lowering: Lowering, instruction: Instruction) -> None:
+def lower_register_move(lowering: Lowering, instruction: Op) -> None:
     pool, scheduler, count = lowering.machine.unit(RegisterPool), lowering.scheduler, instruction.operands[0]
     assert isinstance(count, int)
     if not pool.initial:
@@ -93,13 +93,13 @@ def lower_register_move(lowering: Lowering, instruction: Instruction) -> None:
     lowering.stop(finish, reads)
 
 
-def lower_dependency(lowering: Lowering, instruction: Instruction) -> None:
+def lower_dependency(lowering: Lowering, instruction: Op) -> None:
     machine = lowering.machine
     if instruction.parts[1] == "wait" and machine.sees_global:
         lowering.emit(lambda lanes: [] if lanes.maybe else [machine.event(GridWait, instruction, lanes)])
 
 
-def lower_work_request(lowering: Lowering, instruction: Instruction) -> None:
+def lower_work_request(lowering: Lowering, instruction: Op) -> None:
     if instruction.parts[1] != "try_cancel":
         return
     machine, address = lowering.machine, address_of(instruction)
@@ -138,7 +138,7 @@ def lower_work_request(lowering: Lowering, instruction: Instruction) -> None:
     lowering.stop(finish, reads)
 
 
-def lower_work_query(lowering: Lowering, instruction: Instruction) -> None:
+def lower_work_query(lowering: Lowering, instruction: Op) -> None:
     kernel, pool, what = lowering.kernel, lowering.pool, instruction.parts[2]
     answer = lowering.read(items_of(instruction.operands[1])[0])
     if what == "is_canceled":

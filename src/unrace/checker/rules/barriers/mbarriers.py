@@ -12,9 +12,8 @@ from unrace.checker.simt.segments import Group, Segment
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Memo, Value
 from unrace.hardware.mbarrier import MAX_COUNT, Mbarrier
+from unrace.ir.ops import Op
 from unrace.ir.pointers import address_of
-from unrace.ir.program import results_of
-from unrace.isa.ptx.syntax import Instruction
 from unrace.model.threads import warps_of
 from unrace.ordering.events import Channel, Done, Event, Kind, Observe, Publishes, Role, Space, Strength
 
@@ -23,7 +22,7 @@ _WAITS = ("try_wait", "test_wait")
 Waits = list[tuple[Lanes, Channel, int, tuple[tuple[Event, ...], ...]]]
 
 
-def lower_mbarrier(lowering: Lowering, instruction: Instruction) -> None:
+def lower_mbarrier(lowering: Lowering, instruction: Op) -> None:
     name = instruction.parts[1]
     if name in ("init", "inval"):
         _lower_setup(lowering, instruction)
@@ -36,7 +35,7 @@ def lower_mbarrier(lowering: Lowering, instruction: Instruction) -> None:
 
 
 def channels(
-    lowering: Lowering, instruction: Instruction, lanes: Lanes, address: Value, *values: Value, which: int = 0
+    lowering: Lowering, instruction: Op, lanes: Lanes, address: Value, *values: Value, which: int = 0
 ) -> Iterator[tuple[Lanes, Channel, list[int]]]:
     """The threads, grouped by the barrier that they name and their other operands."""
     phases, offset = lowering.machine.unit(Phases), address_of(instruction, which).offset
@@ -47,7 +46,7 @@ def channels(
         yield some, channel, [value & 0xFFFFFFFF for value in rest]
 
 
-def _lower_setup(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_setup(lowering: Lowering, instruction: Op) -> None:
     machine, initialises = lowering.machine, instruction.parts[1] == "init"
     phases = machine.unit(Phases)
     plans = machine.memo(lambda lanes, *values: list(channels(lowering, instruction, lanes, *values)))
@@ -69,7 +68,7 @@ def _lower_setup(lowering: Lowering, instruction: Instruction) -> None:
     )
 
 
-def _lower_arrival(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_arrival(lowering: Lowering, instruction: Op) -> None:
     machine, parts, name = lowering.machine, instruction.parts, instruction.parts[1]
     phases, arrives = machine.unit(Phases), name.startswith("arrive")
     operands = instruction.operands[instruction.operands.index(address_of(instruction)) :]
@@ -94,7 +93,7 @@ def _lower_arrival(lowering: Lowering, instruction: Instruction) -> None:
         return Delivery((), [first, *others])
 
     plans, key, reads = lowering.plan(build, lowering.read(operands[0]), lowering.read((*operands, 1)[1]))
-    state = lowering.result_slot(instruction.operands[0]) if results_of(instruction) else None
+    state = lowering.result_slot(instruction.operands[0]) if instruction.results else None
 
     def finish(group: Group, segment: Segment) -> Segment | None:
         delivery = plans[key(group.registers)]
@@ -115,7 +114,7 @@ def _lower_arrival(lowering: Lowering, instruction: Instruction) -> None:
 class _Wait:
     """In a spin loop it blocks. Anywhere else it is a peek, which is always allowed to say no."""
 
-    def __init__(self, lowering: Lowering, instruction: Instruction) -> None:
+    def __init__(self, lowering: Lowering, instruction: Op) -> None:
         self.lowering, self.instruction, self.position = lowering, instruction, lowering.position
         self.machine, self.phases = lowering.machine, lowering.machine.unit(Phases)
         self.result = lowering.result_slot(instruction.operands[0]) or lowering.temporary()
@@ -174,7 +173,7 @@ class _Wait:
     def _still_counts(self, position: int) -> bool:
         """A pipeline's last peek goes unused, and the next tile's first takes its register."""
         body, flow = self.lowering.program.body, self.lowering.flow
-        holders = {name for at in (self.position, *self._users) for name in results_of(body[at])}
+        holders = {name for at in (self.position, *self._users) for name in body[at].results}
         return self._is_decided(position) or any(flow.is_live(name, position) for name in holders)
 
     @cached_property
@@ -210,11 +209,11 @@ class _Wait:
     def _users(self) -> set[int]:
         """The instructions in the slice that depend on the answer."""
         users: set[int] = set()
-        registers = list(results_of(self.instruction))
+        registers = list(self.instruction.results)
         while registers:
             for at in set(self.lowering.readers.get(registers.pop(), ())) - users:
                 users.add(at)
-                registers += results_of(self.lowering.program.body[at])
+                registers += self.lowering.program.body[at].results
         return users
 
     def _plan(self, lanes: Lanes, *values: Value) -> Waits:
@@ -233,7 +232,7 @@ class _Wait:
         return plan
 
 
-def lower_remote_store(lowering: Lowering, instruction: Instruction) -> None:
+def lower_remote_store(lowering: Lowering, instruction: Op) -> None:
     """st.async and red.async: each thread's bytes count on a barrier in the CTA that they go to."""
     shared, size = lowering.machine.unit(SharedMemory), shape_of(instruction.parts).size
     strength = Strength.STRONG if instruction.parts[0] == "red" else Strength.WEAK

@@ -15,7 +15,7 @@ from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import Sameness, Unknown, Value
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.threads import WARP, rounded_out, warps_of
 from unrace.ordering.events import Channel, Event, Flip, Observe, Publishes, Signal
 
@@ -25,7 +25,7 @@ BARRIERS = 16
 class Operation(NamedTuple):
     """For bar.red, `vote` and `result` are the slots of its predicate and its destination."""
 
-    instruction: Instruction
+    instruction: Op
     waits: bool
     vote: int | None = None
     result: int | None = None
@@ -83,7 +83,7 @@ class Barriers:
         return self.barriers[cta][number]
 
     def whole_round(
-        self, instruction: Instruction, lanes: Lanes, channel: Channel, checked: bool
+        self, instruction: Op, lanes: Lanes, channel: Channel, checked: bool
     ) -> tuple[Event, ...]:
         event = partial(self.machine.event, instruction=instruction, lanes=lanes, channel=channel)
         return (
@@ -212,7 +212,7 @@ class Barriers:
         )
 
 
-def lower_barrier(lowering: Lowering, instruction: Instruction) -> None:
+def lower_barrier(lowering: Lowering, instruction: Op) -> None:
     parts, operands = instruction.parts, instruction.operands
     if parts[1] in ("warp", "cluster"):
         (lower_warp_barrier if parts[1] == "warp" else lower_cluster_barrier)(lowering, instruction)

@@ -14,7 +14,7 @@ from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import Group, Segment
 from unrace.checker.slicing.lowering import Lowering
 from unrace.hardware.mbarrier import Mbarrier
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.targets import SHARED_START
 from unrace.model.threads import from_members
 from unrace.ordering.events import Access, Channel, Done, Event, Flip, Kind, Publishes, Role, Signal, Space
@@ -27,7 +27,7 @@ _USE_TIMES = {Publishes.CARRIED: Done.SIGNAL, Publishes.COPIES: Done.SIGNAL, Pub
 class Contribution:
     """The counts are for each thread. `carried` holds the accesses whose completion it reports."""
 
-    instruction: Instruction
+    instruction: Op
     lanes: Lanes
     channel: Channel
     publishes: Publishes
@@ -61,7 +61,7 @@ class Phases:
         self._flipped = False
 
     def channel(
-        self, instruction: Instruction, lanes: Lanes, address: int, *, peers: bool, owner: int | None = None
+        self, instruction: Op, lanes: Lanes, address: int, *, peers: bool, owner: int | None = None
     ) -> Channel:
         pattern, kind = self.shared.stretch(lanes, 8), Kind(Space.SHARED, False)
         found = self.shared.pieces(
@@ -71,17 +71,15 @@ class Phases:
             raise Broken
         return Channel("mbarrier", found[0].owner, found[0].base)
 
-    def touch(self, instruction: Instruction, lanes: Lanes, channel: Channel, kind: Kind) -> Access:
+    def touch(self, instruction: Op, lanes: Lanes, channel: Channel, kind: Kind) -> Access:
         """The access to the barrier's own eight bytes."""
         pattern, _ = self.machine.kernel.patterns.place(lanes.threads, lanes.threads * 0, 8)
         return self.machine.event(Access, instruction, lanes, kind, channel.owner, pattern, channel.address)
 
-    def use(
-        self, instruction: Instruction, lanes: Lanes, channel: Channel, done: Done = Done.AT_ONCE
-    ) -> Access:
+    def use(self, instruction: Op, lanes: Lanes, channel: Channel, done: Done = Done.AT_ONCE) -> Access:
         return self.touch(instruction, lanes, channel, Kind(Space.SHARED, False, done, role=Role.BARRIER_USE))
 
-    def block(self, group: Group, resume: Segment, instruction: Instruction, channel: Channel) -> None:
+    def block(self, group: Group, resume: Segment, instruction: Op, channel: Channel) -> None:
         self.scheduler.block(group, resume, instruction, partial(self._obstacle, channel, group.cta.index))
         self.waiting[channel].append(group)
 

@@ -9,7 +9,7 @@ from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Value
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.threads import WARP, WARP_MASK, warps_of
 from unrace.ordering.events import Event, Meet
 
@@ -22,9 +22,9 @@ class WarpBarriers:
         self.scheduler.exit_hooks.append(self._after_exit)
 
     def reset(self) -> None:
-        self.waiting: dict[tuple[Cta, int], list[tuple[Group, Instruction]]] = defaultdict(list)
+        self.waiting: dict[tuple[Cta, int], list[tuple[Group, Op]]] = defaultdict(list)
 
-    def arrive(self, group: Group, instruction: Instruction, members: int, resume: Segment) -> None:
+    def arrive(self, group: Group, instruction: Op, members: int, resume: Segment) -> None:
         self.scheduler.block(group, resume, instruction, partial(self._obstacle, group.cta, members))
         self.waiting[group.cta, members].append((group, instruction))
         self._finish_if_full(group.cta, members)
@@ -50,7 +50,7 @@ class WarpBarriers:
         )
 
 
-def lower_warp_barrier(lowering: Lowering, instruction: Instruction) -> None:
+def lower_warp_barrier(lowering: Lowering, instruction: Op) -> None:
     machine, scheduler, barriers = lowering.machine, lowering.scheduler, lowering.machine.unit(WarpBarriers)
     active = lowering.active(Effect.LOCAL)
 

@@ -9,9 +9,9 @@ from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Unknown, Value
+from unrace.ir.ops import Op
 from unrace.ir.pointers import LOCAL, SHARED, address_of, space_of
 from unrace.isa.ptx.declarations import type_bytes
-from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Strength
 
 _SPACES = {number: name for name, number in WINDOWS.items() if name != "const"}
@@ -48,20 +48,18 @@ def strength_of(parts: tuple[str, ...]) -> Strength:
     )
 
 
-def reaches_peers(instruction: Instruction) -> bool:
+def reaches_peers(instruction: Op) -> bool:
     return "shared::cluster" in instruction.parts or not space_of(instruction)
 
 
-def may_use(lowering: Lowering, instruction: Instruction, space: str) -> bool:
+def may_use(lowering: Lowering, instruction: Op, space: str) -> bool:
     stated = space_of(instruction)
     if stated or space == "global":
         return stated in (space, "")
     return lowering.kernel.pointers.may_be(address_of(instruction), SHARED if space == "shared" else LOCAL)
 
 
-def by_space(
-    machine: Machine, instruction: Instruction, lanes: Lanes, address: Value
-) -> Iterator[tuple[str, Lanes]]:
+def by_space(machine: Machine, instruction: Op, lanes: Lanes, address: Value) -> Iterator[tuple[str, Lanes]]:
     """The state space that each thread's address lies in."""
     if stated := space_of(instruction):
         yield "global" if stated == "const" else stated, lanes

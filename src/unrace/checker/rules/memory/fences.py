@@ -4,11 +4,11 @@ from unrace.checker.rules.asynchronous.tensor_maps import lower_acquire
 from unrace.checker.rules.registers import lower_undecided
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.slicing.lowering import Lowering
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.ordering.events import Event, MemoryFence, ProxyFence, Space
 
 
-def lower_fence(lowering: Lowering, instruction: Instruction) -> None:
+def lower_fence(lowering: Lowering, instruction: Op) -> None:
     machine, parts = lowering.machine, instruction.parts
     if "proxy" not in parts:
         fields = int("cta" not in parts), "mbarrier_init" in parts

@@ -17,9 +17,9 @@ from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import MASK64, UNDEFINED, Sameness, Source, Unknown, Value, Varying, where
 from unrace.ir.integers import integer_operation, mask_of
+from unrace.ir.operands import items_of
+from unrace.ir.ops import Op
 from unrace.ir.pointers import address_of
-from unrace.ir.program import items_of
-from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Channel, Event, Observe, Publishes, Signal
 
 _MAX_FLAGS_AT_ONCE = 32
@@ -36,16 +36,16 @@ class Flags:
         self.scheduler = machine.unit(Scheduler)
         self.scheduler.last_resorts.append(self._poll_again)
         self.read_in: set[str] = set()
-        self.valued: set[Instruction] = set()
+        self.valued: set[Op] = set()
 
     def reset(self) -> None:
         self.pollers: list[Group] = []
-        self._last_poll: dict[tuple[Instruction, Lanes], tuple[Any, int]] = {}
+        self._last_poll: dict[tuple[Op, Lanes], tuple[Any, int]] = {}
         self._patient: list[Group] = []
         self._counters: dict[int, Value] = {}
 
     def places(
-        self, instruction: Instruction, space: str, lanes: Lanes, address: Value
+        self, instruction: Op, space: str, lanes: Lanes, address: Value
     ) -> Iterator[tuple[Lanes, Cells, int, Channel]]:
         """For each address in use: its threads, memory, offset and channel."""
         offset = address_of(instruction).offset
@@ -58,7 +58,7 @@ class Flags:
                 owner = lanes.cta if "cta" in instruction.parts else NOBODY
                 yield some, self.globals.cells, place, Channel("flag", owner, place)
 
-    def signals(self, instruction: Instruction, space: str, lanes: Lanes, address: Value) -> list[Event]:
+    def signals(self, instruction: Op, space: str, lanes: Lanes, address: Value) -> list[Event]:
         """The release that a strong write is, or that a fence before it makes it."""
         releases = bool({"release", "acq_rel"}.intersection(instruction.parts))
         fenced = self.machine.kernel.program.has("membar") or self.machine.kernel.program.has(
@@ -85,9 +85,7 @@ class Flags:
             for some, _, _, channel in (places if len(places) <= _MAX_FLAGS_AT_ONCE else ())
         ]
 
-    def update(
-        self, instruction: Instruction, space: str, lanes: Lanes, address: Value, *operands: Value
-    ) -> Value:
+    def update(self, instruction: Op, space: str, lanes: Lanes, address: Value, *operands: Value) -> Value:
         """Loads a flag, or applies an atomic a thread at a time. Gives what each thread read."""
         pool, size = self.machine.pool, shape_of(instruction.parts).element_bytes
         change = atomic_update(instruction)
@@ -110,9 +108,7 @@ class Flags:
         self.scheduler.changes += 1
         self.scheduler.wake(self.pollers)
 
-    def count_across_grid(
-        self, instruction: Instruction, lanes: Lanes, address: Value, *operands: Value
-    ) -> Value:
+    def count_across_grid(self, instruction: Op, lanes: Lanes, address: Value, *operands: Value) -> Value:
         """A global counter, as if every cluster took its turn in order. Other atomics give unknown values."""
         machine, pool = self.machine, self.machine.pool
         step = 1 if "inc" in instruction.parts else self.shared.of_thread(operands[0], lanes.first)
@@ -155,7 +151,7 @@ class Flags:
         self._counters[example + offset] = pool.apply(advanced, start, pool.of(sharers[:, None]))
         return pool.apply(advanced, start, pool.of(turns[:, None]))
 
-    def has_stalled(self, instruction: Instruction, lanes: Lanes, seen: Any) -> int:
+    def has_stalled(self, instruction: Op, lanes: Lanes, seen: Any) -> int:
         """How many times in a row these threads have read the same, with nothing written between."""
         state = seen, self.scheduler.changes
         last, repeats = self._last_poll.get((instruction, lanes), (None, 0))
@@ -163,9 +159,7 @@ class Flags:
         self._last_poll[instruction, lanes] = state, repeats
         return repeats
 
-    def wait(
-        self, group: Group, resume: Segment, instruction: Instruction, space: str, *, patiently: bool
-    ) -> None:
+    def wait(self, group: Group, resume: Segment, instruction: Op, space: str, *, patiently: bool) -> None:
         """A `patiently` waiting group may not be spinning at all, so it goes on when nothing else can."""
         obstacle = Obstacle(
             f"a flag in {space} memory", "nothing ever changes it", rank=1 if space == "shared" else -1
@@ -185,7 +179,7 @@ class Flags:
 
     def _read(
         self,
-        instruction: Instruction,
+        instruction: Op,
         space: str,
         lanes: Lanes,
         address: Value,
@@ -205,7 +199,7 @@ class Flags:
         return value
 
 
-def atomic_update(instruction: Instruction) -> Update | None:
+def atomic_update(instruction: Op) -> Update | None:
     """The new value from the old one and the operands. None for a load, and for floats."""
     parts = instruction.parts
     if parts[0] == "ld" or parts[-1][0] not in "bsu" or parts[-1] in ("b128", "bf16", "bf16x2"):
@@ -224,7 +218,7 @@ def atomic_update(instruction: Instruction) -> Update | None:
     return special.get(name) or integer_operation(f"{name}.{parts[-1]}")
 
 
-def operands_of_update(instruction: Instruction) -> Sequence[Any]:
+def operands_of_update(instruction: Op) -> Sequence[Any]:
     first = 2 if instruction.parts[0] == "atom" else 1
     return (
         ()
@@ -233,7 +227,7 @@ def operands_of_update(instruction: Instruction) -> Sequence[Any]:
     )
 
 
-def lower_flag_read(lowering: Lowering, instruction: Instruction, spaces: set[str]) -> None:
+def lower_flag_read(lowering: Lowering, instruction: Op, spaces: set[str]) -> None:
     """A strong load or an atomic whose result the run depends on. `spaces` are those that are simulated."""
     machine, position = lowering.machine, lowering.position
     flags = machine.unit(Flags)

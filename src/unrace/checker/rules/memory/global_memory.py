@@ -12,8 +12,8 @@ from unrace.checker.simt.machine import Machine, in_threads
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import MASK64, Known, Memo, Sameness, Source, Unknown, Value, sameness_of
 from unrace.footprints.patterns import Pattern
+from unrace.ir.ops import Op
 from unrace.ir.pointers import address_of
-from unrace.isa.ptx.syntax import Instruction
 from unrace.model.threads import Indices
 from unrace.ordering.events import Access, Event, Kind, NeedsGridWait
 
@@ -32,7 +32,7 @@ class GlobalMemory:
         self.cells.stored = dict(self.kernel.arguments.global_cells.stored)
 
     def accesses(
-        self, instruction: Instruction, lanes: Lanes, address: Value, offset: int, size: int, kind: Kind
+        self, instruction: Op, lanes: Lanes, address: Value, offset: int, size: int, kind: Kind
     ) -> list[Access]:
         machine = self.machine
         if isinstance(address, Unknown):
@@ -42,9 +42,7 @@ class GlobalMemory:
         pattern, base = self._placed[machine.group.example(address), lanes, size]
         return self._access(instruction, lanes, pattern, base + offset, kind)
 
-    def pieces(
-        self, instruction: Instruction, lanes: Lanes, starts: Indices, size: int, kind: Kind
-    ) -> list[Access]:
+    def pieces(self, instruction: Op, lanes: Lanes, starts: Indices, size: int, kind: Kind) -> list[Access]:
         """Bytes that one thread moves."""
         if not len(starts):
             return []
@@ -52,9 +50,7 @@ class GlobalMemory:
         pattern, base = self.kernel.patterns.place(np.full(len(starts), lanes.first), starts, size)
         return self._access(instruction, lanes, pattern, base, kind)
 
-    def contents(
-        self, instruction: Instruction, lanes: Lanes, address: Value, offset: int, size: int
-    ) -> Value:
+    def contents(self, instruction: Op, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
         """What the buffer held at launch."""
         if isinstance(address, Unknown):
             if all(source.needs for source in address.sources) and self._is_table(instruction):
@@ -86,13 +82,11 @@ class GlobalMemory:
             for root in self.kernel.pointers.roots(address.base)
         }
 
-    def _is_table(self, load: Instruction) -> bool:
+    def _is_table(self, load: Op) -> bool:
         targets = map(self.kernel.arguments.targets.get, self.kernel.pointers.roots(address_of(load).base))
         return any(target and target.data for target in targets)
 
-    def _access(
-        self, instruction: Instruction, lanes: Lanes, pattern: Pattern, base: int, kind: Kind
-    ) -> list[Access]:
+    def _access(self, instruction: Op, lanes: Lanes, pattern: Pattern, base: int, kind: Kind) -> list[Access]:
         if lanes.maybe:
             self.machine.gap(
                 instruction, "unknown data, or a parameter that was not given, decides a global access"

@@ -20,13 +20,13 @@ from unrace.checker.simt.segments import LANES
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import MASK64, UNDEFINED, Action, Sameness, Source, Unknown, Value, sameness_of
 from unrace.ir.integers import extend
+from unrace.ir.operands import items_of
+from unrace.ir.ops import Op
 from unrace.ir.pointers import address_of, space_of
-from unrace.ir.program import items_of
-from unrace.isa.ptx.syntax import Instruction
 from unrace.ordering.events import Access, Kind, Space, Strength
 
 
-def lower_load(lowering: Lowering, instruction: Instruction) -> None:
+def lower_load(lowering: Lowering, instruction: Op) -> None:
     machine, space = lowering.machine, space_of(instruction)
     if space in ("param", "local", "const", "shared" if machine.sees_global else "global"):
         return
@@ -59,7 +59,7 @@ def lower_load(lowering: Lowering, instruction: Instruction) -> None:
     lowering.emit(build, lowering.read(address))
 
 
-def lower_loaded_value(lowering: Lowering, instruction: Instruction) -> None:
+def lower_loaded_value(lowering: Lowering, instruction: Op) -> None:
     machine, kernel = lowering.machine, lowering.kernel
     address, shape, targets = (
         address_of(instruction),
@@ -99,7 +99,7 @@ def lower_loaded_value(lowering: Lowering, instruction: Instruction) -> None:
 
 
 class _Loader:
-    def __init__(self, machine: Machine, instruction: Instruction) -> None:
+    def __init__(self, machine: Machine, instruction: Op) -> None:
         self.machine, self.instruction = machine, instruction
         self.shape, self.offset = shape_of(instruction.parts), address_of(instruction).offset
         self.sees_writes = False

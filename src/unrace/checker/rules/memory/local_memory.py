@@ -12,7 +12,7 @@ from unrace.checker.simt.machine import Machine
 from unrace.checker.simt.scheduler import Scheduler
 from unrace.checker.values import UNDEFINED, Sameness, Unknown, Value
 from unrace.ir.integers import mask_of
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 
 _OFFSET_BITS = 0xFFFFFFFF
 
@@ -27,7 +27,7 @@ class LocalMemory:
     def reset(self) -> None:
         self.cells: dict[int, Cells] = defaultdict(lambda: Cells(self.machine.pool))
 
-    def load(self, instruction: Instruction, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
+    def load(self, instruction: Op, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
         if isinstance(address, Unknown):
             return Unknown(address.sources, Sameness.NONE)
         value: Value = UNDEFINED
@@ -37,7 +37,7 @@ class LocalMemory:
         return value
 
     def store(
-        self, instruction: Instruction, lanes: Lanes, address: Value, offset: int, size: int, value: Value
+        self, instruction: Op, lanes: Lanes, address: Value, offset: int, size: int, value: Value
     ) -> None:
         cells, pool = self.cells[lanes.cta], self.machine.pool
         self.scheduler.changes += 1

@@ -15,7 +15,7 @@ from unrace.checker.simt.machine import Machine, in_threads
 from unrace.checker.values import Known, Memo, Sameness, Source, Unknown, Value, Varying, sameness_of
 from unrace.footprints.patterns import Pattern
 from unrace.ir.integers import mask_of
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.model.targets import RANK_SHIFT, SHARED_START
 from unrace.model.threads import Indices, from_members
 from unrace.ordering.events import Access, Event, Kind, Space
@@ -31,7 +31,7 @@ class SharedMemory:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.kernel = machine, machine.kernel
         self.is_read = False
-        self.followed_stores: set[Instruction] = set()
+        self.followed_stores: set[Op] = set()
         self._placed = Memo(self._place)
 
     def reset(self) -> None:
@@ -40,7 +40,7 @@ class SharedMemory:
 
     def accesses(
         self,
-        instruction: Instruction,
+        instruction: Op,
         lanes: Lanes,
         address: Value,
         offset: int,
@@ -62,7 +62,7 @@ class SharedMemory:
 
     def pieces(
         self,
-        instruction: Instruction,
+        instruction: Op,
         lanes: Lanes,
         pattern: Pattern,
         address: int,
@@ -154,7 +154,7 @@ class SharedMemory:
         )
 
     def load(
-        self, instruction: Instruction, lanes: Lanes, address: Value, offset: int, size: int, *, peers: bool
+        self, instruction: Op, lanes: Lanes, address: Value, offset: int, size: int, *, peers: bool
     ) -> Value:
         machine = self.machine
         if isinstance(address, Unknown):
@@ -174,7 +174,7 @@ class SharedMemory:
         result[:, lanes.threads] = table[:, which]
         return machine.pool.of(result)
 
-    def _load_one(self, instruction: Instruction, owner: int, offset: int, size: int) -> Value:
+    def _load_one(self, instruction: Op, owner: int, offset: int, size: int) -> Value:
         value = self.cells[owner].read(offset, size)
         if value is not None:
             return value

@@ -15,9 +15,10 @@ from unrace.checker.rules.registers import is_cheap, lower_opaque
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import Action, Unknown, Value
+from unrace.ir import ops
+from unrace.ir.operands import items_of
+from unrace.ir.ops import Op
 from unrace.ir.pointers import address_of, space_of
-from unrace.ir.program import items_of
-from unrace.isa.ptx.syntax import Instruction
 from unrace.model.threads import WARP
 from unrace.ordering.events import Access, Event, Kind, Space, Strength
 
@@ -25,7 +26,7 @@ _FRAGMENT_BITS = {"f16": 16, "bf16": 16, "tf32": 32, "f32": 32, "s32": 32, "f64"
 _FRAGMENT_BITS |= {"s4": 4, "u4": 4, "b1": 1}
 
 
-def lower_store(lowering: Lowering, instruction: Instruction) -> None:
+def lower_store(lowering: Lowering, instruction: Op) -> None:
     machine, space = lowering.machine, space_of(instruction)
     if "async" in instruction.parts and len(instruction.operands) > 2:
         mbarriers.lower_remote_store(lowering, instruction)
@@ -48,7 +49,7 @@ def lower_store(lowering: Lowering, instruction: Instruction) -> None:
 lower_atomic = lower_store
 
 
-def lower_atomic_value(lowering: Lowering, instruction: Instruction) -> None:
+def lower_atomic_value(lowering: Lowering, instruction: Op) -> None:
     if atomic_update(instruction) is None or shape_of(instruction.parts).elements > 1:
         lower_opaque(lowering, instruction)
         return
@@ -63,11 +64,11 @@ def follow_stores(lowering: Lowering, space: str) -> None:
     machine, program = lowering.machine, lowering.program
     shared = machine.unit(SharedMemory)
     shared.is_read |= space == "shared"
-    for position in (at for name in ("st", "atom", "red") for at in program.by_name.get(name, ())):
+    for position, _ in program.find(ops.Store, ops.Atomic):
         instruction = lowering.at(position)
         if (
             not may_use(lowering, instruction, space)
-            or lowering.flow.block_of[position] in lowering.flow.doomed
+            or lowering.flow.block_of[position] in lowering.flow.trapping
         ):
             continue
         is_bulk = "async" in instruction.parts or "bulk" in instruction.parts
@@ -98,7 +99,7 @@ def follow_stores(lowering: Lowering, space: str) -> None:
             _follow_shared(lowering, instruction)
 
 
-def _lower_write(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_write(lowering: Lowering, instruction: Op) -> None:
     machine, address = lowering.machine, address_of(instruction)
     shared, globals_, flags = machine.unit(SharedMemory), machine.unit(GlobalMemory), machine.unit(Flags)
     size, strength, peers = (
@@ -126,7 +127,7 @@ def _lower_write(lowering: Lowering, instruction: Instruction) -> None:
     lowering.event_slots[instruction] = lowering.emit(build, lowering.read(address), overwrites=True)
 
 
-def _follow_shared(lowering: Lowering, instruction: Instruction) -> None:
+def _follow_shared(lowering: Lowering, instruction: Op) -> None:
     machine, size = lowering.machine, shape_of(instruction.parts).element_bytes
     shared, flags = machine.unit(SharedMemory), machine.unit(Flags)
     values = [lowering.read(item) for item in items_of(instruction.operands[1])]
@@ -140,7 +141,7 @@ def _follow_shared(lowering: Lowering, instruction: Instruction) -> None:
         lowering.compute(Action(store), lowering.event_slots[instruction], *values)
 
 
-def _follow_flag(lowering: Lowering, instruction: Instruction, wanted: str) -> None:
+def _follow_flag(lowering: Lowering, instruction: Op, wanted: str) -> None:
     machine = lowering.machine
     flags = machine.unit(Flags)
 
@@ -154,7 +155,7 @@ def _follow_flag(lowering: Lowering, instruction: Instruction, wanted: str) -> N
     lowering.emit(update, *slots, stateful=True)
 
 
-def _follow_local(lowering: Lowering, instruction: Instruction) -> None:
+def _follow_local(lowering: Lowering, instruction: Op) -> None:
     machine, size, offset = (
         lowering.machine,
         shape_of(instruction.parts).element_bytes,
@@ -172,7 +173,7 @@ def _follow_local(lowering: Lowering, instruction: Instruction) -> None:
     lowering.emit(store, *slots, stateful=True)
 
 
-def _lower_fill(lowering: Lowering, instruction: Instruction) -> None:
+def _lower_fill(lowering: Lowering, instruction: Op) -> None:
     machine, offset = lowering.machine, address_of(instruction).offset
     shared = machine.unit(SharedMemory)
 
@@ -187,7 +188,7 @@ def _lower_fill(lowering: Lowering, instruction: Instruction) -> None:
     lowering.emit(build, *map(lowering.read, instruction.operands[:2]), overwrites=True)
 
 
-def lower_matrix_transfer(lowering: Lowering, instruction: Instruction) -> None:
+def lower_matrix_transfer(lowering: Lowering, instruction: Op) -> None:
     """Each of the first lanes gives the address of one 16-byte row."""
     machine, address, parts = lowering.machine, address_of(instruction), instruction.parts
     if machine.sees_global:
@@ -207,7 +208,7 @@ def lower_matrix_transfer(lowering: Lowering, instruction: Instruction) -> None:
     lowering.emit(build, lowering.read(address), collective=WARP, overwrites=writes)
 
 
-def lower_fragment_transfer(lowering: Lowering, instruction: Instruction) -> None:
+def lower_fragment_transfer(lowering: Lowering, instruction: Op) -> None:
     """wmma.load and wmma.store move a whole matrix for each warp."""
     machine, parts = lowering.machine, instruction.parts
     if parts[1] == "mma":

@@ -1,0 +1,177 @@
+"""A kernel as one flat program: its calls inlined, and their parameters made registers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import count
+
+from unrace.ir import ops
+from unrace.ir.operands import Address, Operand, Variable, Vector, items_of, names_in
+from unrace.ir.program import Program
+from unrace.isa.ptx.declarations import type_bytes
+from unrace.isa.ptx.decoding import decode
+from unrace.isa.ptx.operands import rename
+from unrace.isa.ptx.syntax import Function, Instruction, Module
+
+MAX_INSTRUCTIONS = 2_000_000
+MAX_CALL_DEPTH = 32
+_ENDS_THE_KERNEL = ("__assertfail", "__assert_fail", "abort", "__trap")
+
+
+def inlined(module: Module, kernel: Function) -> Program:
+    """External, indirect and recursive calls stay as calls."""
+    flat = _Inliner(module, kernel)
+    body = _decoded(flat.body, flat.branch_tables, module.name)
+    variables = flat.variables
+    if len(module.functions) > 1:  # The other kernels' variables take no room in this one.
+        used = {name for op in body for operand in op.inputs for name in names_in(operand)}
+        variables = {name: each for name, each in variables.items() if name in used or each.space == "param"}
+    return Program(kernel.name, module.name, body, flat.labels, kernel.params, variables, kernel.directives)
+
+
+def as_written(module: Module, function: Function) -> Program:
+    """One operation for each of the function's own instructions."""
+    body = _decoded(function.body, function.branch_tables, module.name)
+    variables = module.variables | {param.name: param for param in function.params} | function.variables
+    return Program(
+        function.name, module.name, body, function.labels, function.params, variables, function.directives
+    )
+
+
+def _decoded(
+    body: list[Instruction], tables: Mapping[str, tuple[str, ...]], source_name: str
+) -> list[ops.Op]:
+    decoded = [decode(instruction, source_name) for instruction in body]
+    for op in decoded if tables else ():
+        if isinstance(op, ops.Branch) and op.index is not None:
+            op.targets = tables.get(op.targets[0], op.targets)
+    return decoded
+
+
+class _Inliner:
+    def __init__(self, module: Module, kernel: Function) -> None:
+        self.module = module
+        self.body: list[Instruction] = []
+        self.labels: dict[str, int] = {}
+        self.branch_tables: dict[str, tuple[str, ...]] = {}
+        self.variables = module.variables | {param.name: param for param in kernel.params}
+        self._call_numbers = count()
+        self._passed: dict[str, str] = {}
+        self._append(kernel, {}, (kernel.name,))
+
+    def _append(self, function: Function, names: dict[str, str], stack: tuple[str, ...]) -> None:
+        """`names` renames a callee's registers and labels; it is empty for the kernel itself."""
+        for name, variable in function.variables.items():
+            name = names.get(name, name)
+            if variable.space == "param":
+                self._passed[name] = name
+            else:
+                self.variables[name] = replace(variable, name=name)
+        for name, targets in function.branch_tables.items():
+            self.branch_tables[names.get(name, name)] = tuple(names.get(label, label) for label in targets)
+        positions = []
+        for instruction in function.body:
+            positions.append(len(self.body))
+            if names:
+                operands = tuple(rename(operand, names) for operand in instruction.operands)
+                guard = instruction.guard and names.get(instruction.guard, instruction.guard)
+                instruction = replace(instruction, operands=operands, guard=guard)
+            name = instruction.parts[0]
+            if name == "call":
+                self._call(instruction, stack)
+            elif name == "ret" and names:
+                self.body.append(_become(instruction, "bra", names["#end"]))
+            elif self._passed and "param" in instruction.opcode and self._is_passing(instruction):
+                self._pass(instruction)
+            else:
+                self.body.append(instruction)
+        positions.append(len(self.body))
+        for label, index in function.labels.items():
+            self.labels[names.get(label, label)] = positions[index]
+
+    def _call(self, call: Instruction, stack: tuple[str, ...]) -> None:
+        at = next((index for index, operand in enumerate(call.operands) if isinstance(operand, str)), 0)
+        name = str(call.operands[at]) if call.operands else ""
+        callee = self.module.functions.get(name)
+        if (
+            callee is None
+            or name in stack
+            or len(stack) > MAX_CALL_DEPTH
+            or len(self.body) > MAX_INSTRUCTIONS
+        ):
+            operands = tuple(map(self._in_registers, call.operands))
+            is_fatal = callee is None and name in _ENDS_THE_KERNEL
+            self.body.append(
+                _become(call, "trap", *operands[1:2]) if is_fatal else replace(call, operands=operands)
+            )
+        else:
+            returned = items_of(call.operands[0]) if at else ()
+            passed = items_of(call.operands[at + 1]) if len(call.operands) > at + 1 else ()
+            self._inline(call, callee, passed, returned, (*stack, name))
+
+    def _in_registers(self, operand: Operand) -> Operand:
+        if not isinstance(operand, Vector):
+            return operand
+        return Vector(
+            tuple(f"{self._passed[str(at)]}+0" if at in self._passed else at for at in operand.items)
+        )
+
+    def _inline(
+        self,
+        call: Instruction,
+        callee: Function,
+        passed: tuple[Operand, ...],
+        returned: tuple[Operand, ...],
+        stack: tuple[str, ...],
+    ) -> None:
+        suffix = f"@{next(self._call_numbers)}"
+        own = {register for op in as_written(self.module, callee).body for register in op.results}
+        own |= {register.removesuffix(".low") for register in own}
+        own |= {
+            "#end",
+            *callee.labels,
+            *callee.branch_tables,
+            *(v.name for v in callee.params + callee.returns),
+        }
+        own |= {name for name, variable in callee.variables.items() if variable.space != "shared"}
+        names = {name: name + suffix for name in own}
+        if call.guard:
+            self.body.append(replace(_become(call, "bra", "#skip" + suffix), negated=not call.negated))
+        plain = replace(call, guard=None)
+        for formal, actual in zip(callee.params + callee.returns, (*passed, *returned), strict=False):
+            if actual in self._passed:
+                self._passed[names[formal.name]] = self._passed[str(actual)]
+            else:
+                self._passed[names[formal.name]] = names[formal.name]
+                if formal in callee.params:
+                    self.body.append(_become(plain, "mov.b64", _register(formal, names), actual))
+        self._append(callee, names, stack)
+        self.labels[names["#end"]] = len(self.body)
+        for formal, actual in zip(callee.returns, returned, strict=False):
+            if actual not in self._passed:
+                self.body.append(_become(plain, "mov.b64", actual, _register(formal, names)))
+        self.labels["#skip" + suffix] = len(self.body)
+
+    def _is_passing(self, instruction: Instruction) -> bool:
+        return instruction.parts[0] in ("ld", "st") and any(
+            isinstance(operand, Address) and operand.base in self._passed for operand in instruction.operands
+        )
+
+    def _pass(self, instruction: Instruction) -> None:
+        """Each element of a call's parameter becomes a register."""
+        loads = instruction.parts[0] == "ld"
+        address, values = instruction.operands[:2][:: -1 if loads else 1]
+        assert isinstance(address, Address)
+        kind = instruction.parts[-1]
+        size = type_bytes(kind)
+        move = f"cvt.s64.{kind}" if loads and kind[0] == "s" else f"mov.b{size * 8}"
+        for index, value in enumerate(items_of(values)):
+            element = f"{self._passed[str(address.base)]}+{address.offset + index * size}"
+            self.body.append(_become(instruction, move, *((value, element) if loads else (element, value))))
+
+
+def _register(formal: Variable, names: dict[str, str]) -> str:
+    return names[formal.name] + ("+0" if formal.space == "param" else "")
+
+
+def _become(instruction: Instruction, opcode: str, *operands: Operand) -> Instruction:
+    return replace(instruction, opcode=opcode, parts=tuple(opcode.split(".")), operands=operands)
