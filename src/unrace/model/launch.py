@@ -47,7 +47,8 @@ class TensorMap:
 
     `strides_bytes` has no entry for the innermost dimension. `shape`, `strides_bytes` and `buffer` serve
     only the global-memory checks. `padded` is for 4- and 6-bit elements that take a byte each in shared
-    memory.
+    memory. `element_type` is PTX's name for it (`bf16`, `s32`), if known. With `nan_fill`, what lies outside
+    the tensor reads as NaN instead of zero.
     """
 
     element_bits: int
@@ -59,6 +60,8 @@ class TensorMap:
     is_float: bool = True
     padded: bool = False
     buffer: Buffer = Buffer()
+    element_type: str = field(default="", compare=False)
+    nan_fill: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from unrace.model.launch import Argument, Buffer, Struct, TensorMap
 from unrace.plumbing import fields
 from unrace.plumbing.fields import within
 from unrace.plumbing.reading import read_bytes
+from unrace.sources.specs import tensor_map_type
 
 MAX_STRUCT_BYTES = 32764  # CUDA's limit on all of a kernel's parameters
 
@@ -214,6 +215,8 @@ _MAP_READERS: dict[str, Callable[[Any], Any]] = {
     "is_float": fields.boolean,
     "padded": fields.boolean,
     "buffer": _buffer,
+    "element_type": fields.string,
+    "nan_fill": fields.boolean,
 }
 
 
@@ -222,6 +225,7 @@ def _tensor_map(value: object) -> TensorMap:
     if "dtype" in table:
         dtype = fields.string(table.pop("dtype"))
         table = {"element_bits": _element_bits(dtype), "is_float": dtype[:1] not in "iu", **table}
+        table.setdefault("element_type", tensor_map_type(dtype))
     if not {"element_bits", "box"} <= table.keys():
         raise InputError("a tensor map needs a dtype and a box")
     settings = {}

@@ -26,6 +26,13 @@ _TRITON_NAMES = {
     "fp32": "float32",
     "fp64": "float64",
 }
+_TENSOR_MAP_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "bf16", "f32", "f64", "tf32")
+
+
+def tensor_map_type(dtype: str) -> str:
+    """PTX's name for an element type such as `fp16` or `i32`; empty if a tensor map has none for it."""
+    name = dtype.replace("fp", "f").replace("i", "s")
+    return name if name in _TENSOR_MAP_TYPES else ""
 
 
 @dataclass(frozen=True)

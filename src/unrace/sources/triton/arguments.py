@@ -12,6 +12,7 @@ from typing import Any
 
 from unrace.model.errors import InputError
 from unrace.model.launch import Argument, Buffer, TensorMap
+from unrace.sources.specs import tensor_map_type
 from unrace.sources.tensors import Buffers
 
 _SWIZZLE_BYTES = (0, 32, 64, 128)  # by CUtensorMapSwizzle
@@ -24,7 +25,7 @@ class Descriptor:
     buffer: Buffer
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    is_float: bool
+    dtype: str
     flags: tuple[tuple[str, int], ...]
 
 
@@ -65,9 +66,9 @@ def _record(name: str, kind: str, value: Any, buffers: Buffers) -> int | float |
         flags = [("pads_with_nan", int(value.padding == "nan"))]
         if hasattr(value, "round_f32_to_tf32"):
             flags.append(("rounds_to_tf32", int(value.round_f32_to_tf32)))
-        is_float = kind.partition("<")[2].startswith(("fp", "bf"))
+        dtype = kind.partition("<")[2].partition("[")[0]
         shape, strides = tuple(map(int, value.shape)), tuple(map(int, value.strides))
-        return Descriptor(buffers.of(value.base, name), shape, strides, is_float, tuple(flags))
+        return Descriptor(buffers.of(value.base, name), shape, strides, dtype, tuple(flags))
     if kind == "bf16":
         return int.from_bytes(struct.pack("<f", value)[2:], "little")
     if kind == "fp16":
@@ -117,9 +118,13 @@ def _descriptor_parameters(
         shape=shape[::-1],
         strides_bytes=tuple(stride * layout["elem_size"] for stride in descriptor.strides[-2::-1]),
         element_strides=(1,) * len(shape),
-        is_float=descriptor.is_float,
+        is_float=descriptor.dtype.startswith(("fp", "bf")),
         padded=padded,
         buffer=descriptor.buffer,
+        element_type="tf32"
+        if ("rounds_to_tf32", 1) in descriptor.flags
+        else tensor_map_type(descriptor.dtype),
+        nan_fill=("pads_with_nan", 1) in descriptor.flags,
     )
     # Triton 3.6 passes the kernel the doubled shape of a padded tensor; later releases, the given one.
     return [
