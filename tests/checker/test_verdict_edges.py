@@ -1,4 +1,4 @@
-"""Pairs of kernels on either side of one rule. Each pair kills a mutant of the engine that other tests miss."""
+"""Pairs of kernels on either side of one rule, which mutants of the engine showed to be untested."""
 
 import pytest
 
