@@ -11,8 +11,9 @@ import numpy as np
 from unrace.checker.classes import Class
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Endless, OutOfSteps, Run, Widen
-from unrace.checker.rules.memory.addressing import strength_of
+from unrace.checker.rules.memory.addressing import strength
 from unrace.checker.runner import Runner
+from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.ordering.events import Strength
 from unrace.ordering.faults import Fault, TooLarge
@@ -54,7 +55,8 @@ def check_global(kernel: Kernel, tracked: frozenset[Op], *, full: bool) -> Globa
 
 def _reads_back(kernel: Kernel) -> bool:
     return any(
-        kernel.program.body[position].parts[0] == "atom" or (not writes and kernel.may_be_written(address))
+        (isinstance(op := kernel.program.body[position], ops.Atomic) and bool(op.destinations))
+        or (not writes and kernel.may_be_written(address))
         for position, address, writes in kernel.pointers.global_accesses
     )
 
@@ -116,7 +118,5 @@ def _is_sure(fault: Fault, run: Run) -> bool:
         return False
     if fault.first is None or fault.first.cta == fault.second.cta:
         return True
-    touches_memory = (gap.parts for gap in run.gaps if gap and gap.parts[0] in ("ld", "st", "atom", "red"))
-    return not run.guessed and all(
-        strength_of(parts) in (Strength.WEAK, Strength.FLOAT_SUM) for parts in touches_memory
-    )
+    unfollowed = (strength(gap) for gap in run.gaps if isinstance(gap, ops.MemoryOp))
+    return not run.guessed and all(each in (Strength.WEAK, Strength.FLOAT_SUM) for each in unfollowed)

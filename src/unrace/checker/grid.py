@@ -13,6 +13,7 @@ from unrace.checker.outcomes import OutOfSteps, Run, Widen
 from unrace.checker.rules.asynchronous.tiles import Duplicate, Tiles
 from unrace.checker.runner import Runner
 from unrace.checker.values import MAX_ELEMENTS, TooWide
+from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.model.cards import nearest_card
 
@@ -64,7 +65,7 @@ class _Explorer:
         self.weight = kernel.clusters // prod(sizes)
         found.covered = self._cover(sizes) * self.weight
         found.duplicate = self.tiles.duplicate()
-        if kernel.program.has("try_cancel") and kernel.clusters > 1:
+        if ops.TryCancel in kernel.program.by_type and kernel.clusters > 1:
             fitting = (kernel.launch.sm_count or nearest_card(kernel.arch).sm_count) // kernel.cluster_size
             self.machine.resident_clusters = max(1, min(fitting, kernel.clusters // 3))
             self._cover((self.machine.resident_clusters,))
@@ -79,8 +80,8 @@ class _Explorer:
         kernel, names = self.kernel, self.runner.slice.lowering.readers
         if (
             self.rows == 1
-            or kernel.program.has("atom.")
-            or kernel.program.has("try_cancel")
+            or any(atomic.destinations for _, atomic in kernel.program.find(ops.Atomic))
+            or ops.TryCancel in kernel.program.by_type
             or self.tiles.is_wanted
         ):
             return kernel.cluster_grid

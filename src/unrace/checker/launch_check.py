@@ -10,7 +10,8 @@ from unrace.checker.grid import Exploration, explore
 from unrace.checker.judging.collector import Collector
 from unrace.checker.judging.descriptions import named
 from unrace.checker.kernel import Kernel
-from unrace.checker.rules.memory.addressing import strength_of
+from unrace.checker.rules.memory.addressing import strength
+from unrace.ir import ops
 from unrace.ir.operands import Location
 from unrace.ir.ops import Op
 from unrace.isa.ptx.geometry import resolve
@@ -143,12 +144,7 @@ class _Check:
         sums: dict[Location, Op] = {}
         for position, _, writes in self.kernel.pointers.global_accesses:
             instruction = program.body[position]
-            parts = ("red", *instruction.parts) if "reduce" in instruction.parts else instruction.parts
-            if (
-                writes
-                and strength_of(parts) == Strength.FLOAT_SUM
-                and flow.block_of[position] not in flow.trapping
-            ):
+            if writes and _adds_floats(instruction) and flow.block_of[position] not in flow.trapping:
                 sums.setdefault(instruction.location, instruction)
         message = "if several threads add to the same floats here, the order varies and so does the result"
         for instruction in sums.values():
@@ -157,6 +153,12 @@ class _Check:
                     "unordered-float-reduction", named(instruction, "a float reduction"), message=message
                 )
             )
+
+
+def _adds_floats(op: Op) -> bool:
+    if isinstance(op, ops.BulkCopy):
+        return op.reduction == "add" and "f" in (op.type or "")
+    return isinstance(op, ops.Atomic) and strength(op) == Strength.FLOAT_SUM
 
 
 @contextmanager

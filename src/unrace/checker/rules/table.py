@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from enum import IntEnum
+from typing import Any
 
 from unrace.checker.rules import exchanges as warps
 from unrace.checker.rules import registers
 from unrace.checker.rules.asynchronous import copies, tcgen05, tensor_maps, wgmma
 from unrace.checker.rules.barriers import grid_control, mbarriers
 from unrace.checker.rules.barriers import named as barriers
-from unrace.checker.rules.memory import fences, loads, stores
+from unrace.checker.rules.memory import fences, loads, matrices, stores
 from unrace.checker.slicing.lowering import Lowering
 from unrace.ir import ops
 from unrace.ir.ops import Op
 
-Rule = Callable[[Lowering, Op], None]
+Rule = Callable[[Lowering, Any], None]
 
 
 class Meeting(IntEnum):
@@ -31,17 +32,9 @@ MEETINGS |= dict.fromkeys(("mma", "wmma", "movmatrix"), Meeting.ORDERS)
 EFFECTS: dict[str, Rule] = {
     "ld": loads.lower_load,
     "ldu": loads.lower_load,
-    "ldmatrix": stores.lower_matrix_transfer,
-    "stmatrix": stores.lower_matrix_transfer,
-    "wmma": stores.lower_fragment_transfer,
-    "st": stores.lower_store,
-    "atom": stores.lower_atomic,
-    "red": stores.lower_atomic,
     "bar": barriers.lower_barrier,
     "barrier": barriers.lower_barrier,
     "mbarrier": mbarriers.lower_mbarrier,
-    "fence": fences.lower_fence,
-    "membar": fences.lower_fence,
     "cp": copies.lower_copy,
     "tensormap": tensor_maps.lower_edit,
     "wgmma": wgmma.lower_wgmma,
@@ -49,6 +42,17 @@ EFFECTS: dict[str, Rule] = {
     "setmaxnreg": grid_control.lower_register_move,
     "griddepcontrol": grid_control.lower_dependency,
     "clusterlaunchcontrol": grid_control.lower_work_request,
+}
+BY_TYPE: dict[type, Rule] = {
+    ops.Store: stores.lower_store,
+    ops.Atomic: stores.lower_store,
+    ops.Fill: stores.lower_fill,
+    ops.RemoteStore: mbarriers.lower_remote_store,
+    ops.MatrixTransfer: matrices.lower_matrix_transfer,
+    ops.FragmentTransfer: matrices.lower_fragment_transfer,
+    ops.MemoryFence: fences.lower_memory_fence,
+    ops.AsyncProxyFence: fences.lower_proxy_fence,
+    ops.TensorMapFence: fences.lower_map_fence,
 }
 # How its result is computed, where that is more than arithmetic on registers.
 RESULTS: dict[str, Rule] = {
@@ -71,6 +75,8 @@ def effects(lowering: Lowering) -> Iterator[tuple[int, Rule]]:
             op = body[position]
             if kind is ops.Unknown or (isinstance(op, ops.Call) and op.callee not in _HARMLESS_CALLS):
                 yield position, lower_unknown
+            elif kind in BY_TYPE:
+                yield position, BY_TYPE[kind]
             elif op.parts[0] in EFFECTS:
                 yield position, EFFECTS[op.parts[0]]
 

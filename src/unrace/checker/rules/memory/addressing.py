@@ -9,8 +9,9 @@ from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Unknown, Value
-from unrace.ir.ops import Op
-from unrace.ir.pointers import LOCAL, SHARED, address_of, space_of
+from unrace.ir import ops
+from unrace.ir.ops import Op, Order, StateSpace
+from unrace.ir.pointers import LOCAL, SHARED, space_of
 from unrace.isa.ptx.declarations import type_bytes
 from unrace.ordering.events import Strength
 
@@ -48,47 +49,56 @@ def strength_of(parts: tuple[str, ...]) -> Strength:
     )
 
 
-def reaches_peers(instruction: Op) -> bool:
-    return "shared::cluster" in instruction.parts or not space_of(instruction)
+def reaches_peers(op: Op) -> bool:
+    return "shared::cluster" in op.parts or not space_of(op)
 
 
-def may_use(lowering: Lowering, instruction: Op, space: str) -> bool:
-    stated = space_of(instruction)
-    if stated or space == "global":
-        return stated in (space, "")
-    return lowering.kernel.pointers.may_be(address_of(instruction), SHARED if space == "shared" else LOCAL)
+Addressed = ops.MemoryOp | ops.FragmentTransfer | ops.TensorMapEdit
 
 
-def by_space(machine: Machine, instruction: Op, lanes: Lanes, address: Value) -> Iterator[tuple[str, Lanes]]:
+def strength(op: ops.MemoryOp) -> Strength:
+    if isinstance(op, ops.Atomic) and op.is_float and op.update == "add":
+        return Strength.FLOAT_SUM
+    return {Order.WEAK: Strength.WEAK, Order.VOLATILE: Strength.VOLATILE}.get(op.order, Strength.STRONG)
+
+
+def may_use(lowering: Lowering, op: Addressed, space: str) -> bool:
+    if op.space or space == "global":
+        return op.space in (space, StateSpace.GENERIC)
+    return lowering.kernel.pointers.may_be(op.address, SHARED if space == "shared" else LOCAL)
+
+
+def by_space(machine: Machine, op: Addressed, lanes: Lanes, address: Value) -> Iterator[tuple[str, Lanes]]:
     """The state space that each thread's address lies in."""
-    if stated := space_of(instruction):
-        yield "global" if stated == "const" else stated, lanes
+    if op.space:
+        yield "global" if op.space is StateSpace.CONST else op.space, lanes
     elif isinstance(address, Unknown):
-        roots = machine.kernel.pointers.roots(address_of(instruction).base)
-        if machine.kernel.pointers.may_be(address_of(instruction), SHARED):
+        roots = machine.kernel.pointers.roots(op.address.base)
+        if machine.kernel.pointers.may_be(op.address, SHARED):
             machine.ask_for(address)
         yield "shared" if SHARED in roots else "local" if LOCAL in roots else "global", lanes
     else:
         windows = machine.pool.memo(
             "window", lambda: partial(machine.pool.apply, lambda a: a >> WINDOW_SHIFT)
         )
-        for some, (window,) in machine.spread(lanes, instruction, "an address", windows[address]):
+        for some, (window,) in machine.spread(lanes, op, "an address", windows[address]):
             yield _SPACES.get(window, "global"), some
 
 
 def is_polled(lowering: Lowering, position: int) -> bool:
     """Whether an instruction lies in a loop that does nothing else but wait."""
     flow, body = lowering.flow, lowering.program.body
-    waits = ("try_wait", "test_wait", "volatile", "relaxed", "acquire", "cas")
     busy = {
         flow.block_of[at]
         for at, effect in lowering.effects.items()
-        if effect > Effect.NONE
-        and at != position
-        and body[at].parts[0] not in ("fence", "membar")
-        and not (
-            body[at].parts[0] == body[position].parts[0] and any(part in body[at].parts for part in waits)
-        )
+        if effect > Effect.NONE and at != position and not _only_waits(body[at], body[position])
     }
     home = flow.block_of[position]
     return home not in busy and flow.on_cycle(home, lambda block: block not in busy)
+
+
+def _only_waits(op: Op, poll: Op) -> bool:
+    if isinstance(op, ops.MemoryFence | ops.AsyncProxyFence | ops.TensorMapFence):
+        return True
+    is_strong = isinstance(op, ops.MemoryOp) and op.order is not Order.WEAK
+    return type(op) is type(poll) and (is_strong or isinstance(op, ops.MbarrierWait))

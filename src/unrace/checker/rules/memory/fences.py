@@ -1,44 +1,29 @@
 """Memory fences and proxy fences."""
 
 from unrace.checker.rules.asynchronous.tensor_maps import lower_acquire
-from unrace.checker.rules.registers import lower_undecided
-from unrace.checker.simt.lanes import Lanes
 from unrace.checker.slicing.lowering import Lowering
-from unrace.ir.ops import Op
-from unrace.ordering.events import Event, MemoryFence, ProxyFence, Space
+from unrace.ir import ops
+from unrace.ir.ops import Op, Scope, StateSpace
+from unrace.ordering.events import MemoryFence, ProxyFence, Space
+
+_PROXIED = {StateSpace.SHARED: (Space.SHARED,), StateSpace.GLOBAL: (Space.GLOBAL,)}
 
 
-def lower_fence(lowering: Lowering, instruction: Op) -> None:
-    machine, parts = lowering.machine, instruction.parts
-    if "proxy" not in parts:
-        fields = int("cta" not in parts), "mbarrier_init" in parts
-        lowering.emit(
-            lambda lanes: [] if lanes.maybe else [machine.event(MemoryFence, instruction, lanes, *fields)]
-        )
-        return
-    proxy = parts[2].partition("::")[0]
-    spaces: tuple[Space, ...]
-    if proxy == "tensormap" and "acquire" in parts:
-        lower_acquire(lowering, instruction)
-        return
-    if proxy == "tensormap":
-        spaces = (Space.MAPS,)
-    elif proxy == "async":
-        only_shared = "shared" in instruction.opcode
-        spaces = (
-            (Space.SHARED,)
-            if only_shared
-            else (Space.GLOBAL,)
-            if "global" in parts
-            else (Space.SHARED, Space.GLOBAL)
-        )
-    elif proxy == "alias":
-        return
+def lower_memory_fence(lowering: Lowering, op: ops.MemoryFence) -> None:
+    machine, fields = lowering.machine, (int(op.scope > Scope.CTA), op.only_inits)
+    lowering.emit(lambda lanes: [] if lanes.maybe else [machine.event(MemoryFence, op, lanes, *fields)])
+
+
+def lower_proxy_fence(lowering: Lowering, op: ops.AsyncProxyFence) -> None:
+    _fence(lowering, op, _PROXIED.get(op.space, (Space.SHARED, Space.GLOBAL)))
+
+
+def lower_map_fence(lowering: Lowering, op: ops.TensorMapFence) -> None:
+    if op.acquires:
+        lower_acquire(lowering, op)
     else:
-        lower_undecided(lowering, f"there is no rule for the instruction {instruction.opcode}")
-        return
+        _fence(lowering, op, (Space.MAPS,))
 
-    def build(lanes: Lanes) -> list[Event]:
-        return [machine.event(ProxyFence, instruction, lanes, spaces, lanes.maybe)]
 
-    lowering.emit(build)
+def _fence(lowering: Lowering, op: Op, spaces: tuple[Space, ...]) -> None:
+    lowering.emit(lambda lanes: [lowering.machine.event(ProxyFence, op, lanes, spaces, lanes.maybe)])

@@ -1,13 +1,13 @@
 """Memory through which threads signal: atomics, and release and acquire accesses."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from unrace.checker.cells import Cells
 from unrace.checker.outcomes import Undecided
-from unrace.checker.rules.memory.addressing import by_space, is_polled, reaches_peers, shape_of
+from unrace.checker.rules.memory.addressing import by_space, is_polled
 from unrace.checker.rules.memory.global_memory import NOBODY, GlobalMemory
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
@@ -16,10 +16,9 @@ from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import MASK64, UNDEFINED, Sameness, Source, Unknown, Value, Varying, where
+from unrace.ir import ops
 from unrace.ir.integers import integer_operation, mask_of
-from unrace.ir.operands import items_of
-from unrace.ir.ops import Op
-from unrace.ir.pointers import address_of
+from unrace.ir.ops import Op, Scope
 from unrace.ordering.events import Channel, Event, Observe, Publishes, Signal
 
 _MAX_FLAGS_AT_ONCE = 32
@@ -35,6 +34,8 @@ class Flags:
         self.shared, self.globals = machine.unit(SharedMemory), machine.unit(GlobalMemory)
         self.scheduler = machine.unit(Scheduler)
         self.scheduler.last_resorts.append(self._poll_again)
+        fences = machine.kernel.program.find(ops.MemoryFence)
+        self._has_wide_fence = any(fence.scope >= Scope.GPU for _, fence in fences)
         self.read_in: set[str] = set()
         self.valued: set[Op] = set()
 
@@ -45,37 +46,34 @@ class Flags:
         self._counters: dict[int, Value] = {}
 
     def places(
-        self, instruction: Op, space: str, lanes: Lanes, address: Value
+        self, op: ops.MemoryOp, space: str, lanes: Lanes, address: Value
     ) -> Iterator[tuple[Lanes, Cells, int, Channel]]:
         """For each address in use: its threads, memory, offset and channel."""
-        offset = address_of(instruction).offset
-        for some, (place,) in self.machine.spread(lanes, instruction, "the address of a flag", address):
+        offset = op.address.offset
+        for some, (place,) in self.machine.spread(lanes, op, "the address of a flag", address):
             if space == "shared":
-                owner, place = self.shared.locate(some, place + offset, peers=reaches_peers(instruction))
+                owner, place = self.shared.locate(some, place + offset, peers=op.reaches_peers)
                 yield some, self.shared.cells[owner], place, Channel("flag", owner, place)
             else:
                 place = place + offset & MASK64
-                owner = lanes.cta if "cta" in instruction.parts else NOBODY
+                owner = lanes.cta if op.scope is Scope.CTA else NOBODY
                 yield some, self.globals.cells, place, Channel("flag", owner, place)
 
-    def signals(self, instruction: Op, space: str, lanes: Lanes, address: Value) -> list[Event]:
+    def signals(self, op: ops.MemoryOp, space: str, lanes: Lanes, address: Value) -> list[Event]:
         """The release that a strong write is, or that a fence before it makes it."""
-        releases = bool({"release", "acq_rel"}.intersection(instruction.parts))
-        fenced = self.machine.kernel.program.has("membar") or self.machine.kernel.program.has(
-            "fence.", ".gpu"
-        )
+        releases, fenced = op.order.releases, self._has_wide_fence
         wanted = space in self.read_in or (space == "global" and (releases or fenced))
         if not wanted or isinstance(address, Unknown) or lanes.maybe:
             return []
-        places = list(self.places(instruction, space, lanes, address))
+        places = list(self.places(op, space, lanes, address))
         publishes, replaces = (
             Publishes.EVERYTHING if releases else Publishes.FENCED,
-            instruction.parts[0] == "st",
+            isinstance(op, ops.Store),
         )
         return [
             self.machine.event(
                 Signal,
-                instruction,
+                op,
                 some,
                 channel,
                 publishes,
@@ -85,17 +83,17 @@ class Flags:
             for some, _, _, channel in (places if len(places) <= _MAX_FLAGS_AT_ONCE else ())
         ]
 
-    def update(self, instruction: Op, space: str, lanes: Lanes, address: Value, *operands: Value) -> Value:
+    def update(self, op: ops.MemoryOp, space: str, lanes: Lanes, address: Value, *operands: Value) -> Value:
         """Loads a flag, or applies an atomic a thread at a time. Gives what each thread read."""
-        pool, size = self.machine.pool, shape_of(instruction.parts).element_bytes
-        change = atomic_update(instruction)
+        pool, size = self.machine.pool, op.element_bytes
+        change = atomic_update(op)
         if isinstance(address, Unknown):
             return Unknown(address.sources, Sameness.NONE)
         result: Value = UNDEFINED
-        for some, cells, place, _ in self.places(instruction, space, lanes, address):
+        for some, cells, place, _ in self.places(op, space, lanes, address):
             version = cells.version
             for each in some.units(1) if change else [some]:
-                old = self._read(instruction, space, each, address, cells, place, size)
+                old = self._read(op, space, each, address, cells, place, size)
                 result = pool.choose(each.predicate, old, result)
                 if change:
                     new = pool.apply(change, old, *(self.shared.of_thread(v, each.first) for v in operands))
@@ -108,12 +106,13 @@ class Flags:
         self.scheduler.changes += 1
         self.scheduler.wake(self.pollers)
 
-    def count_across_grid(self, instruction: Op, lanes: Lanes, address: Value, *operands: Value) -> Value:
+    def count_across_grid(self, op: ops.MemoryOp, lanes: Lanes, address: Value, *operands: Value) -> Value:
         """A global counter, as if every cluster took its turn in order. Other atomics give unknown values."""
         machine, pool = self.machine, self.machine.pool
-        step = 1 if "inc" in instruction.parts else self.shared.of_thread(operands[0], lanes.first)
+        update = op.update if isinstance(op, ops.Atomic) else ""
+        step = 1 if update == "inc" else self.shared.of_thread(operands[0], lanes.first)
         place = self.shared.of_thread(address, lanes.first)
-        counts = {"add", "inc"}.intersection(instruction.parts) and atomic_update(instruction)
+        counts = update in ("add", "inc") and atomic_update(op)
         if (
             not counts
             or lanes.count > 1
@@ -121,10 +120,10 @@ class Flags:
             or not isinstance(step, int)
             or isinstance(place, Unknown)
         ):
-            return Source("an atomic's result", instruction).unknown(
+            return Source("an atomic's result", op).unknown(
                 Sameness.CTA if lanes.count == 1 else Sameness.NONE
             )
-        offset, size = address_of(instruction).offset, shape_of(instruction.parts).element_bytes
+        offset, size = op.address.offset, op.element_bytes
         clusters = machine.group.clusters
         turns, sharers = (
             clusters,
@@ -139,7 +138,7 @@ class Flags:
         assert isinstance(example, int)
         start = self._counters.get(example + offset)
         if start is None:
-            start = self.globals.contents(instruction, lanes, place, offset, size)
+            start = self.globals.contents(op, lanes, place, offset, size)
             start = 0 if isinstance(start, Unknown) else start
         machine.assume(
             "a global counter starts at zero unless its contents are given, and serves the CTAs in turn"
@@ -151,20 +150,20 @@ class Flags:
         self._counters[example + offset] = pool.apply(advanced, start, pool.of(sharers[:, None]))
         return pool.apply(advanced, start, pool.of(turns[:, None]))
 
-    def has_stalled(self, instruction: Op, lanes: Lanes, seen: Any) -> int:
+    def has_stalled(self, op: ops.MemoryOp, lanes: Lanes, seen: Any) -> int:
         """How many times in a row these threads have read the same, with nothing written between."""
         state = seen, self.scheduler.changes
-        last, repeats = self._last_poll.get((instruction, lanes), (None, 0))
+        last, repeats = self._last_poll.get((op, lanes), (None, 0))
         repeats = repeats + 1 if last == state else 0
-        self._last_poll[instruction, lanes] = state, repeats
+        self._last_poll[op, lanes] = state, repeats
         return repeats
 
-    def wait(self, group: Group, resume: Segment, instruction: Op, space: str, *, patiently: bool) -> None:
+    def wait(self, group: Group, resume: Segment, op: ops.MemoryOp, space: str, *, patiently: bool) -> None:
         """A `patiently` waiting group may not be spinning at all, so it goes on when nothing else can."""
         obstacle = Obstacle(
             f"a flag in {space} memory", "nothing ever changes it", rank=1 if space == "shared" else -1
         )
-        self.scheduler.block(group, resume, instruction, lambda: obstacle)
+        self.scheduler.block(group, resume, op, lambda: obstacle)
         self.pollers.append(group)
         if patiently:
             self._patient.append(group)
@@ -179,7 +178,7 @@ class Flags:
 
     def _read(
         self,
-        instruction: Op,
+        op: ops.MemoryOp,
         space: str,
         lanes: Lanes,
         address: Value,
@@ -187,57 +186,44 @@ class Flags:
         place: int,
         size: int,
     ) -> Value:
-        offset = address_of(instruction).offset
+        offset = op.address.offset
         if space == "shared":
-            return self.shared.load(
-                instruction, lanes, address, offset, size, peers=reaches_peers(instruction)
-            )
-        value = self.globals.contents(instruction, lanes, place, 0, size)
+            return self.shared.load(op, lanes, address, offset, size, peers=op.reaches_peers)
+        value = self.globals.contents(op, lanes, place, 0, size)
         if isinstance(value, Unknown) and cells.read(place, size) is None:
             self.machine.assume("a flag in global memory starts at zero unless its contents are given")
             return 0
         return value
 
 
-def atomic_update(instruction: Op) -> Update | None:
+def atomic_update(op: ops.MemoryOp) -> Update | None:
     """The new value from the old one and the operands. None for a load, and for floats."""
-    parts = instruction.parts
-    if parts[0] == "ld" or parts[-1][0] not in "bsu" or parts[-1] in ("b128", "bf16", "bf16x2"):
+    name = op.update if isinstance(op, ops.Atomic) else "exch"
+    if isinstance(op, ops.Load) or "f" in op.type or op.elements > 1:
         return None
-    mask = mask_of(8 * shape_of(parts).element_bytes)
+    mask = mask_of(8 * op.element_bytes)
     special: dict[str, Update] = {
-        "st": lambda old, new: new & mask,
         "exch": lambda old, new: new & mask,
         "cas": lambda old, expected, new: where(old == expected & mask, new & mask, old),
         "inc": lambda old, limit: where(old >= limit & mask, 0, old + 1),
         "dec": lambda old, limit: where((old == 0) | (old > limit & mask), limit & mask, old - 1),
     }
-    name = next(
-        part for part in parts if part in special or part in ("add", "min", "max", "and", "or", "xor")
-    )
-    return special.get(name) or integer_operation(f"{name}.{parts[-1]}")
+    return special.get(name) or integer_operation(f"{name}.{op.type}")
 
 
-def operands_of_update(instruction: Op) -> Sequence[Any]:
-    first = 2 if instruction.parts[0] == "atom" else 1
-    return (
-        ()
-        if instruction.parts[0] == "ld"
-        else instruction.operands[first : first + 1 + ("cas" in instruction.parts)]
-    )
+def operands_of_update(op: ops.MemoryOp) -> ops.Operands:
+    return op.values if isinstance(op, ops.Atomic | ops.Store) else ()
 
 
-def lower_flag_read(lowering: Lowering, instruction: Op, spaces: set[str]) -> None:
+def lower_flag_read(lowering: Lowering, op: ops.Load | ops.Atomic, spaces: set[str]) -> None:
     """A strong load or an atomic whose result the run depends on. `spaces` are those that are simulated."""
     machine, position = lowering.machine, lowering.position
     flags = machine.unit(Flags)
     flags.read_in |= spaces
-    flags.valued.add(instruction)
-    acquires = bool({"acquire", "acq_rel"}.intersection(instruction.parts))
-    active, target = lowering.active(Effect.LOCAL), lowering.slot(str(items_of(instruction.operands[0])[0]))
-    operands = [
-        lowering.read(operand) for operand in (address_of(instruction), *operands_of_update(instruction))
-    ]
+    flags.valued.add(op)
+    acquires = op.order.acquires
+    active, target = lowering.active(Effect.LOCAL), lowering.slot(str(op.destinations[0]))
+    operands = [lowering.read(operand) for operand in (op.address, *operands_of_update(op))]
     reads = (LANES, lowering.guard(), *operands, target)
     spins = machine.memo(lambda _: is_polled(lowering, position))
     machine.assume("atomics and flags are checked in one of the orders in which they can happen")
@@ -246,28 +232,26 @@ def lower_flag_read(lowering: Lowering, instruction: Op, spaces: set[str]) -> No
         lanes, guard, address, *values, _ = (group.registers[slot] for slot in reads)
         running = active[lanes, guard]
         polled = ""
-        for space, some in by_space(machine, instruction, running, address) if running else ():
+        for space, some in by_space(machine, op, running, address) if running else ():
             if space in spaces and not isinstance(address, Unknown):
-                value, polled = flags.update(instruction, space, some, address, *values), space
+                value, polled = flags.update(op, space, some, address, *values), space
                 if not some.maybe and not isinstance(value, Unknown):
-                    channels = flags.places(instruction, space, some, address)
-                    machine.emit(
-                        machine.event(Observe, instruction, who, at, acquires) for who, _, _, at in channels
-                    )
+                    channels = flags.places(op, space, some, address)
+                    machine.emit(machine.event(Observe, op, who, at, acquires) for who, _, _, at in channels)
             elif values and space == "global":
-                value = flags.count_across_grid(instruction, some, address, *values)
+                value = flags.count_across_grid(op, some, address, *values)
             else:
-                value = Source("a flag in memory", instruction).unknown(Sameness.NONE)
+                value = Source("a flag in memory", op).unknown(Sameness.NONE)
             lowering.assign(group.registers, target, some, value)
         if not polled or running.maybe:
             return segment.next
-        repeats = flags.has_stalled(instruction, running, (address, group.registers[target]))
+        repeats = flags.has_stalled(op, running, (address, group.registers[target]))
         group.earlier = None  # it is not endless: another thread may yet set the flag
         if repeats > _PATIENCE:
-            raise Undecided(instruction, "a loop keeps reading a flag that nothing changes")
+            raise Undecided(op, "a loop keeps reading a flag that nothing changes")
         if repeats < 2:
             return segment.next
-        flags.wait(group, segment.next, instruction, polled, patiently=not spins[0] or repeats < 16)
+        flags.wait(group, segment.next, op, polled, patiently=not spins[0] or repeats < 16)
         return None
 
     lowering.stop(finish, reads, Effect.LOCAL)

@@ -12,8 +12,8 @@ from unrace.checker.simt.machine import Machine, in_threads
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import MASK64, Known, Memo, Sameness, Source, Unknown, Value, sameness_of
 from unrace.footprints.patterns import Pattern
-from unrace.ir.ops import Op
-from unrace.ir.pointers import address_of
+from unrace.ir import ops
+from unrace.ir.ops import Op, Order
 from unrace.model.threads import Indices
 from unrace.ordering.events import Access, Event, Kind, NeedsGridWait
 
@@ -32,30 +32,30 @@ class GlobalMemory:
         self.cells.stored = dict(self.kernel.arguments.global_cells.stored)
 
     def accesses(
-        self, instruction: Op, lanes: Lanes, address: Value, offset: int, size: int, kind: Kind
+        self, op: Op, lanes: Lanes, address: Value, offset: int, size: int, kind: Kind
     ) -> list[Access]:
         machine = self.machine
         if isinstance(address, Unknown):
             machine.ask_for(address)
-            machine.gap(instruction, machine.explain(address, "a global address"))
+            machine.gap(op, machine.explain(address, "a global address"))
             return []
         pattern, base = self._placed[machine.group.example(address), lanes, size]
-        return self._access(instruction, lanes, pattern, base + offset, kind)
+        return self._access(op, lanes, pattern, base + offset, kind)
 
-    def pieces(self, instruction: Op, lanes: Lanes, starts: Indices, size: int, kind: Kind) -> list[Access]:
+    def pieces(self, op: Op, lanes: Lanes, starts: Indices, size: int, kind: Kind) -> list[Access]:
         """Bytes that one thread moves."""
         if not len(starts):
             return []
         self.machine.pool.elements += len(starts)
         pattern, base = self.kernel.patterns.place(np.full(len(starts), lanes.first), starts, size)
-        return self._access(instruction, lanes, pattern, base, kind)
+        return self._access(op, lanes, pattern, base, kind)
 
-    def contents(self, instruction: Op, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
+    def contents(self, op: ops.MemoryOp, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
         """What the buffer held at launch."""
         if isinstance(address, Unknown):
-            if all(source.needs for source in address.sources) and self._is_table(instruction):
+            if all(source.needs for source in address.sources) and self._is_table(op):
                 return Unknown(address.sources, address.sameness)  # A wider slice may know it.
-            return Unknown(address.sources | {Source("data in global memory", instruction)}, address.sameness)
+            return Unknown(address.sources | {Source("data in global memory", op)}, address.sameness)
         machine = self.machine
         example = int(in_threads(machine.group.example(address), lanes)[0]) + offset & MASK64
         if isinstance(address, int) and (stored := self.cells.read(example, size)) is not None:
@@ -68,32 +68,29 @@ class GlobalMemory:
                 return value
         name = f"the contents of {allocation.name}" if allocation else "data in global memory"
         uniform = isinstance(address, int) or not address.by_thread or lanes.count == 1
-        return Source(name, instruction).unknown(Sameness.CTA if uniform else sameness_of(address))
+        return Source(name, op).unknown(Sameness.CTA if uniform else sameness_of(address))
 
     @cached_property
     def weakly_written(self) -> set[object]:
         """The buffers with a writer that is not an atomic or a flag store."""
         body, targets = self.kernel.program.body, self.kernel.arguments.targets
-        strong = {"atom", "red", "relaxed", "release", "volatile"}
         return {
             targets.get(root)
             for position, address, writes in self.kernel.pointers.global_accesses
-            if writes and not strong.intersection(body[position].parts)
+            if writes and not (isinstance(op := body[position], ops.MemoryOp) and op.order is not Order.WEAK)
             for root in self.kernel.pointers.roots(address.base)
         }
 
-    def _is_table(self, load: Op) -> bool:
-        targets = map(self.kernel.arguments.targets.get, self.kernel.pointers.roots(address_of(load).base))
+    def _is_table(self, load: ops.MemoryOp) -> bool:
+        targets = map(self.kernel.arguments.targets.get, self.kernel.pointers.roots(load.address.base))
         return any(target and target.data for target in targets)
 
-    def _access(self, instruction: Op, lanes: Lanes, pattern: Pattern, base: int, kind: Kind) -> list[Access]:
+    def _access(self, op: Op, lanes: Lanes, pattern: Pattern, base: int, kind: Kind) -> list[Access]:
         if lanes.maybe:
-            self.machine.gap(
-                instruction, "unknown data, or a parameter that was not given, decides a global access"
-            )
+            self.machine.gap(op, "unknown data, or a parameter that was not given, decides a global access")
             return []
         self.machine.pool.elements += len(pattern.starts) // 2 + 32
-        return [Access(instruction, lanes.cta, lanes.mask, kind, NOBODY, pattern, base)]
+        return [Access(op, lanes.cta, lanes.mask, kind, NOBODY, pattern, base)]
 
     def _place(self, address: Known, lanes: Lanes, size: int) -> tuple[Pattern, int]:
         return self.kernel.patterns.place(lanes.threads, in_threads(address, lanes).view(np.int64), size)
@@ -121,10 +118,10 @@ class GlobalMemory:
 
 def lower_grid_wait_check(lowering: Lowering) -> None:
     """In a dependent launch, a global access should follow griddepcontrol.wait."""
-    machine, instruction = lowering.machine, lowering.instruction
+    machine, op = lowering.machine, lowering.instruction
     if machine.sees_global and machine.kernel.is_dependent:
 
         def build(lanes: Lanes) -> Iterable[Event]:
-            return [machine.event(NeedsGridWait, instruction, lanes)]
+            return [machine.event(NeedsGridWait, op, lanes)]
 
         lowering.emit(build)
