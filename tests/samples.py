@@ -53,7 +53,9 @@ MARKUP = '<script>document.title="run"</script> [x](y) {0} \x1b[31m &amp;'
 
 def race(file=str(CASES / "kernels.py"), message="the tile is refilled while the tensor core reads it"):
     accesses = (
-        Access(file, 77, "wgmma.mma_async", "read by warps 4-7, 8192 bytes", 210, (4, 5, 6, 7), (0,)),
+        Access(
+            file, 77, "wgmma.mma_async", "read by warps 4-7, 8192 bytes", 210, (4, 5, 6, 7), (0,), ("warps",)
+        ),
         Access(file, 80, "cp.async", "", 260, (0, 1, 2, 3), (0,)),
     )
     timeline = (

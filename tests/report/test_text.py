@@ -73,7 +73,7 @@ def test_a_clean_verdict_counts_its_warnings():
 
 def test_a_wait_that_an_access_describes_is_not_told_twice():
     access = Access("k.cu", 3, "bar.sync", "warp 0: blocked on barrier 1; 32 threads never came")
-    waits = (Wait("warp 0", "barrier 1", "32 threads never came", ("warp 1",)),)
+    waits = (Wait("warp 0", "barrier 1", "32 threads never came", ("warp 1",), access=0),)
     text = render(Result("k", findings=(replace(hang(), accesses=(access,), waits=waits),)))
     assert text.count("barrier 1") == 1 and "      waiting for warp 1\n" in text
 

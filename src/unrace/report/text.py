@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from unrace.model.codes import Code
-from unrace.model.results import Access, Finding, Gap, Report, Result, Wait
+from unrace.model.results import Finding, Gap, Report, Result, Wait
 from unrace.report import grouping, wording
 from unrace.report.grouping import Group
 from unrace.report.matrix import Matrix, build_matrix, worst
@@ -75,13 +75,13 @@ def _finding(group: Group[Finding], sources: Sources, verbose: bool) -> Iterator
     finding, origin = group.item, group.results[0].source
     yield _labelled(finding.severity, finding.message, finding.code)
     waits = list(finding.waits)
-    for access in finding.accesses:
+    for index, access in enumerate(finding.accesses):
         yield _quote(access.file, access.line, origin, sources)
         particulars = wording.particulars(access)
         if access.detail or particulars:
             aside = f" ({particulars})" if access.detail and particulars else particulars
             yield _line("      ", access.detail, (aside, "dim"))
-        if wait := next((each for each in waits if _describes(access, each)), None):
+        if wait := next((each for each in waits if each.access == index), None):
             waits.remove(wait)
             yield from _awaited(wait)
     for wait in waits:
@@ -93,10 +93,6 @@ def _finding(group: Group[Finding], sources: Sources, verbose: bool) -> Iterator
     yield _launches(group.results)
     if finding.help:
         yield _line(("  help: ", "bold"), finding.help)
-
-
-def _describes(access: Access, wait: Wait) -> bool:
-    return all(part in access.detail for part in (wait.waiter, wait.barrier, wait.missing))
 
 
 def _awaited(wait: Wait) -> Iterator[Text]:

@@ -52,9 +52,9 @@ def settings(config: Mapping[str, object]) -> str:
 def particulars(access: Access) -> str:
     """What is known of an access and its `detail` does not say already."""
     parts = [
-        access.opcode if access.opcode not in access.detail else "",
-        numbered("warp", access.warps) if access.warps and not re.search(r"warps? \d", access.detail) else "",
-        numbered("CTA", access.ctas) if access.ctas and not re.search(r"CTAs? \d", access.detail) else "",
+        access.opcode if "opcode" not in access.stated else "",
+        numbered("warp", access.warps) if access.warps and "warps" not in access.stated else "",
+        numbered("CTA", access.ctas) if access.ctas and "ctas" not in access.stated else "",
         f"PTX line {access.ptx_line}" if access.ptx_line not in (0, access.line) else "",
     ]
     return ", ".join(filter(None, parts))

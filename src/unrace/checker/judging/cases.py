@@ -7,7 +7,6 @@ from typing import NamedTuple
 from unrace.checker.judging.numbering import Numbering, Verdict, compare
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Run
-from unrace.ir.ops import Op
 from unrace.model.codes import Severity
 from unrace.ordering.events import Access
 from unrace.ordering.faults import Fault
@@ -31,15 +30,12 @@ class Evidence:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.position = cache(self._position)
+        self.position = kernel.program.position_of.__getitem__
         self._numbering = cache(lambda cluster, rank: Numbering(kernel, cluster, rank))
         self.stored = cache(
             lambda cluster, rank, store: self._numbering(cluster, rank).stored(self.position(store))
         )
         self.once = cache(lambda analysis, *arguments: analysis(self, *arguments))
-
-    def _position(self, instruction: Op) -> int:
-        return self.kernel.program.body.index(instruction)
 
 
 @dataclass

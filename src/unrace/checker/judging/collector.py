@@ -50,15 +50,15 @@ class Collector:
     def add(self, finding: Finding) -> None:
         self._findings.append(finding)
 
-    def gap(self, instruction: Op | None, reason: str) -> None:
-        place = (*instruction.location, instruction.ptx_line) if instruction else ()
+    def gap(self, op: Op | None, reason: str) -> None:
+        place = (*op.location, op.ptx_line) if op else ()
         self._gaps.setdefault((place[:2], reason), Gap(reason, *place))
 
     def add_runs(self, runs: list[Run]) -> None:
         alike: dict[object, tuple[Misuse, list[Run]]] = {}
         for run in runs:
-            for instruction, reason in run.gaps.items():
-                self.gap(instruction, reason)
+            for op, reason in run.gaps.items():
+                self.gap(op, reason)
             for misuse in run.misuses:
                 key = misuse.code, frozenset(party.instruction.location for party in misuse.parties)
                 if run.doubtful and key not in alike:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 from unrace.checker.judging import words
 from unrace.checker.judging.cases import Ruling
@@ -17,11 +18,17 @@ from unrace.ordering.events import Access, Done, Event, Flip, NeedsGridWait, Rol
 from unrace.ordering.faults import Fault
 
 
-def named(instruction: Op, detail: str = "", mask: int = 0, ctas: tuple[int, ...] = ()) -> findings.Access:
-    file, line = instruction.location
-    return findings.Access(
-        file, line, words.opcode(instruction.opcode), detail, instruction.ptx_line, warps_of(mask), ctas
-    )
+def named(op: Op, detail: str = "", mask: int = 0, ctas: tuple[int, ...] = ()) -> findings.Access:
+    file, line = op.location
+    return findings.Access(file, line, words.opcode(op.opcode), detail, op.ptx_line, warps_of(mask), ctas)
+
+
+def _stating(
+    access: findings.Access, *, opcode: bool = False, warps: bool = False, ctas: bool = False
+) -> findings.Access:
+    """Notes which of its fields the access's `detail` gives, so that a report does not repeat them."""
+    said: dict[Literal["opcode", "warps", "ctas"], bool] = {"opcode": opcode, "warps": warps, "ctas": ctas}
+    return replace(access, stated=tuple(field for field, is_said in said.items() if is_said))
 
 
 def describe_misuse(kernel: Kernel, misuse: Misuse, runs: list[Run]) -> Finding:
@@ -30,7 +37,11 @@ def describe_misuse(kernel: Kernel, misuse: Misuse, runs: list[Run]) -> Finding:
 
     def access(party: Party) -> findings.Access:
         detail = party.detail or f"run by {words.threads(party.mask)}{words.of_cta(run, party.cta)}"
-        return named(party.instruction, detail, party.mask, (run.cta_numbers[party.cta],))
+        found = named(party.instruction, detail, party.mask, (run.cta_numbers[party.cta],))
+        if party.detail and not misuse.waits:
+            return found
+        names_cta = bool(misuse.waits or words.of_cta(run, party.cta))
+        return _stating(found, warps=words.names_warps(party.mask), ctas=names_cta)
 
     message, others = misuse.message, sum(each.clusters for each in runs if not any(each.guessed)) - 1
     if misuse.waits and others > 0:
@@ -47,16 +58,21 @@ def describe_faults(kernel: Kernel, ruling: Ruling, faults: list[Fault], run: Ru
     accesses = []
     if fault.first:
         mask = _union(each.first_mask for each in alike)
-        detail = _detail(run, fault.first, mask) + _extent(alike)
-        accesses.append(named(fault.first.origin, detail, mask, (run.cta_numbers[fault.first.cta],)))
+        accesses.append(_side(run, fault.first, mask, _extent(alike)))
     mask = _union(each.second_mask for each in alike)
-    detail = _detail(run, fault.second, mask) + _iteration(fault) + _what_is_missing(ruling, fault)
-    accesses.append(named(fault.second.origin, detail, mask, (run.cta_numbers[fault.second.cta],)))
+    accesses.append(_side(run, fault.second, mask, _iteration(fault) + _what_is_missing(ruling, fault)))
     pairs = dict.fromkeys(
         (each.first.origin.ptx_line, each.second.origin.ptx_line) for each in faults if each.first
     )
     finding = Finding.of(ruling.code, *accesses, message=ruling.message, severity=ruling.severity)
-    return replace(finding, ptx_pairs=tuple(pairs), timeline=tuple(timeline(kernel, run, fault)))
+    steps = tuple(timeline(kernel, run, fault))
+    return replace(finding, ptx_pairs=tuple(pairs), timeline=steps, tolerance=ruling.tolerance)
+
+
+def _side(run: Run, event: Event, mask: int, remarks: str) -> findings.Access:
+    found = named(event.origin, _detail(run, event, mask) + remarks, mask, (run.cta_numbers[event.cta],))
+    warps, ctas = words.names_warps(mask or event.mask), bool(words.of_cta(run, event.cta))
+    return _stating(found, opcode=True, warps=warps, ctas=ctas)
 
 
 def _same_roles(one: Fault, other: Fault) -> bool:

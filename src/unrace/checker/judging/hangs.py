@@ -21,33 +21,33 @@ def describe_hang(machine: Machine, blocked: Mapping[Group, tuple[Op, Callable[[
     """Records it in the run, with the likeliest cause first."""
     run = machine.run
     stuck: dict[tuple[Obstacle, Op, int], int] = defaultdict(int)
-    for group, (instruction, describe) in blocked.items():
-        stuck[describe(), instruction, group.cta.index] |= group.lanes.mask
+    for group, (op, describe) in blocked.items():
+        stuck[describe(), op, group.cta.index] |= group.lanes.mask
     ordered = sorted(stuck.items(), key=lambda item: (item[0][0].rank, item[0][2], item[0][1].ptx_line))
-    (cause, instruction, _), _ = ordered[0]
+    (cause, op, _), _ = ordered[0]
     if cause.rank == UNINITIALISED:
-        party = Party(instruction, ordered[0][0][2], ordered[0][1])
+        party = Party(op, ordered[0][0][2], ordered[0][1])
         run.misuses.append(Misuse("mbarrier-misuse", f"{cause.name} is used, but {cause.missing}", (party,)))
         return
     if cause.rank < 0:
-        machine.gap(instruction, "a CTA waits on a global flag that no CTA sets")
+        machine.gap(op, "a CTA waits on a global flag that no CTA sets")
         return
 
     def name(cta: int, mask: int) -> str:
         return f"{words.threads(mask)} of CTA {run.cta_numbers[cta]}"
 
-    parties, waits = [], []
-    for (obstacle, instruction, cta), mask in ordered:
+    parties: list[Party] = []
+    waits = []
+    for (obstacle, op, cta), mask in ordered:
         awaited = [
             name(other, theirs)
             for (_, _, other), theirs in ordered
             if any(other == owner and theirs & threads for owner, threads in obstacle.awaited)
         ]
-        waits.append(Wait(name(cta, mask), obstacle.name, obstacle.missing, tuple(dict.fromkeys(awaited))))
+        others = tuple(dict.fromkeys(awaited))
+        waits.append(Wait(name(cta, mask), obstacle.name, obstacle.missing, others, access=len(parties)))
         parties.append(
-            Party(
-                instruction, cta, mask, f"{name(cta, mask)}: blocked on {obstacle.name}; {obstacle.missing}"
-            )
+            Party(op, cta, mask, f"{name(cta, mask)}: blocked on {obstacle.name}; {obstacle.missing}")
         )
     ctas = words.counted("CTA", (run.cta_numbers[party.cta] for party in parties))
     run.misuses.append(

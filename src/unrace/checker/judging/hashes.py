@@ -6,59 +6,58 @@ from typing import Any
 
 import numpy as np
 
+from unrace.checker.rules.functions import comparison_function, integer_function
 from unrace.checker.values import Array
-from unrace.ir import integers as arithmetic
-from unrace.ir.floats import float_comparison
-from unrace.ir.ops import Op
-from unrace.isa.ptx.declarations import type_bytes
+from unrace.ir import ops
+from unrace.ir.integers import INTEGER_BITS, mask_of
 
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
+_CHANGE_TYPE = ("setp", "selp", "cvt")
 _NEVER_NAN = 0xBFFF_BFFF_BFFF_BFFF
 
 
-def compute(instruction: Op, arrays: list[Array], count: int, exact: bool) -> list[Array] | None:
-    """The real results, where those keep the numbers apart. An integer comparison of hashes would not."""
-    name, parts = instruction.parts[0], instruction.parts
-    if name in ("mov", "cvta") and len(arrays) == count:
+def moved(op: ops.Move, arrays: list[Array]) -> list[Array]:
+    count = len(op.destinations)
+    if len(arrays) == count:
         return arrays
-    if name == "mov":
-        width = 8 * type_bytes(parts[-1]) // max(count, len(arrays))
-        pieces = [(array & arithmetic.mask_of(width)) << index * width for index, array in enumerate(arrays)]
-        whole = reduce(np.bitwise_or, pieces) if count == 1 else arrays[0]
-        return (
-            [whole]
-            if count == 1
-            else [whole >> index * width & arithmetic.mask_of(width) for index in range(count)]
-        )
-    flags = arrays[2:] if name == "selp" else arrays if parts[-1] == "pred" else []
-    if count > 1 or any(flag.max() > 1 for flag in flags):
+    width = op.bits // max(count, len(arrays))
+    if count == 1:
+        return [reduce(np.bitwise_or, ((a & mask_of(width)) << at * width for at, a in enumerate(arrays)))]
+    return [arrays[0] >> index * width & mask_of(width) for index in range(count)]
+
+
+def compute(op: ops.Compute, arrays: list[Array], exact: bool) -> list[Array] | None:
+    """The real results, where those keep the numbers apart. An integer comparison of hashes would not."""
+    name, types, *_ = operation = op.operation
+    if name == "cvta":
+        return arrays
+    flags = arrays[2:] if name == "selp" else arrays if types == ("pred",) else []
+    if len(op.destinations) > 1 or any(flag.max() > 1 for flag in flags):
         return None
     if name == "selp":
         return [np.where(arrays[2], arrays[0], arrays[1])]
     if name != "setp":
-        function = arithmetic.integer_operation(instruction.opcode)
-    elif parts[2] in arithmetic.INTEGER_BITS:
-        function = arithmetic.comparison(parts[1], parts[2]) if exact else None
+        function = integer_function(operation)
     else:
-        function = float_comparison(parts[1], parts[-1]) if len(arrays) == 2 else None
+        keeps_apart = len(arrays) == 2 and (exact or types[-1] not in INTEGER_BITS)
+        function = comparison_function(operation) if keeps_apart else None
     return [np.asarray(function(*arrays), np.uint64).reshape(-1) + arrays[0] * 0] if function else None
 
 
-def digest_of(instruction: Op, arrays: list[Array]) -> Array:
+def digest_of(operation: ops.Operation, arrays: list[Array]) -> Array:
     """Packed arithmetic works on each half alone, and gives what the plain instruction would."""
-    name, kind = instruction.parts[0], instruction.parts[-1]
-    is_packed, is_float = (
-        kind.endswith("x2") and name != "cvt",
-        "f" in kind and name not in ("setp", "selp", "cvt"),
-    )
+    name, kind = operation.name, (*operation.types[-1:], "")[0]
+    is_packed, is_float = kind.endswith("x2") and name != "cvt", "f" in kind and name not in _CHANGE_TYPE
     width = int(kind.lstrip("bf").removesuffix("x2")) if is_float and kind.lstrip("bf")[:2].isdigit() else 64
+    salt = zlib.crc32(
+        repr((name, operation.modifiers, operation.types[:-1], kind.removesuffix("x2"))).encode()
+    )
     halves = []
     for shift in (0, width)[: 1 + is_packed]:
-        operands = [array >> shift & arithmetic.mask_of(width) for array in arrays]
+        operands = [array >> shift & mask_of(width) for array in arrays]
         if name in _COMMUTATIVE and len(operands) == 2:
             operands = [np.minimum(*operands), np.maximum(*operands)]
-        digest = mix(*operands, zlib.crc32(instruction.opcode.removesuffix("x2").encode()))
-        halves.append((digest & arithmetic.mask_of(width)) << shift)
+        halves.append((mix(*operands, salt) & mask_of(width)) << shift)
     return reduce(np.bitwise_or, halves)
 
 

@@ -11,6 +11,7 @@ from itertools import islice
 from unrace.checker.judging.cases import Case, Ruling
 from unrace.checker.judging.tolerances import history
 from unrace.checker.judging.tolerances.table import first_that_holds
+from unrace.ir import ops
 from unrace.ordering.events import Access, Commit, Done, Drain, Role, Signal, Space, Strength
 from unrace.ordering.faults import Fault
 
@@ -75,12 +76,12 @@ def _race(case: Case) -> Ruling:
 
 
 def _barrier_problem(first: Access, second: Access) -> str:
-    names = {access.origin.parts[1] for access in (first, second) if access.kind.role == Role.BARRIER_SETUP}
+    setups = {type(access.origin) for access in (first, second) if access.kind.role == Role.BARRIER_SETUP}
     if Role.BARRIER_USE not in (first.kind.role, second.kind.role) and first.kind.role != second.kind.role:
         return "an mbarrier is set up in bytes that can still hold data, or the other way round"
-    if "inval" in names:
+    if ops.MbarrierInvalidate in setups:
         return "the mbarrier can be invalidated while it is still in use"
-    if names:
+    if setups:
         return "the mbarrier can be used before this initialisation has taken effect"
     return "an mbarrier's bytes can be overwritten while it is in use"
 

@@ -14,22 +14,20 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from unrace.checker.judging.hashes import compute, digest_of, mix
+from unrace.checker.judging.hashes import compute, digest_of, mix, moved
 from unrace.checker.kernel import Kernel
 from unrace.checker.rules.exchanges import source_lanes
-from unrace.checker.rules.memory.addressing import shape_of
 from unrace.checker.special_registers import is_special, special_register
 from unrace.checker.values import MASK64, Array, Unknown, Value, Varying
 from unrace.ir import integers as arithmetic
+from unrace.ir import ops
 from unrace.ir.operands import Address, Operand, Vector, items_of, names_in
 from unrace.ir.ops import Op
-from unrace.ir.pointers import address_of, space_of
 from unrace.model.threads import WARP, Indices
 
 Verdict = Literal["same", "unknown", "different"]
 # These map different inputs to one output, which the hash of a loop's variable does not show.
 _MERGING = ("and", "or", "rem", "div", "shr", "bfe", "setp", "min", "max")
-_WARP_WIDE = ("mma", "wmma", "movmatrix", "ldmatrix", "vote", "redux", "match")
 _PASSES = 3
 
 
@@ -58,28 +56,30 @@ class Numbering:
         if not _data_of(store):
             return None
         if position not in self._data:
-            self._evaluate(block, store.parts[0])
-        name, values = store.parts[0], self._data[position]
-        if name == "cp":
-            source = mix(values[0].array + (address_of(store, 1).offset & MASK64))
+            self._evaluate(block, type(store))
+        values = self._data[position]
+        if isinstance(store, ops.AsyncCopy):
+            source = mix(values[0].array + (store.source.offset & MASK64))
             return values[0]._replace(array=source, exact=False)
-        if name == "st":
-            mask = arithmetic.mask_of(8 * shape_of(store.parts).element_bytes)
+        if isinstance(store, ops.Store | ops.RemoteStore):
+            mask = arithmetic.mask_of(
+                8 * (store.element_bytes if isinstance(store, ops.Store) else store.size_bytes // len(values))
+            )
             arrays = [value.array & mask for value in values]
             is_zero = all(value.exact for value in values) and not any(array.any() for array in arrays)
             return _combined(arrays[0] if is_zero else mix(*arrays), values, exact=is_zero)
-        if name == "tcgen05":
+        if not isinstance(store, ops.MatrixTransfer):
             return _combined(self._over(WARP, mix(*(value.array for value in values))), values)
         lane = self.thread.astype(np.int64) % WARP
-        rows = np.stack([self._over(WARP if "trans" in store.parts else 4, value.array) for value in values])
+        rows = np.stack([self._over(WARP if store.transposed else 4, value.array) for value in values])
         holder = np.minimum(self.thread.astype(np.int64) - lane + lane % 8 * 4, len(lane) - 1)
         row = rows[np.minimum(lane // 8, len(values) - 1), holder]
-        return _combined(mix(row, self.thread % 8) if "trans" in store.parts else row, values)
+        return _combined(mix(row, self.thread % 8) if store.transposed else row, values)
 
-    def _evaluate(self, home: int, name: str) -> None:
+    def _evaluate(self, home: int, kind: type[Op]) -> None:
         """Numbers the data of every such store in a block, by walking the blocks that feed them."""
         flow, body = self.kernel.flow, self.program.body
-        stores = {at: _data_of(body[at]) for at in flow.positions(home) if body[at].parts[0] == name}
+        stores = {at: _data_of(body[at]) for at in flow.positions(home) if type(body[at]) is kind}
         cone, deciders = self._cone(
             [n for data in stores.values() for operand in data for n in names_in(operand)]
         )
@@ -142,17 +142,17 @@ class Numbering:
             self.program.body[flow.starts[block + 1] - 1]
             for block in flow.controllers[flow.block_of[position]]
         )
-        return [branch.guard or str(branch.operands[0]) for branch in branches]
+        return [branch.guard or branch.sources[0] for branch in branches]
 
     def _execute(self, position: int) -> None:
-        instruction = self.program.body[position]
-        targets = items_of(instruction.operands[0])
-        for target, number in zip(targets, self._results(instruction, len(targets)), strict=True):
+        op = self.program.body[position]
+        targets = getattr(op, "destinations", op.results)
+        for target, number in zip(targets, self._results(op, len(targets)), strict=True):
             if not isinstance(target, str):
                 continue
             old = self.numbers.get(target)
-            if instruction.guard and old:
-                guard = self._read(("!" if instruction.negated else "") + instruction.guard)
+            if op.guard and old:
+                guard = self._read(("!" if op.negated else "") + op.guard)
                 chosen = (
                     np.where(guard.array, number.array, old.array)
                     if guard.exact
@@ -165,44 +165,56 @@ class Numbering:
                 )
             self.numbers[target] = number
 
-    def _results(self, instruction: Op, count: int) -> list[Number]:
-        name = instruction.parts[0]
-        operands = [item for operand in instruction.operands[1:] for item in items_of(operand)]
-        inputs = [self._read(operand) for operand in operands]
-        if name in ("ld", "ldu"):
-            return self._loaded(instruction, inputs[0], count)
-        if name == "shfl" and inputs[1].exact and inputs[2].exact:
-            lanes = source_lanes(instruction.parts, self.thread % WARP, inputs[1].array, inputs[2].array)
-            source = np.minimum(self.thread.astype(np.int64) // WARP * WARP + lanes % WARP, len(lanes) - 1)
-            moved = inputs[0]._replace(array=inputs[0].array[source], vague=not inputs[0].exact)
-            return [moved, Number((lanes < WARP).astype(np.uint64), exact=True)][:count]
+    def _results(self, op: Op, count: int) -> list[Number]:
+        inputs = [self._read(item) for operand in op.inputs for item in items_of(operand)]
         arrays, exact = [each.array for each in inputs], all(each.exact for each in inputs)
-        computed = compute(instruction, arrays, count, exact)
-        number = _combined(
-            digest_of(instruction, arrays or [self.thread * 0]) if computed is None else self.thread, inputs
-        )
-        if name in _MERGING and any(each.timed and (each.array != each.array[0]).any() for each in inputs):
-            number = number._replace(vague=True)
-        if computed is not None:
-            return [number._replace(array=array, exact=exact) for array in computed]
-        if name in _WARP_WIDE or name in ("wgmma", "tcgen05", "shfl"):
-            # Each lane gets its own part of what the warp, or the warpgroup, computes.
-            place = self.thread % (
-                1 if name in ("vote", "redux") else WARP if name in _WARP_WIDE else 4 * WARP
-            )
-            own_memory = self._identity() if name in ("ldmatrix", "wgmma", "tcgen05", "wmma") else 0
-            number = Number(mix(self._over(WARP, number.array), place, own_memory), vague=True, timed=True)
-        elif name in ("atom", "bar", "barrier", "mbarrier", "elect", "activemask"):
-            apart = self.thread * (name not in ("bar", "barrier"))
-            number = Number(mix(apart, self._identity()), vague=True, timed=True)
-        elif count == 1:
-            return [number._replace(vague=number.vague or (name == "setp" and not exact))]
+        number = _combined(self.thread, inputs)
+        match op:
+            case ops.Load():
+                return self._loaded(op, inputs[0], count)
+            case ops.Move():
+                return [number._replace(array=array, exact=exact) for array in moved(op, arrays)]
+            case ops.Compute(operation):
+                if operation.name in _MERGING and any(
+                    n.timed and (n.array != n.array[0]).any() for n in inputs
+                ):
+                    number = number._replace(vague=True)
+                if computed := compute(op, arrays, exact):
+                    return [number._replace(array=array, exact=exact) for array in computed]
+                vague = number.vague or (operation.name == "setp" and not exact and count == 1)
+                number = number._replace(array=digest_of(operation, arrays), vague=vague)
+                if count == 1:
+                    return [number]
+            case ops.Exchange(kind="shuffle") if inputs[1].exact and inputs[2].exact:
+                lanes = source_lanes((op.mode,), self.thread % WARP, inputs[1].array, inputs[2].array)
+                source = np.minimum(
+                    self.thread.astype(np.int64) // WARP * WARP + lanes % WARP, len(lanes) - 1
+                )
+                taken = inputs[0]._replace(array=inputs[0].array[source], vague=not inputs[0].exact)
+                return [taken, Number((lanes < WARP).astype(np.uint64), exact=True)][:count]
+            case _:
+                number = Number(
+                    self._collective(op, mix(*arrays or [self.thread * 0])), vague=True, timed=True
+                )
         return [number._replace(array=mix(number.array, index)) for index in range(count)]
 
-    def _loaded(self, load: Op, address: Number, count: int) -> list[Number]:
-        arguments, place, size = self.kernel.arguments, address_of(load), shape_of(load.parts).element_bytes
+    def _collective(self, op: Op, digest: Array) -> Array:
+        """Each lane gets its own part of what the warp, or the warpgroup, computes."""
+        match op:
+            case ops.Exchange(kind="vote" | "reduce"):
+                return mix(self._over(WARP, digest))
+            case ops.Exchange(kind="match") | ops.Transpose() | ops.WarpMma():
+                return mix(self._over(WARP, digest), self.thread % WARP)
+            case ops.MatrixTransfer() | ops.FragmentTransfer():
+                return mix(self._over(WARP, digest), self.thread % WARP, self._identity())
+            case ops.WarpgroupMma() | ops.TensorTransfer() | ops.Exchange(kind="shuffle"):
+                return mix(self._over(WARP, digest), self.thread % (4 * WARP), self._identity())
+        return mix(self.thread * (not isinstance(op, ops.NamedBarrier)), self._identity())
+
+    def _loaded(self, load: ops.Load, address: Number, count: int) -> list[Number]:
+        arguments, place, size = self.kernel.arguments, load.address, load.element_bytes
         offsets = [place.offset + index * size for index in range(count)]
-        if space_of(load) == "param" and place.base in arguments.offsets:
+        if load.space == "param" and place.base in arguments.offsets:
             start = arguments.offsets[str(place.base)]
             return [
                 self._of_value(arguments.params.read(start + offset, size), f"{start + offset}")
@@ -210,12 +222,12 @@ class Numbering:
             ]
         roots = self.kernel.pointers.roots(place.base)
         has_contents = any(root in arguments.targets and arguments.targets[root].data for root in roots)
-        constant = space_of(load) in ("global", "const", "param") and not self.kernel.may_be_written(place)
+        constant = load.space in ("global", "const", "param") and not self.kernel.may_be_written(place)
         owner = (
             self.thread + self._identity()
-            if space_of(load) == "local"
+            if load.space == "local"
             else 0
-            if space_of(load) == "global"
+            if load.space == "global"
             else self._identity() * (not constant)
         )
         vague, timed = address.vague or has_contents or not constant, address.timed or not constant
@@ -279,12 +291,14 @@ def compare(
 
 def _data_of(store: Op) -> tuple[Operand, ...]:
     """The operands that name what is stored. For cp.async that is the source's address."""
-    name = store.parts[0]
-    if "bulk" in store.parts or len(store.operands) < 2:
-        return ()
-    if name == "tcgen05":
-        return items_of(store.operands[-1]) if store.parts[1] == "st" else ()
-    return items_of(store.operands[1]) if name in ("st", "stmatrix", "cp") else ()
+    match store:
+        case ops.Store() | ops.RemoteStore(reduction=None):
+            return store.values
+        case ops.MatrixTransfer(writes=True) | ops.TensorTransfer(writes=True):
+            return store.registers
+        case ops.AsyncCopy():
+            return (store.source,)
+    return ()
 
 
 def _combined(array: Array, inputs: list[Number], *, exact: bool = False) -> Number:

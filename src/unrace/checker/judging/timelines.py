@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unrace.checker.judging import words
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Run
+from unrace.ir import ops
 from unrace.model.results import Step
 from unrace.model.threads import WARPGROUP, lowest, warps_of
 from unrace.ordering.events import Access, Done, Drain, Event, Flip, Meet, NeedsGridWait
@@ -14,11 +15,11 @@ from unrace.ordering.faults import Fault
 
 _MAX_STEPS_SHOWN = 14
 _MAX_LOOKBACK = 2000
-_UNITS = {
-    "wgmma": "tensor core",
-    "tcgen05": "tensor core",
-    "cp": "copy engine",
-    "clusterlaunchcontrol": "scheduler",
+_TENSOR_CORE = (ops.WarpgroupMma, ops.TensorMma, ops.TensorCopy, ops.TensorTransfer, ops.TensorCommit)
+_UNITS: dict[type, str] = {
+    **dict.fromkeys(_TENSOR_CORE, "tensor core"),
+    **dict.fromkeys((ops.AsyncCopy, ops.BulkCopy, ops.CopyArrive), "copy engine"),
+    ops.TryCancel: "scheduler",
 }
 
 
@@ -63,7 +64,7 @@ def _steps_between(fault: Fault, first: Event, lanes: list[_Lane]) -> list[tuple
         if event.origin is first.origin and event.cta == first.cta and event.mask & first.mask:
             break
         if isinstance(event, Access | Flip | NeedsGridWait) or (
-            isinstance(event, Meet) and event.origin.parts[0] != "bar"
+            isinstance(event, Meet) and not isinstance(event.origin, ops.WarpBarrier | ops.NamedBarrier)
         ):
             continue
         for lane in lanes:
@@ -77,7 +78,7 @@ def _access_steps(lane: _Lane, event: Event, marks: int) -> Iterator[Step]:
     is_async = isinstance(event, Access) and event.kind.done != Done.AT_ONCE
     yield _step(lane.name, event, None if is_async else marks)
     if is_async:
-        yield _step(_UNITS.get(event.origin.parts[0], "memory system"), event, marks)
+        yield _step(_UNITS.get(type(event.origin), "memory system"), event, marks)
 
 
 def _step(lane: str, event: Event, marks: int | None = None) -> Step:

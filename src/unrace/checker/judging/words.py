@@ -26,10 +26,13 @@ def counted(noun: str, numbers: Iterable[int]) -> str:
     return f"{noun}{'s' * (len(distinct) != 1)} {ranges(distinct)}"
 
 
+def names_warps(mask: int) -> bool:
+    """A few threads are named one by one instead."""
+    return rounded_out(mask, WARP) == mask or mask.bit_count() > 4
+
+
 def threads(mask: int) -> str:
-    if rounded_out(mask, WARP) != mask and mask.bit_count() <= 4:
-        return counted("thread", members(mask).tolist())
-    return counted("warp", warps_of(mask))
+    return counted("warp", warps_of(mask)) if names_warps(mask) else counted("thread", members(mask).tolist())
 
 
 def of_cta(run: Run, cta: int) -> str:

@@ -11,6 +11,12 @@ from typing import Any
 
 from unrace.checker.arguments import WINDOW_SHIFT, WINDOWS
 from unrace.checker.outcomes import Undecided
+from unrace.checker.rules.functions import (
+    carry_function,
+    comparison_function,
+    float_function,
+    integer_function,
+)
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.segments import LANES
 from unrace.checker.slicing.lowering import Effect, Lowering
@@ -27,89 +33,101 @@ from unrace.checker.values import (
     unknown_from,
 )
 from unrace.ir import integers as arithmetic
-from unrace.ir.floats import float_comparison, float_operation
+from unrace.ir import ops
 from unrace.ir.integers import INTEGER_BITS, LOGIC, Function, mask_of
 from unrace.ir.operands import CARRY, Address, Operand, Vector, items_of
 from unrace.ir.ops import Op
-from unrace.ir.pointers import space_of
 from unrace.ir.program import Program
-from unrace.isa.ptx.declarations import type_bytes
 from unrace.model.targets import RANK_SHIFT
 
 # Float arithmetic is followed only where it is this short; longer chains are the matrix data itself.
 _MAX_FLOAT_STEPS = 24
-_MAKES_DATA = ("mma", "wmma", "wgmma", "tcgen05", "ldmatrix", "movmatrix", "tex", "tld4", "suld", "multimem")
+_MAKES_DATA = (
+    ops.WarpMma,
+    ops.WarpgroupMma,
+    ops.TensorTransfer,
+    ops.MatrixTransfer,
+    ops.FragmentTransfer,
+    ops.Transpose,
+    ops.Opaque,
+)
+_TAKE_CARRY = ("addc", "subc", "madc")
 _ADDRESS_BITS = mask_of(WINDOW_SHIFT)
 _RANK_FIELD = 0xFF << RANK_SHIFT
 
 
-def lower_value(lowering: Lowering, instruction: Op) -> None:
-    name, pool = instruction.parts[0], lowering.pool
-    if name == "mov":
-        _lower_move(lowering, instruction)
-    elif name == "selp":
-        chosen, other, condition = map(lowering.read, instruction.operands[1:])
-        table = pool.memo("select", lambda: lowering.select)
-        lowering.define(instruction.operands[0], table, LANES, condition, chosen, other)
-    elif instruction.opcode == "not.pred":
-        table = pool.memo("not.pred", lambda: lowering.negate)
-        lowering.define(instruction.operands[0], table, _flag(lowering, instruction.operands[1]))
-    elif instruction.parts[-1] == "pred" and name in LOGIC:
-        flags = (_flag(lowering, operand) for operand in instruction.operands[1:])
-        lowering.define(instruction.operands[0], _logic(lowering, name), LANES, *flags)
-    elif name in ("addc", "subc", "madc") or "cc" in instruction.parts:
-        _lower_with_carry(lowering, instruction)
-    elif name in _MAKES_DATA:
-        lower_opaque(lowering, instruction)
-    elif name == "setp":
-        _lower_comparison(lowering, instruction)
-    elif function := _address_operation(instruction) or arithmetic.integer_operation(instruction.opcode):
-        _lower_function(lowering, instruction, function)
-    elif not _is_short(lowering.program, instruction):
-        lower_opaque(lowering, instruction)
+def lower_value(lowering: Lowering, op: Op) -> None:
+    if isinstance(op, ops.Move):
+        _lower_move(lowering, op)
+    elif isinstance(op, ops.Compute):
+        _lower_computation(lowering, op)
     else:
-        _lower_function(lowering, instruction, float_operation(instruction.opcode))
+        lower_opaque(lowering, op)
 
 
-def lower_opaque(lowering: Lowering, instruction: Op, description: str = "") -> None:
+def _lower_computation(lowering: Lowering, op: ops.Compute) -> None:
+    operation, pool, target = op.operation, lowering.pool, op.destinations[0]
+    name, is_logic = operation.name, operation.types == ("pred",)
+    if name == "selp":
+        chosen, other, condition = map(lowering.read, op.arguments)
+        lowering.define(target, pool.memo("select", lambda: lowering.select), LANES, condition, chosen, other)
+    elif is_logic and name == "not":
+        lowering.define(
+            target, pool.memo("not.pred", lambda: lowering.negate), _flag(lowering, op.arguments[0])
+        )
+    elif is_logic and name in LOGIC:
+        flags = (_flag(lowering, operand) for operand in op.arguments)
+        lowering.define(target, _logic(lowering, name), LANES, *flags)
+    elif name in _TAKE_CARRY or "cc" in operation.modifiers:
+        _lower_with_carry(lowering, op)
+    elif name == "setp":
+        _lower_comparison(lowering, op)
+    elif function := _address_function(operation) or integer_function(operation):
+        _lower_function(lowering, op, function)
+    elif _is_short(lowering.program, op):
+        _lower_function(lowering, op, float_function(operation))
+    else:
+        lower_opaque(lowering, op)
+
+
+def lower_opaque(lowering: Lowering, op: Op, description: str = "") -> None:
     """The result is new unknown data each time; the operands stay out of the slice."""
-    source = Source(description or f"the result of {instruction.opcode}", instruction)
+    source = Source(description or f"the result of {op.opcode}", op)
     table = Action(lambda _: source.unknown(Sameness.NONE))
-    for register in instruction.results:
+    for register in op.results:
         lowering.define(register, table, LANES)
 
 
 def lower_undecided(lowering: Lowering, reason: str) -> None:
-    instruction = lowering.instruction
+    op = lowering.program.body[lowering.position]
 
     def give_up(*_: object) -> Any:
-        raise Undecided(instruction, reason)
+        raise Undecided(op, reason)
 
     lowering.emit(give_up, effect=Effect.SYNC)
 
 
 def is_cheap(program: Program, operand: Operand, limit: int = 256) -> bool:
     """Whether a value comes from parameters and thread numbers by a little integer arithmetic."""
-
-    def allowed(writer: Op) -> bool:
-        name = writer.parts[0]
-        if name == "ld":
-            return space_of(writer) == "param"
-        return name in ("mov", "selp", "cvta", "mapa", "shfl") or bool(
-            writer.parts[-1] in INTEGER_BITS
-            and (name == "setp" or arithmetic.integer_operation(writer.opcode))
-        )
-
-    return _cone_passes(
-        program, [item for item in items_of(operand) if isinstance(item, str)], limit, allowed
-    )
+    registers = [item for item in items_of(operand) if isinstance(item, str)]
+    return _cone_passes(program, registers, limit, _is_index_arithmetic)
 
 
-def _is_short(program: Program, instruction: Op) -> bool:
-    return not any(
-        isinstance(operand, Address | Vector) for operand in instruction.operands
-    ) and _cone_passes(
-        program, instruction.sources, _MAX_FLOAT_STEPS, lambda writer: writer.parts[0] not in _MAKES_DATA
+def _is_index_arithmetic(op: Op) -> bool:
+    match op:
+        case ops.Load(space=ops.StateSpace.PARAM) | ops.Move() | ops.Exchange(kind="shuffle"):
+            return True
+        case ops.Compute(ops.Operation("selp" | "cvta" | "mapa")):
+            return True
+        case ops.Compute(operation) if operation.types and operation.types[-1] in INTEGER_BITS:
+            return operation.name == "setp" or integer_function(operation) is not None
+    return False
+
+
+def _is_short(program: Program, op: ops.Compute) -> bool:
+    is_scalar = len(op.destinations) == 1 and not any(isinstance(a, Address | Vector) for a in op.arguments)
+    return is_scalar and _cone_passes(
+        program, op.sources, _MAX_FLOAT_STEPS, lambda writer: not isinstance(writer, _MAKES_DATA)
     )
 
 
@@ -124,32 +142,29 @@ def _cone_passes(program: Program, registers: list[str], limit: int, allowed: Ca
             writer = program.body[position]
             if len(seen) > limit or not allowed(writer):
                 return False
-            registers += [] if writer.parts[0] == "ld" else writer.sources
+            registers += [] if isinstance(writer, ops.Load) else writer.sources
     return True
 
 
-def _lower_function(lowering: Lowering, instruction: Op, function: Function | None) -> None:
-    pool, operands = lowering.pool, instruction.operands[1:]
-    packs = instruction.parts[0] in ("prmt", "bfi")
-    slots = [_padding(lowering, operand) if packs else _value(lowering, operand) for operand in operands]
+def _lower_function(lowering: Lowering, op: ops.Compute, function: Function | None) -> None:
+    pool, packs = lowering.pool, op.operation.name in ("prmt", "bfi")
+    slots = [_padding(lowering, operand) if packs else _value(lowering, operand) for operand in op.arguments]
     if function is None:
-        source = Source(f"the result of {instruction.opcode}", instruction).unknown(Sameness.CTA)
+        source = Source(f"the result of {op.opcode}", op).unknown(Sameness.CTA)
         table = Memo(lambda *values: unknown_from([source, *values]))
     else:
-        if lowering.first_time((instruction.opcode, len(slots))):
+        if lowering.first_time((op.operation, len(slots))):
             function(*[1] * len(slots))  # raises if the operands do not fit
-        table = pool.memo(instruction.opcode, lambda: partial(pool.apply, function))
-    lowering.define(items_of(instruction.operands[0])[0], table, *slots)
+        table = pool.memo(op.operation, lambda: partial(pool.apply, function))
+    lowering.define(op.destinations[0], table, *slots)
 
 
-def _lower_with_carry(lowering: Lowering, instruction: Op) -> None:
-    pool, takes_carry = lowering.pool, instruction.parts[0].endswith("c")
-    table = pool.memo(
-        instruction.opcode, lambda: partial(pool.apply, arithmetic.with_carry(instruction.opcode))
-    )
-    slots = [lowering.read(operand) for operand in (*instruction.operands[1:], CARRY if takes_carry else 0)]
+def _lower_with_carry(lowering: Lowering, op: ops.Compute) -> None:
+    pool, carry = lowering.pool, CARRY if op.operation.name in _TAKE_CARRY else 0
+    table = pool.memo(op.operation, lambda: partial(pool.apply, carry_function(op.operation)))
+    slots = [lowering.read(operand) for operand in (*op.arguments, carry)]
     results = [lowering.compute(table, *slots, lowering.read(part)) for part in (0, 1)]
-    for register, result in zip(instruction.results, results, strict=False):
+    for register, result in zip(op.results, results, strict=False):
         lowering.define(register, pool.memo("mov", lambda: lambda value: value), result)
 
 
@@ -171,54 +186,49 @@ def _padding(lowering: Lowering, operand: Operand) -> int:
     return lowering.read(0 if unset and not is_special(str(operand)) else operand)
 
 
-def _lower_move(lowering: Lowering, instruction: Op) -> None:
-    pool, (target, source) = lowering.pool, instruction.operands
-    bits = 1 if instruction.parts[-1] == "pred" else 8 * type_bytes(instruction.parts[-1])
-    if isinstance(target, Vector) == isinstance(source, Vector):
-        for register, item in zip(items_of(target), items_of(source), strict=True):
-            slot = _value(lowering, item & mask_of(bits) if isinstance(item, int) else item)
+def _lower_move(lowering: Lowering, op: ops.Move) -> None:
+    pool = lowering.pool
+    if len(op.destinations) == len(op.values):
+        for register, item in zip(op.destinations, op.values, strict=True):
+            slot = _value(lowering, item & mask_of(op.bits) if isinstance(item, int) else item)
             lowering.define(register, pool.memo("mov", lambda: lambda value: value), slot)
         return
-    parts = items_of(target if isinstance(target, Vector) else source)
-    width, mask = bits // len(parts), mask_of(bits // len(parts))
+    width = op.bits // max(len(op.destinations), len(op.values))
+    mask = mask_of(width)
 
     def pack(*pieces: Any) -> Any:
         return sum((piece & mask) << index * width for index, piece in enumerate(pieces))
 
-    if isinstance(source, Vector):
-        table = pool.memo(("pack", width), lambda: partial(pool.apply, pack))
-        lowering.define(target, table, *(_padding(lowering, part) for part in parts))
+    if len(op.values) > 1:
+        (target,), table = op.destinations, pool.memo(("pack", width), lambda: partial(pool.apply, pack))
+        lowering.define(target, table, *(_padding(lowering, part) for part in op.values))
         return
     table = pool.memo(
         ("unpack", width), lambda: partial(pool.apply, lambda value, shift: value >> shift & mask)
     )
-    for index, part in enumerate(parts):
-        lowering.define(part, table, lowering.read(source), lowering.read(index * width))
+    for index, part in enumerate(op.destinations):
+        lowering.define(part, table, lowering.read(op.values[0]), lowering.read(index * width))
 
 
-def _lower_comparison(lowering: Lowering, instruction: Op) -> None:
-    pool, parts = lowering.pool, instruction.parts
-    if parts[-1] in INTEGER_BITS:
-        compare: Function | None = arithmetic.comparison(parts[1], parts[-1])
-    else:
-        compare = float_comparison(parts[1], parts[-1]) if _is_short(lowering.program, instruction) else None
-    if compare is None:
-        lower_opaque(lowering, instruction, "a comparison of floats")
+def _lower_comparison(lowering: Lowering, op: ops.Compute) -> None:
+    pool, (_, types, modifiers, _) = lowering.pool, op.operation
+    compare = comparison_function(op.operation)
+    if compare is None or not (types[-1] in INTEGER_BITS or _is_short(lowering.program, op)):
+        lower_opaque(lowering, op, "a comparison of floats")
         return
-    table = pool.memo(("setp", parts[1], parts[-1]), lambda: partial(pool.apply, compare))
-    slots = [lowering.read(operand) for operand in instruction.operands[1:3]]
-    targets = items_of(instruction.operands[0])
-    if len(targets) == 1 and parts[2] not in LOGIC:
-        lowering.define(targets[0], table, *slots)
+    table = pool.memo(op.operation, lambda: partial(pool.apply, compare))
+    slots = [lowering.read(operand) for operand in op.arguments[:2]]
+    logic = next((name for name in modifiers if name in LOGIC), None)
+    if len(op.destinations) == 1 and not logic:
+        lowering.define(op.destinations[0], table, *slots)
         return
     holds = lowering.compute(table, *slots)
     fails = lowering.compute(pool.memo("not.pred", lambda: lowering.negate), holds)
-    combine = _logic(lowering, parts[2] if parts[2] in LOGIC else "and")
     third = lowering.compute(
-        _logic(lowering, "and"), LANES, _flag(lowering, (*instruction.operands, 1)[3]), lowering.read(1)
+        _logic(lowering, "and"), LANES, _flag(lowering, (*op.arguments, 1)[2]), lowering.read(1)
     )
-    for target, flag in zip(targets, (holds, fails), strict=False):
-        lowering.define(target, combine, LANES, flag, third)
+    for target, flag in zip(op.destinations, (holds, fails), strict=False):
+        lowering.define(target, _logic(lowering, logic or "and"), LANES, flag, third)
 
 
 def _logic(lowering: Lowering, name: str) -> Memo:
@@ -248,19 +258,19 @@ def _logic(lowering: Lowering, name: str) -> Memo:
     return machine.shared_memo(name + ".pred", combine)
 
 
-def _address_operation(instruction: Op) -> Function | None:
-    name = instruction.parts[0]
+def _address_function(operation: ops.Operation) -> Function | None:
+    name = operation.name
     if name == "mapa":
         return lambda address, rank: address & (MASK64 ^ _RANK_FIELD) | (rank & 0xFF) << RANK_SHIFT
     if name == "getctarank":
         return lambda address: address >> RANK_SHIFT & 0xFF
     if name not in ("cvta", "isspacep"):
         return None
-    window = WINDOWS[space_of(instruction)]
+    window = WINDOWS[operation.space]
     if name == "isspacep":
         return lambda address: arithmetic.as_bits(address >> WINDOW_SHIFT == window)
     if not window:
         return lambda address: address
-    if "to" in instruction.parts:
+    if "to" in operation.modifiers:
         return lambda address: address & _ADDRESS_BITS
     return lambda address: address & 0xFFFFFFFF | window << WINDOW_SHIFT

@@ -8,6 +8,7 @@ a kernel in which the hardware does reorder the two.
 from unrace.checker.judging.cases import Case
 from unrace.checker.judging.tolerances import history
 from unrace.checker.judging.tolerances.tolerance import tolerance
+from unrace.ir import ops
 from unrace.model.threads import warps_of
 from unrace.ordering.events import Done, Observe, Role, Signal
 from unrace.ordering.trace import distinct_events
@@ -36,7 +37,7 @@ def commit_after_inval(case: Case) -> bool:
     return (
         case.fault.rule == "race"
         and case.first.kind.done == Done.PIPE
-        and case.second.origin.parts[1:2] == ("inval",)
+        and isinstance(case.second.origin, ops.MbarrierInvalidate)
     )
 
 
@@ -85,6 +86,6 @@ def barrier_without_waiters(case: Case) -> bool:
 def _is_init_then_use(case: Case) -> bool:
     return (
         case.fault.rule == "race"
-        and case.first.origin.parts[:2] == ("mbarrier", "init")
+        and isinstance(case.first.origin, ops.MbarrierInit)
         and case.second.kind.role == Role.BARRIER_USE
     )

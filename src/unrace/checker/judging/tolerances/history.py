@@ -5,6 +5,7 @@ from itertools import islice, takewhile
 from operator import or_
 
 from unrace.checker.judging.cases import Case
+from unrace.ir import ops
 from unrace.ordering.events import (
     Access,
     Done,
@@ -24,7 +25,7 @@ from unrace.ordering.trace import distinct_events
 def crosses_relaxed_barrier(case: Case) -> bool:
     """Whether the first's threads arrived at a cluster barrier on which the second's then waited."""
     fault, first, second = case.fault, case.first, case.second
-    if not case.evidence.kernel.program.has("cluster.arrive.relaxed"):
+    if all(op.order.releases for _, op in case.evidence.kernel.program.find(ops.ClusterArrive)):
         return False
     waited = arrived = 0
     has_ended = False

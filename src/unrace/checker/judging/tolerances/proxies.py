@@ -9,8 +9,11 @@ from itertools import islice
 from unrace.checker.judging.cases import Case, Evidence
 from unrace.checker.judging.tolerances import history
 from unrace.checker.judging.tolerances.tolerance import tolerance
+from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.ordering.events import Done
+
+_ARRIVALS = (ops.NamedBarrier, ops.WarpBarrier, ops.ClusterArrive, ops.ClusterWait, ops.MbarrierArrive)
 
 
 @tolerance(
@@ -56,11 +59,11 @@ def read_then_async_write(case: Case) -> bool:
 
 def _is_used_before_release(evidence: Evidence, load: Op) -> bool:
     loaded = set(load.results)
-    for instruction in islice(evidence.kernel.program.body, evidence.position(load) + 1, None):
-        if not loaded.isdisjoint(instruction.sources):
-            if instruction.parts[0] != "mov":
+    for op in islice(evidence.kernel.program.body, evidence.position(load) + 1, None):
+        if not loaded.isdisjoint(op.sources):
+            if not isinstance(op, ops.Move):
                 return True
-            loaded.update(instruction.results)
-        elif instruction.parts[0] in ("bar", "barrier") or instruction.opcode.startswith("mbarrier.arrive"):
+            loaded.update(op.results)
+        elif isinstance(op, _ARRIVALS):
             return False
     return False

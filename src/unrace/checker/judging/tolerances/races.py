@@ -10,6 +10,7 @@ from unrace.checker.judging.tolerances import history
 from unrace.checker.judging.tolerances.spare_reads import is_spare_read
 from unrace.checker.judging.tolerances.tolerance import tolerance
 from unrace.checker.judging.tolerances.unused_rows import only_unused_rows
+from unrace.ir import ops
 from unrace.ordering.events import Done, Strength
 from unrace.ordering.races import racing_threads
 
@@ -101,8 +102,8 @@ def flag_not_acquired(case: Case) -> bool:
     signals, waits = history.flags_between(fault, first, second)
     if not signals or history.is_announced_early(fault, first, second):
         return False
-    skips_cache = second.kind.strength != Strength.WEAK or {"cg", "cv"}.intersection(second.origin.parts)
-    return (skips_cache or waits[0].origin.parts[0] == "atom") and history.released(fault, first, signals)
+    skips_cache = second.kind.strength != Strength.WEAK or _skips_l1(second.origin)
+    return (skips_cache or _returns_old_value(waits[0].origin)) and history.released(fault, first, signals)
 
 
 @tolerance(
@@ -113,7 +114,7 @@ def flag_not_acquired(case: Case) -> bool:
 )
 def counter_after_bulk_store(case: Case) -> bool:
     """What follows the unfinished bulk store is an `atom`, which need not announce it."""
-    return bool(case.fault.second.origin.parts[0] == "atom")
+    return _returns_old_value(case.fault.second.origin)
 
 
 @tolerance(
@@ -163,3 +164,11 @@ def copies_never_read(case: Case) -> bool:
 def unused_mma_rows(case: Case) -> bool:
     """The bytes are only in rows of an MMA's A operand whose results no thread passes on."""
     return only_unused_rows(case)
+
+
+def _skips_l1(op: ops.Op) -> bool:
+    return isinstance(op, ops.Load) and op.skips_l1
+
+
+def _returns_old_value(op: ops.Op) -> bool:
+    return isinstance(op, ops.Atomic) and bool(op.destinations)

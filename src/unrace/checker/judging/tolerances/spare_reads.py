@@ -7,14 +7,10 @@ every thread alike, so anything else that reads it counts as a use and none is m
 
 from collections.abc import Callable
 
+from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.ordering.events import Access
 from unrace.ordering.faults import Fault
-
-_WITHIN_A_THREAD = frozenset(
-    """abs add and bfe cvt div ex2 fma lg2 mad max min mov mul neg not or prmt rcp rem rsqrt selp setp shl
-    shr sqrt sub tanh xor""".split()  # noqa: SIM905
-)
 
 
 def is_spare_read(
@@ -26,24 +22,24 @@ def is_spare_read(
 ) -> bool:
     load, store = (second, first) if first.kind.writes else (first, second)
     readers = fault.second_mask if load is second else fault.first_mask
-    is_plain = (load.origin.parts[0], store.origin.parts[0]) == ("ld", "st")
+    is_plain = isinstance(load.origin, ops.Load) and isinstance(store.origin, ops.Store)
     if not is_plain or load.cta != store.cta or readers & store.mask:
         return False
     start, end = position(load.origin), position(store.origin)
-    if start > end or any(each.parts[0] in ("bra", "brx") for each in body[start:end]):
+    if start > end or any(isinstance(each, ops.Branch) for each in body[start:end]):
         return False
     others = [each for each in body[start + 1 :] + body[:start] if each is not store.origin]
     return _stays_in_registers(set(load.origin.results), others)
 
 
-def _stays_in_registers(tainted: set[str], instructions: list[Op]) -> bool:
+def _stays_in_registers(tainted: set[str], body: list[Op]) -> bool:
     count = 0
     while count < len(tainted):  # A loop can carry a value back to an earlier instruction.
         count = len(tainted)
-        for instruction in instructions:
-            if tainted.isdisjoint([*instruction.sources, instruction.guard]):
+        for op in body:
+            if tainted.isdisjoint([*op.sources, op.guard]):
                 continue
-            if instruction.parts[0] not in _WITHIN_A_THREAD:
+            if not isinstance(op, ops.Compute | ops.Move):
                 return False
-            tainted.update(instruction.results)
+            tainted.update(op.results)
     return True

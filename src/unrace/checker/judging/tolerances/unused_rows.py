@@ -9,6 +9,7 @@ import numpy as np
 
 from unrace.checker.judging.cases import Case, Evidence
 from unrace.hardware.tensor_memory import LANES
+from unrace.ir import ops
 from unrace.model.threads import WARP, Indices, members, rounded_out
 from unrace.ordering.events import Access, Done, Role, Space
 from unrace.ordering.trace import Trace, distinct_events
@@ -36,7 +37,8 @@ def _used_threads(case: Case, accesses: list[Access], read: Access) -> Indices |
     """The warps that can pass a result on. One that never writes memory cannot."""
     kernel = case.evidence.kernel
     if any(
-        writes and kernel.program.body[at].parts[0] not in ("cp", "tensormap")
+        writes
+        and not isinstance(kernel.program.body[at], ops.BulkCopy | ops.TensorMapEdit | ops.TensorMapPublish)
         for at, _, writes in kernel.pointers.global_accesses
     ):
         return None

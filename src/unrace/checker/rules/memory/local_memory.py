@@ -27,18 +27,16 @@ class LocalMemory:
     def reset(self) -> None:
         self.cells: dict[int, Cells] = defaultdict(lambda: Cells(self.machine.pool))
 
-    def load(self, instruction: Op, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
+    def load(self, op: Op, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
         if isinstance(address, Unknown):
             return Unknown(address.sources, Sameness.NONE)
         value: Value = UNDEFINED
-        for some, (place,) in self.machine.spread(lanes, instruction, "", address):
+        for some, (place,) in self.machine.spread(lanes, op, "", address):
             stored = self.cells[lanes.cta].read(place + offset & _OFFSET_BITS, size)
             value = self.machine.pool.choose(some.predicate, UNDEFINED if stored is None else stored, value)
         return value
 
-    def store(
-        self, instruction: Op, lanes: Lanes, address: Value, offset: int, size: int, value: Value
-    ) -> None:
+    def store(self, op: Op, lanes: Lanes, address: Value, offset: int, size: int, value: Value) -> None:
         cells, pool = self.cells[lanes.cta], self.machine.pool
         self.scheduler.changes += 1
         if isinstance(address, Unknown):
@@ -49,7 +47,7 @@ class LocalMemory:
             value = Unknown(UNDEFINED.sources, Sameness.NONE)
         elif not isinstance(value, Unknown):
             value = pool.apply(lambda bits: bits & mask_of(8 * size), value)
-        for some, (place,) in self.machine.spread(lanes, instruction, "", address):
+        for some, (place,) in self.machine.spread(lanes, op, "", address):
             place = place + offset & _OFFSET_BITS
             others = None if some.is_everyone else cells.read(place, size)
             cells.write(place, size, value if others is None else pool.choose(some.predicate, value, others))

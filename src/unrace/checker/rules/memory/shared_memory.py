@@ -14,6 +14,7 @@ from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine, in_threads
 from unrace.checker.values import Known, Memo, Sameness, Source, Unknown, Value, Varying, sameness_of
 from unrace.footprints.patterns import Pattern
+from unrace.ir import ops
 from unrace.ir.integers import mask_of
 from unrace.ir.ops import Op
 from unrace.model.targets import RANK_SHIFT, SHARED_START
@@ -40,7 +41,7 @@ class SharedMemory:
 
     def accesses(
         self,
-        instruction: Op,
+        op: Op,
         lanes: Lanes,
         address: Value,
         offset: int,
@@ -53,16 +54,16 @@ class SharedMemory:
         machine = self.machine
         if isinstance(address, Unknown):
             machine.ask_for(address)
-            machine.gap(instruction, machine.explain(address, "a shared-memory address"))
+            machine.gap(op, machine.explain(address, "a shared-memory address"))
             return []
         found = []
-        for some, pattern, base in self._placed[machine.known(address, lanes, instruction, ""), lanes, size]:
-            found += self.pieces(instruction, some, pattern, base + offset, kind, align=size, peers=peers)
+        for some, pattern, base in self._placed[machine.known(address, lanes, op, ""), lanes, size]:
+            found += self.pieces(op, some, pattern, base + offset, kind, align=size, peers=peers)
         return found
 
     def pieces(
         self,
-        instruction: Op,
+        op: Op,
         lanes: Lanes,
         pattern: Pattern,
         address: int,
@@ -79,14 +80,14 @@ class SharedMemory:
             first, have = base - SHARED_START, end - SHARED_START
             reach = f"bytes {first} to {first + pattern.span - 1}"
             machine.misuse(
-                "out-of-bounds", f"this touches {reach} of {have} bytes of shared memory", instruction, lanes
+                "out-of-bounds", f"this touches {reach} of {have} bytes of shared memory", op, lanes
             )
             return []
         if (base | pattern.stray_bits) & align - 1:
             message = f"this needs a shared address that is a multiple of {align}"
-            machine.misuse("misaligned-access", message, instruction, lanes)
+            machine.misuse("misaligned-access", message, op, lanes)
         owner = named_owner if owner is None else owner
-        return [machine.event(Access, instruction, lanes, kind, owner, pattern, base, lanes.maybe)]
+        return [machine.event(Access, op, lanes, kind, owner, pattern, base, lanes.maybe)]
 
     def stretch(self, lanes: Lanes, size: int) -> Pattern:
         """Contiguous bytes, touched by the first of these threads."""
@@ -153,19 +154,17 @@ class SharedMemory:
             else int(value.array[0, thread])
         )
 
-    def load(
-        self, instruction: Op, lanes: Lanes, address: Value, offset: int, size: int, *, peers: bool
-    ) -> Value:
+    def load(self, op: Op, lanes: Lanes, address: Value, offset: int, size: int, *, peers: bool) -> Value:
         machine = self.machine
         if isinstance(address, Unknown):
             return Unknown(address.sources, address.sameness)
-        address = machine.known(address, lanes, instruction, "")
+        address = machine.known(address, lanes, op, "")
         if isinstance(address, int):
-            return self._load_one(instruction, *self.locate(lanes, address + offset, peers=peers), size)
+            return self._load_one(op, *self.locate(lanes, address + offset, peers=peers), size)
         places, which = np.unique(in_threads(address, lanes), return_inverse=True)
         values = []
         for place in places.tolist():
-            value = self._load_one(instruction, *self.locate(lanes, place + offset, peers=peers), size)
+            value = self._load_one(op, *self.locate(lanes, place + offset, peers=peers), size)
             if isinstance(value, Unknown):
                 return Unknown(value.sources, min(Sameness.WARP, sameness_of(address)))
             values.append(np.asarray(value.array if isinstance(value, Varying) else [[value]], np.uint64))
@@ -174,7 +173,7 @@ class SharedMemory:
         result[:, lanes.threads] = table[:, which]
         return machine.pool.of(result)
 
-    def _load_one(self, instruction: Op, owner: int, offset: int, size: int) -> Value:
+    def _load_one(self, op: Op, owner: int, offset: int, size: int) -> Value:
         value = self.cells[owner].read(offset, size)
         if value is not None:
             return value
@@ -183,11 +182,11 @@ class SharedMemory:
             for access in self._writes
             if access.owner == owner
             and access.base - size < offset < access.base + access.pattern.span
-            and access.origin.parts[0] in ("st", "atom", "red")
+            and isinstance(access.origin, ops.Store | ops.Atomic | ops.RemoteStore | ops.Fill)
             and access.origin not in self.machine.tracked
             and access.pattern.bits << 8 >> offset - access.base + 8 & mask_of(size)
         )
-        return Source("data in shared memory", instruction, needs=needs).unknown(Sameness.CTA)
+        return Source("data in shared memory", op, needs=needs).unknown(Sameness.CTA)
 
     def _place(self, address: Known, lanes: Lanes, size: int) -> list[tuple[Lanes, Pattern, int]]:
         addresses = in_threads(address, lanes).astype(np.int32).astype(np.int64)
