@@ -98,7 +98,8 @@ def test_every_spin_wait_gets_a_trap_and_a_counted_loop_none(root):
     bounded = Listing(rewrite(waiting))
     polls = bounded.where(lambda each: "try_wait" in each.opcode)
     assert polls and all(
-        [each.parts[0] for each in bounded.body[index + 3 : index + 5]] == ["trap", "bra"] for index in polls
+        [each.opcode.split(".")[0] for each in bounded.body[index + 3 : index + 5]] == ["trap", "bra"]
+        for index in polls
     )
     counted = Listing(shared_operand(root, "3.6.0").ptx)
     assert rewrite(counted) == counted.text

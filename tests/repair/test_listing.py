@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from unrace.ir.operands import Address
 from unrace.repair import edits
-from unrace.repair.dependence import divergence, waiting_loops
+from unrace.repair.dependence import waiting_loops
 from unrace.repair.listing import Listing
 
 
@@ -33,13 +33,6 @@ COUNTED = (
 )
 def test_a_loop_waits_if_its_end_depends_on_what_it_observes(body, waits):
     assert bool(waiting_loops(kernel(body))) == waits
-
-
-def test_only_what_a_branch_on_the_thread_skips_is_divergent():
-    listing = kernel(
-        "mov.u32 %r1, %tid.x; setp.lt.u32 %p1, %r1, 4; @%p1 bra join; bar.sync 1; join: bar.sync 0;"
-    )
-    assert divergence(listing) == [0, 0, 0, 1, 0, 0]
 
 
 def test_between_follows_the_loop_from_a_late_access_to_an_early_one():

@@ -1,77 +1,108 @@
-"""Barriers that may order the threads of two accesses."""
+"""Barriers that may order the threads of two accesses, at places that all their threads reach."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from typing import NamedTuple
 
+from unrace.ir import ops
 from unrace.model.results import Finding
-from unrace.repair import roles
-from unrace.repair.dependence import divergence
-from unrace.repair.edits import Place
-from unrace.repair.listing import Listing
+from unrace.repair import edits, roles
+from unrace.repair.convergence import Convergence, Team
+from unrace.repair.edits import Edit, Place
+from unrace.repair.listing import Listing, written
 from unrace.repair.placing import MAX_PLACES, moved_or_inserted, opening
-from unrace.repair.steps import Proposal, Remedy, Step, insertion
+from unrace.repair.steps import Proposal, Remedy, Step, insertion, short_name, spelling, step
 
-_CLUSTER = ("barrier.cluster.arrive;", "barrier.cluster.wait;")
-Form = tuple[Remedy, tuple[str, ...]]
+
+class Form(NamedTuple):
+    remedy: Remedy
+    team: Team
+    statements: tuple[str, ...]
+
+
+_WARP = Form(Remedy.WARP_BARRIER, Team.WARP, ("bar.warp.sync 0xffffffff;",))
+_CLUSTER = Form(Remedy.CLUSTER_BARRIER, Team.CLUSTER, ("barrier.cluster.arrive;", "barrier.cluster.wait;"))
 
 
 class Barriers:
-    def __init__(self, listing: Listing, *, has_cluster: bool) -> None:
-        self._listing = listing
+    def __init__(self, listing: Listing, convergence: Convergence, *, has_cluster: bool) -> None:
+        self._listing, self._convergence = listing, convergence
         self._has_cluster = has_cluster
-        self._existing = [listing[index] for index in listing.where(roles.is_cta_barrier)]
+        self._existing = [op for op in listing.body if isinstance(op, ops.NamedBarrier)]
         # Taken from the top, since numbers that a kernel computes count from the bottom.
-        used = {operand for each in self._existing for operand in each.operands}
+        used = {each.number for each in self._existing}
         self._free = next((number for number in range(15, 0, -1) if number not in used), None)
 
-    @cached_property
-    def _divergence(self) -> list[int]:
-        return divergence(self._listing)
-
     def at_start(self) -> Proposal:
-        return (insertion(Remedy.CLUSTER_BARRIER, self._listing[0], "before", *_CLUSTER),)
+        """Ahead of every label, so that no loop repeats it."""
+        start = insertion(_CLUSTER.remedy, self._listing[0], "before", *_CLUSTER.statements)
+        return (replace(start, edits=(edits.on_entry(self._listing.kernel, *_CLUSTER.statements),)),)
 
     def at_exits(self) -> Proposal:
         listing = self._listing
         exits = [
             index
-            for index in listing.where(roles.is_exit)
-            if listing.owners[index].is_kernel or listing[index].parts[0] == "exit"
+            for index, op in enumerate(listing.body)
+            if isinstance(op, ops.Exit) and (listing.owners[index].is_kernel or not op.returns)
         ]
         return tuple(
             insertion(
-                Remedy.CLUSTER_BARRIER,
+                _CLUSTER.remedy,
                 listing[index],
                 "before",
-                *(listing.guard_text(index) + each for each in _CLUSTER),
+                *(listing.guard_text(index) + each for each in _CLUSTER.statements),
             )
-            for index in exits
+            for index in (() if self._convergence.exits_release_a_barrier() else exits)
         )
 
     def beside(self, finding: Finding, index: int, place: Place) -> Iterator[Step]:
-        for remedy, statements in self._forms(finding, index):
-            yield insertion(remedy, self._listing[index], place, *statements)
+        for form in self._forms(finding, index):
+            if self._convergence.gathers(form.team, index):
+                yield insertion(form.remedy, self._listing[index], place, *form.statements)
 
     def between(self, finding: Finding, first: int, second: int) -> Iterator[Proposal]:
         """Only the program's own order is enforced. Between two branches, which is meant first is unknown."""
-        listing = self._listing
-        if not listing.reaches(first, second):
+        if not self._listing.reaches(first, second):
             return
-        for remedy, statements in self._forms(finding, second):
+        # Lanes of one warp at this size may be in different warps at another.
+        may_weaken = all(map(self._convergence.has_fixed_footprint, (first, second)))
+        for form in self._forms(finding, second):
             for index, place in self._places(first, second):
-                barrier = moved_or_inserted(listing, remedy, index, place, *statements)
-                warp = insertion(Remedy.WARP_BARRIER, listing[index], place, "bar.warp.sync 0xffffffff;")
-                yield (replace(barrier, cheaper=(warp,) if len(barrier.edits) == 1 else ()),)
+                if barrier := self._placed(form, index, place):
+                    warp = may_weaken and len(barrier.edits) == 1 and self._placed(_WARP, index, place)
+                    yield (replace(barrier, cheaper=(warp,) if warp else ()),)
+
+    def _placed(self, form: Form, index: int, place: Place) -> Step | None:
+        if self._convergence.gathers(form.team, index):
+            return moved_or_inserted(self._listing, form.remedy, index, place, *form.statements)
+        splits = self._convergence.splits(form.team, index)
+        branch = self._listing.simple_if_around(index) if len(splits) == 1 else None
+        if branch is None or self._listing[branch].span != splits[0].span:
+            return None
+        return self._interrupting(form, branch, index, place)
+
+    def _interrupting(self, form: Form, branch: int, index: int, place: Place) -> Step:
+        """Turns `if (c) { a; b; }` into `if (c) a; barrier; if (c) b;`."""
+        listing, at = self._listing, self._listing[index]
+        label, text = f"unrace_join_{at.span[0]}", " ".join(form.statements)
+        return step(
+            form.remedy,
+            at,
+            f"insert `{text}` {place} {short_name(at)}, and bring to it the threads that "
+            f"`{written(str(listing[branch].guard))}` sends round",
+            f"close the `if` of line {listing[branch].location.line} here, open it again after, and "
+            f"between the two add {spelling(form.remedy, at, text)}",
+            edits.replacing(listing[branch], listing.with_operand(branch, 0, label)),
+            Edit(at.span, place, (f"{label}:", *form.statements, listing.source(branch))),
+        )
 
     def _places(self, first: int, second: int) -> list[tuple[int, Place]]:
         """Points between two accesses; those that the most threads pass come first."""
         listing = self._listing
         path, kind = listing.between(first, second), roles.group_kind(listing[first])
-        completes = kind.is_wait if kind else lambda each: each.opcode.startswith("tcgen05.wait")
-        places: list[tuple[int, Place]] = [(index, "after") for index in path if completes(listing[index])][
-            :2
-        ]
+        completes = kind.is_wait if kind else roles.is_tensor_memory_wait
+        places: list[tuple[int, Place]] = [(index, "after") for index in path if completes(listing[index])]
+        del places[2:]
         if kind and not places:
             return []
         joins = {target for targets in listing.targets.values() for target in targets}
@@ -82,27 +113,27 @@ class Barriers:
             if not roles.is_poll(listing[index])
         ]
         places += [] if kind else [(first, "after")]
-        return sorted(dict.fromkeys(places), key=lambda place: self._divergence[place[0]])[:MAX_PLACES]
+        return sorted(dict.fromkeys(places), key=lambda place: self._convergence.depth(place[0]))[:MAX_PLACES]
 
     def _forms(self, finding: Finding, near: int) -> Iterator[Form]:
         first, second = (set(access.ctas) for access in finding.accesses[:2])
         if not (self._has_cluster and first and first.isdisjoint(second)):
             yield from self._forms_within_cta(finding, near)
         if self._has_cluster:
-            yield Remedy.CLUSTER_BARRIER, _CLUSTER
+            yield _CLUSTER
 
     def _forms_within_cta(self, finding: Finding, near: int) -> Iterator[Form]:
-        if all(each.operands == (0,) for each in self._existing if each.operands[:1] == (0,)):
-            yield Remedy.BARRIER, ("bar.sync 0;",)
+        if all(each.threads == 0 and not each.reduction for each in self._existing if each.number == 0):
+            yield Form(Remedy.BARRIER, Team.CTA, ("bar.sync 0;",))
         elif self._free:
-            yield Remedy.BARRIER, (f"bar.sync {self._free};",)
+            yield Form(Remedy.BARRIER, Team.CTA, (f"bar.sync {self._free};",))
         # In a warp-specialised kernel, each role has its own barrier.
         for index in self._listing.nearest(near, roles.is_cta_barrier, backwards=True)[:1]:
-            operands = self._listing[index].operands
-            if len(operands) == 2 and all(isinstance(each, int) for each in operands):
-                yield Remedy.NAMED_BARRIER, (f"bar.sync {operands[0]}, {operands[1]};",)
-        if self._divergence[near] and self._free and (threads := _threads(finding)):
-            yield Remedy.NAMED_BARRIER, (f"bar.sync {self._free}, {threads};",)
+            match self._listing[index]:
+                case ops.NamedBarrier(number=int(number), threads=int(threads)) if threads:
+                    yield Form(Remedy.NAMED_BARRIER, Team.ROLE, (f"bar.sync {number}, {threads};",))
+        if self._convergence.depth(near) and self._free and (threads := _threads(finding)):
+            yield Form(Remedy.NAMED_BARRIER, Team.ROLE, (f"bar.sync {self._free}, {threads};",))
 
 
 def _threads(finding: Finding) -> int:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from unrace.isa.ptx.syntax import Function, Instruction
+from unrace.ir.ops import Op
+from unrace.isa.ptx.syntax import Function
 
 Place = Literal["before", "replace", "after"]
 
@@ -23,16 +24,16 @@ class Edit:
         return {"before": (start, start), "replace": (start, end), "after": (end, end)}[self.place]
 
 
-def before(instruction: Instruction, *statements: str) -> Edit:
-    return Edit(instruction.span, "before", statements)
+def before(op: Op, *statements: str) -> Edit:
+    return Edit(op.span, "before", statements)
 
 
-def after(instruction: Instruction, *statements: str) -> Edit:
-    return Edit(instruction.span, "after", statements)
+def after(op: Op, *statements: str) -> Edit:
+    return Edit(op.span, "after", statements)
 
 
-def replacing(instruction: Instruction, *statements: str) -> Edit:
-    return Edit(instruction.span, "replace", statements)
+def replacing(op: Op, *statements: str) -> Edit:
+    return Edit(op.span, "replace", statements)
 
 
 def on_entry(function: Function, *statements: str) -> Edit:

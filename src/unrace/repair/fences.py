@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from unrace.ir import ops
 from unrace.ir.operands import Address
 from unrace.repair import roles
 from unrace.repair.listing import Listing, written
@@ -11,9 +12,9 @@ from unrace.repair.steps import Proposal, Remedy, insertion
 
 def proxy_fences(listing: Listing, first: int, second: int) -> Iterator[Proposal]:
     for index in listing.between(first, second):
-        if roles.is_proxy_fence(listing[index]) and listing[index].guard:
+        if isinstance(listing[index], ops.AsyncProxyFence) and listing[index].guard:
             yield (unguarded(listing, Remedy.PROXY_FENCE, index),)
-    is_shared = (roles.state_space(listing[first]) or "").startswith("shared")
+    is_shared = roles.state_space(listing[first]) is ops.StateSpace.SHARED
     # The writers' side of the barrier comes first: it is the side that CUTLASS fences.
     places = [*listing.nearest(first, roles.is_release)[:2], opening(listing, second)]
     for fence in ["fence.proxy.async.shared::cta;"] * is_shared + ["fence.proxy.async;"]:
@@ -24,7 +25,7 @@ def proxy_fences(listing: Listing, first: int, second: int) -> Iterator[Proposal
 
 def tensor_map_fences(listing: Listing, first: int, second: int) -> Iterator[Proposal]:
     fence, user = "fence.proxy.tensormap::generic", listing[second]
-    for operand in user.operands:
+    for operand in user.inputs:
         if isinstance(operand, Address) and operand.coordinates:
             release = insertion(Remedy.TENSOR_MAP_FENCE, listing[first], "after", f"{fence}.release.gpu;")
             text = f"{listing.guard_text(second)}{fence}.acquire.gpu [{written(str(operand.base))}], 128;"

@@ -1,16 +1,20 @@
-"""A kernel's instructions as one list, with what an editor needs: their text, branches and register types."""
+"""A kernel's operations as written, with what an editor needs: their text, branches and register types."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
+from unrace.ir import ops
+from unrace.ir.flow import Flow
 from unrace.ir.operands import Address, Operand, Vector
+from unrace.ir.ops import Op
+from unrace.isa.ptx.inlining import as_written
 from unrace.isa.ptx.parser import parse
-from unrace.isa.ptx.syntax import Function, Instruction
+from unrace.isa.ptx.syntax import Function
 from unrace.model.errors import InputError
 
-Test = Callable[[Instruction], bool]
+Test = Callable[[Op], bool]
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _REGISTERS = re.compile(r"\.reg\s*\.(\w+)\s+([^;]+);")
@@ -19,7 +23,7 @@ _TOP_LEVEL_OPERAND = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+")
 
 
 class Listing:
-    """The kernel comes first, then the device functions. Instructions are known by their index."""
+    """The kernel comes first, then the device functions. Operations are known by their index."""
 
     def __init__(self, ptx: str, kernel: str | None = None, name: str = "<ptx>") -> None:
         self.module = parse(ptx, name)
@@ -34,28 +38,29 @@ class Listing:
             self.kernel,
             *(each for each in self.module.functions.values() if not each.is_kernel),
         ]
-        self.body: list[Instruction] = []
+        self.body: list[Op] = []
         self.owners: list[Function] = []
         self.targets: dict[int, tuple[int, ...]] = {}
+        self._flows: dict[Function, tuple[int, Flow]] = {}
         self._lines: dict[int, list[int]] = defaultdict(list)
         for function in self.functions:
             self._add(function)
 
     def _add(self, function: Function) -> None:
-        first = len(self.body)
-        for index, instruction in enumerate(function.body, first):
-            self.body.append(instruction)
+        first, program = len(self.body), as_written(self.module, function)
+        self._flows[function] = first, Flow(program)
+        for index, op in enumerate(program.body, first):
+            self.body.append(op)
             self.owners.append(function)
-            self._lines[instruction.ptx_line].append(index)
-            if instruction.parts[0] in ("bra", "brx"):
-                name = str(instruction.operands[-1])
-                labels = function.branch_tables.get(name, (name,))
-                self.targets[index] = tuple(
-                    first + function.labels[each] for each in labels if each in function.labels
-                )
+            self._lines[op.ptx_line].append(index)
+            if isinstance(op, ops.Branch):
+                self.targets[index] = tuple(first + program.labels[label] for label in op.targets)
 
-    def __getitem__(self, index: int) -> Instruction:
+    def __getitem__(self, index: int) -> Op:
         return self.body[index]
+
+    def last_of(self, function: Function) -> Op:
+        return self._flows[function][1].program.body[-1]
 
     def where(self, test: Test) -> list[int]:
         return [index for index, instruction in enumerate(self.body) if test(instruction)]
@@ -68,17 +73,33 @@ class Listing:
         parts = opcode.split(".")
 
         def likeness(index: int) -> tuple[bool, int]:
-            own = self.body[index].parts
+            own = self.body[index].opcode.split(".")
             return own[0] == parts[0], len(set(own) & set(parts))
 
         return max(indices, key=likeness)
 
     def successors(self, index: int) -> list[int]:
-        instruction = self.body[index]
-        ends = instruction.parts[0] in ("bra", "brx", "ret", "exit", "trap") and instruction.guard is None
-        last = index + 1 == len(self.body) or self.owners[index + 1] is not self.owners[index]
-        following = [*self.targets.get(index, ()), *(() if ends or last else (index + 1,))]
-        return [each for each in following if each < len(self.body)]
+        """Paths that can only trap are followed too: they are part of the text."""
+        first, flow = self._flows[self.owners[index]]
+        block = flow.block_of[index - first]
+        if flow.last(block) is not self.body[index]:
+            return [index + 1]
+        return [first + flow.starts[each] for each in reversed(flow.targets[block]) if each < flow.exit]
+
+    def simple_if_around(self, index: int) -> int | None:
+        """The one branch of the kernel that decides whether this runs, if it jumps straight to its join and
+        could be taken again here."""
+        first, flow = self._flows[self.owners[index]]
+        controllers = flow.controllers[flow.block_of[index - first]]
+        if len(controllers) != 1 or not self.owners[index].is_kernel:
+            return None
+        (block,) = controllers
+        branch, inside = flow.last(block), flow.region(block)
+        if not isinstance(branch, ops.Branch) or flow.targets[block] != [block + 1, flow.joins[block]]:
+            return None
+        rewrites = any(flow.block_of[at] in inside for at in flow.program.writers.get(branch.guard or "", ()))
+        is_scoped = any("#" in name for name in (str(branch.guard), *branch.targets))
+        return None if rewrites or is_scoped or block in inside else first + flow.program.position_of[branch]
 
     def nearest(self, start: int, test: Test, *, backwards: bool = False) -> list[int]:
         """On each path from `start`, the first instruction that passes `test`; the closest comes first."""
@@ -109,7 +130,7 @@ class Listing:
     def between(self, first: int, second: int) -> list[int]:
         """What can run after `first` and before the next `second`, closest to `first` first."""
 
-        def is_end(instruction: Instruction) -> bool:
+        def is_end(instruction: Op) -> bool:
             return instruction is self.body[first] or instruction is self.body[second]
 
         leading = set(self.walk(second, is_end, backwards=True)) - {first, second}
@@ -161,21 +182,16 @@ class Listing:
         for _ in range(_MAX_DEFINITIONS):
             if base in variables:
                 return Address(base, offset)
-            setters = [each for each in self.owners[index].body if base in results(each)]
-            if len(setters) != 1 or setters[0].parts[0] not in ("mov", "add", "cvt"):
-                return None
-            source, *rest = setters[0].operands[1:]
-            if not isinstance(source, str) or not all(isinstance(each, int) for each in rest):
-                return None
-            base, offset = source, offset + sum(each for each in rest if isinstance(each, int))
+            match self._flows[self.owners[index]][1].program.written_by(base):
+                case [ops.Move(values=(str(base),))] | [
+                    ops.Compute(operation=("cvt", *_), arguments=(str(base),))
+                ]:
+                    pass
+                case [ops.Compute(operation=("add", *_), arguments=(str(base), int(step)))]:
+                    offset += step
+                case _:
+                    return None
         return None
-
-
-def results(instruction: Instruction) -> list[str]:
-    """The registers that an instruction may set."""
-    first = instruction.operands[:1]
-    only_reads = instruction.parts[0] in ("bra", "brx", "bar", "barrier") and "red" not in instruction.parts
-    return [] if only_reads or not first or isinstance(first[0], Address) else names(*first)
 
 
 def renamed(statement: str, new_names: Mapping[str, str]) -> str:

@@ -1,5 +1,6 @@
 """Where a step can stand, and when one that is already there can move instead."""
 
+from unrace.ir import ops
 from unrace.repair import edits, roles
 from unrace.repair.edits import Edit, Place
 from unrace.repair.listing import Listing, Test
@@ -12,7 +13,7 @@ def opening(listing: Listing, index: int) -> int:
     """The wgmma.fence that opens a wgmma's burst: ptxas serialises a burst that other work interrupts."""
     if roles.group_kind(listing[index]) is not roles.WGMMA:
         return index
-    fences = listing.nearest(index, lambda each: each.opcode.startswith("wgmma.fence"), backwards=True)
+    fences = listing.nearest(index, lambda op: isinstance(op, ops.WarpgroupFence), backwards=True)
     return fences[0] if fences and index in listing.straight_run(fences[0]) else index
 
 

@@ -2,23 +2,28 @@
 
 from collections.abc import Iterator
 
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir import ops
+from unrace.ir.ops import Op
 from unrace.model.results import Finding
 from unrace.repair import fences, roles
 from unrace.repair.barriers import Barriers
+from unrace.repair.convergence import Convergence
 from unrace.repair.edits import Place
 from unrace.repair.listing import Listing
 from unrace.repair.placing import MAX_PLACES
 from unrace.repair.steps import Proposal, Remedy, replacement
 from unrace.repair.waits import commits, ring_waits, stricter_waits, waits
 
+_ORDERED = (ops.MemoryOp, ops.MbarrierArrive, ops.MbarrierWait, ops.ClusterArrive)
+
 
 class Remedies:
     """Proposals for the findings of one kernel."""
 
-    def __init__(self, listing: Listing, *, has_cluster: bool) -> None:
+    def __init__(self, listing: Listing, convergence: Convergence, *, has_cluster: bool) -> None:
         self._listing = listing
-        self._barriers = Barriers(listing, has_cluster=has_cluster)
+        self._convergence = convergence
+        self._barriers = Barriers(listing, convergence, has_cluster=has_cluster)
 
     def propose(self, finding: Finding) -> Iterator[Proposal]:
         if finding.code == "exit-while-in-use":
@@ -61,14 +66,14 @@ class Remedies:
         return next(iter(listing.nearest(second, firsts.__contains__, backwards=True)), first), second
 
     def _orderings(self, finding: Finding, first: int, second: int) -> Iterator[Proposal]:
-        completions = list(waits(self._listing, first, second))
+        completions = list(waits(self._listing, self._convergence, first, second))
         yield from self._strengthened(first, second)
         yield from ((commit,) for commit in commits(self._listing, first))
         # A wait that is there already only needs a barrier after it, and that costs less than another wait.
         yield from ((wait,) for wait, _ in completions if wait.edits[-1].place == "replace")
         yield from self._barriers.between(finding, first, second)
         yield from ((wait,) for wait, _ in completions if wait.edits[-1].place != "replace")
-        yield from ((wait,) for wait in ring_waits(self._listing, first, second))
+        yield from ((wait,) for wait in ring_waits(self._listing, self._convergence, first, second))
         for wait, index in completions:
             place: Place = "before" if wait.edits[-1].place == "before" else "after"
             yield from ((wait, barrier) for barrier in self._barriers.beside(finding, index, place))
@@ -80,22 +85,19 @@ class Remedies:
         for index in sorted(weak, key=lambda index: min(abs(index - first), abs(index - second)))[
             :MAX_PLACES
         ]:
-            opcode, advice = weak[index]
-            new = listing.with_opcode(index, opcode)
+            weaker, stronger, advice = weak[index]
+            new = listing.with_opcode(index, listing[index].opcode.replace(weaker, stronger))
             yield (replacement(Remedy.BARRIER, listing[index], listing.source(index), new, advice),)
 
 
-def _stronger(instruction: Instruction) -> tuple[str, str] | None:
-    """The opcode that adds order to this one, and the advice that goes with it."""
-    opcode, parts = instruction.opcode, instruction.parts
-    if "relaxed" in parts and parts[0] != "fence":
-        acquires = parts[0] == "ld" or roles.is_poll(instruction)
-        order = "acq_rel" if parts[0] == "atom" else "acquire" if acquires else "release"
-        return opcode.replace(".relaxed", f".{order}"), f"use {order} order here: relaxed carries no data"
-    if roles.BULK.is_wait(instruction) and "read" in parts:
-        return opcode.replace(
-            ".read", ""
-        ), "wait until the store has landed, not only until its source is read"
-    if roles.is_cta_barrier(instruction) and "arrive" in parts:
-        return opcode.replace(".arrive", ".sync"), "wait at this barrier: an arrival does not"
+def _stronger(op: Op) -> tuple[str, str, str] | None:
+    """A modifier of this operation, the one that adds order in its place, and the advice."""
+    if isinstance(op, _ORDERED) and op.order is ops.Order.RELAXED and ".relaxed" in op.opcode:
+        reads = isinstance(op, ops.Load | ops.MbarrierWait)
+        order = "acq_rel" if isinstance(op, ops.Atomic) and op.results else "acquire" if reads else "release"
+        return ".relaxed", f".{order}", f"use {order} order here: relaxed carries no data"
+    if isinstance(op, ops.Drain) and op.queue is ops.Queue.BULK_READS:
+        return ".read", "", "wait until the store has landed, not only until its source is read"
+    if isinstance(op, ops.NamedBarrier) and not op.waits:
+        return ".arrive", ".sync", "wait at this barrier: an arrival does not"
     return None

@@ -1,99 +1,94 @@
-"""The part that an instruction plays in synchronisation, read from its opcode alone."""
+"""The part that an operation plays in synchronisation."""
 
 from dataclasses import dataclass
 
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir import ops
+from unrace.ir.ops import Op, Order, Queue, StateSpace
 
 
 @dataclass(frozen=True)
 class GroupKind:
-    """Asynchronous operations that a thread commits in groups, and waits for by count."""
+    """Asynchronous operations that a thread commits in groups, and waits for by count, with their PTX."""
 
+    queues: tuple[Queue, ...]
     commit: str
     wait: str
 
-    def is_commit(self, instruction: Instruction) -> bool:
-        return instruction.parts[: _stem(self.commit)] == tuple(self.commit.split("."))[: _stem(self.commit)]
+    def is_commit(self, op: Op) -> bool:
+        return isinstance(op, ops.Commit) and op.queue in self.queues
 
-    def is_wait(self, instruction: Instruction) -> bool:
-        return instruction.parts[: _stem(self.wait)] == tuple(self.wait.split("."))[: _stem(self.wait)]
-
-
-def _stem(opcode: str) -> int:
-    return opcode.partition("_group")[0].count(".") + 1
+    def is_wait(self, op: Op) -> bool:
+        return isinstance(op, ops.Drain) and op.queue in self.queues and not op.uncommitted
 
 
-WGMMA = GroupKind("wgmma.commit_group.sync.aligned", "wgmma.wait_group.sync.aligned")
-COPY = GroupKind("cp.async.commit_group", "cp.async.wait_group")
-BULK = GroupKind("cp.async.bulk.commit_group", "cp.async.bulk.wait_group")
+WGMMA = GroupKind((Queue.WGMMA,), "wgmma.commit_group.sync.aligned", "wgmma.wait_group.sync.aligned")
+COPY = GroupKind((Queue.COPIES,), "cp.async.commit_group", "cp.async.wait_group")
+BULK = GroupKind((Queue.BULK, Queue.BULK_READS), "cp.async.bulk.commit_group", "cp.async.bulk.wait_group")
+_TENSOR_QUEUES = (Queue.TENSOR_LOADS, Queue.TENSOR_STORES)
 
 
-def group_kind(instruction: Instruction) -> GroupKind | None:
-    if instruction.opcode.startswith("wgmma.mma_async"):
-        return WGMMA
-    if instruction.opcode.startswith(("cp.async.ca", "cp.async.cg")):
-        return COPY
-    return BULK if "bulk_group" in instruction.parts else None
+def group_kind(op: Op) -> GroupKind | None:
+    if isinstance(op, ops.BulkCopy):
+        return BULK if op.barrier is None else None
+    return WGMMA if isinstance(op, ops.WarpgroupMma) else COPY if isinstance(op, ops.AsyncCopy) else None
 
 
-def is_cta_barrier(instruction: Instruction) -> bool:
-    """`bar` or `barrier` on one of the CTA's sixteen, whether it blocks or only arrives."""
-    return instruction.parts[0] in ("bar", "barrier") and not {"warp", "cluster"} & set(instruction.parts)
+def is_cta_barrier(op: Op) -> bool:
+    """One of the CTA's sixteen, whether it blocks or only arrives."""
+    return isinstance(op, ops.NamedBarrier)
 
 
-def is_poll(instruction: Instruction) -> bool:
-    return instruction.opcode.startswith(("mbarrier.try_wait", "mbarrier.test_wait"))
+def is_poll(op: Op) -> bool:
+    return isinstance(op, ops.MbarrierWait)
 
 
-def is_release(instruction: Instruction) -> bool:
+def is_release(op: Op) -> bool:
     """Whether it tells other threads that this one has come this far."""
-    arrivals = ("mbarrier.arrive", "barrier.cluster.arrive", "bar.warp", "cp.async.mbarrier")
-    return is_cta_barrier(instruction) or instruction.opcode.startswith(arrivals)
+    if isinstance(op, ops.MbarrierArrive):
+        return op.arrivals != 0
+    return isinstance(op, ops.NamedBarrier | ops.WarpBarrier | ops.ClusterArrive | ops.CopyArrive)
 
 
-def is_acquire(instruction: Instruction) -> bool:
+def is_acquire(op: Op) -> bool:
     """Whether it waits for other threads."""
-    blocks = is_cta_barrier(instruction) and "arrive" not in instruction.parts
-    return (
-        blocks or is_poll(instruction) or instruction.opcode.startswith(("barrier.cluster.wait", "bar.warp"))
-    )
+    if isinstance(op, ops.NamedBarrier):
+        return op.waits
+    return isinstance(op, ops.MbarrierWait | ops.ClusterWait | ops.WarpBarrier)
 
 
-def is_exit(instruction: Instruction) -> bool:
-    return instruction.parts[0] in ("ret", "exit")
+def is_exit(op: Op) -> bool:
+    return isinstance(op, ops.Exit)
 
 
-def is_group_wait(instruction: Instruction) -> bool:
-    return "wait_group" in instruction.parts or "wait_all" in instruction.parts
+def is_group_wait(op: Op) -> bool:
+    return isinstance(op, ops.Drain) and op.queue not in _TENSOR_QUEUES
 
 
-def pending_groups(wait: Instruction) -> int:
+def is_tensor_memory_wait(op: Op) -> bool:
+    return isinstance(op, ops.Drain) and op.queue in _TENSOR_QUEUES
+
+
+def pending_groups(wait: Op) -> int:
     """How many groups a wait lets stay in flight."""
-    return wait.operands[0] if wait.operands and isinstance(wait.operands[0], int) else 0
+    return wait.keep if isinstance(wait, ops.Drain) else 0
 
 
-def is_proxy_fence(instruction: Instruction) -> bool:
-    return instruction.opcode.startswith("fence.proxy.async")
+def state_space(op: Op) -> StateSpace | None:
+    """The space that an access names, or that a copy writes."""
+    if isinstance(op, ops.MemoryOp | ops.MatrixTransfer | ops.FragmentTransfer | ops.TensorMapEdit):
+        return op.space
+    if isinstance(op, ops.BulkCopy):
+        return op.to_space
+    return StateSpace.SHARED if isinstance(op, ops.AsyncCopy | ops.Fill | ops.MbarrierOp) else None
 
 
-def state_space(instruction: Instruction) -> str | None:
-    """The first state space that an opcode names, without a `::cta`."""
-    spaces = (part.removesuffix("::cta") for part in instruction.parts)
-    return next((each for each in spaces if each in ("shared", "shared::cluster", "global", "local")), None)
-
-
-def is_plain_access(instruction: Instruction) -> bool:
+def is_plain_access(op: Op) -> bool:
     """A load or store that orders nothing and that no other thread can be waiting for."""
-    strong = {"volatile", "relaxed", "acquire", "release", "mmio", "async", "bulk", "cv"}
-    return instruction.parts[0] in ("ld", "st") and not strong & set(instruction.parts)
+    return isinstance(op, ops.Load | ops.Store) and op.order is Order.WEAK
 
 
-def is_arithmetic(instruction: Instruction) -> bool:
-    """Whether it only computes registers from registers. An opcode that is not listed does not."""
-    return instruction.parts[0] in _ARITHMETIC or instruction.opcode.startswith("ld.param")
-
-
-_ARITHMETIC = frozenset(
-    """abs add and bfe bfi brev clz cvt cvta div ex2 fma lg2 lop3 mad mapa max min mov mul neg not or popc
-    prmt rcp rem rsqrt selp set setp shf shl shr sqrt sub tanh xor""".split()  # noqa: SIM905
-)
+def is_arithmetic(op: Op) -> bool:
+    """Whether it only computes registers from registers and parameters."""
+    return isinstance(op, ops.Compute | ops.Move) or (
+        isinstance(op, ops.Load) and op.space is StateSpace.PARAM
+    )

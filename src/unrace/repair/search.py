@@ -1,5 +1,7 @@
 """From findings to the fewest steps that remove them. Each proposal is tried by another check."""
 
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +11,7 @@ from unrace.model.errors import InputError
 from unrace.model.launch import Launch
 from unrace.model.results import Finding, Result
 from unrace.repair import edits
+from unrace.repair.convergence import Convergence
 from unrace.repair.listing import Listing
 from unrace.repair.remedies import Remedies
 from unrace.repair.steps import Step
@@ -36,6 +39,11 @@ def edited(text: str, steps: Sequence[Step], *, keep_lines: bool = False) -> str
     return edits.apply(text, (edit for step in ordered for edit in step.edits), keep_lines=keep_lines)
 
 
+def require_time(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise NoRepair("the search ran out of time")
+
+
 def faults_of(result: Result, *, strict: bool) -> tuple[Finding, ...]:
     wanted = ("error", "warning") if strict else ("error",)
     return tuple(finding for finding in result.findings if finding.severity in wanted)
@@ -45,14 +53,22 @@ class Search:
     """The repair of one launch, on top of the `given` steps that other launches of its PTX need."""
 
     def __init__(
-        self, launch: Launch, given: Steps = (), *, strict: bool = False, checker: Checker = check_launch
+        self,
+        launch: Launch,
+        given: Steps = (),
+        *,
+        strict: bool = False,
+        checker: Checker = check_launch,
+        deadline: float = math.inf,
     ) -> None:
         self._launch = resolve(launch)
         self._given = given
         self._checker = checker
         self._strict = strict
+        self._deadline = deadline
         self._listing = Listing(launch.ptx, self._launch.kernel, launch.ptx_name)
-        self._remedies = Remedies(self._listing, has_cluster=self._launch.cluster not in (None, (1, 1, 1)))
+        has_cluster = self._launch.cluster not in (None, (1, 1, 1))
+        self._remedies = Remedies(self._listing, Convergence(self._listing), has_cluster=has_cluster)
         self._checks = 0
         self._stuck: Finding | None = None
 
@@ -66,6 +82,7 @@ class Search:
 
     def _check(self, steps: Steps) -> _State | None:
         """None if the steps clash."""
+        require_time(self._deadline)
         self._checks += 1
         try:
             text = edited(self._listing.text, self._given + steps, keep_lines=True)
@@ -135,7 +152,7 @@ class Search:
             return (
                 f"{subject} is a fault in the kernel's own protocol, which no added synchronisation removes"
             )
-        return f"no fence, wait or barrier that was tried removes {subject} without causing another fault"
+        return f"no fence, wait or barrier that is safe at every size removes {subject} without a new fault"
 
 
 def _is_pair(finding: Finding) -> bool:

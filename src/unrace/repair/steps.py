@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.repair import edits
 from unrace.repair.edits import Edit
 
@@ -64,26 +64,26 @@ class Step:
 Proposal = tuple[Step, ...]
 
 
-def step(remedy: Remedy, at: Instruction, description: str, advice: str, *made: Edit) -> Step:
+def step(remedy: Remedy, at: Op, description: str, advice: str, *made: Edit) -> Step:
     return Step(remedy, made, Change(description, advice, *at.location, at.ptx_line))
 
 
-def insertion(remedy: Remedy, at: Instruction, place: edits.Place, *statements: str) -> Step:
+def insertion(remedy: Remedy, at: Op, place: edits.Place, *statements: str) -> Step:
     text = " ".join(statements)
     description = f"insert `{text}` {place} {short_name(at)}"
     advice = f"add {spelling(remedy, at, text)}"
     return step(remedy, at, description, advice, Edit(at.span, place, statements))
 
 
-def replacement(remedy: Remedy, at: Instruction, old: str, new: str, advice: str) -> Step:
+def replacement(remedy: Remedy, at: Op, old: str, new: str, advice: str) -> Step:
     return step(remedy, at, f"change `{old}` to `{new}`", advice, edits.replacing(at, new))
 
 
-def spelling(remedy: Remedy, at: Instruction, ptx: str) -> str:
+def spelling(remedy: Remedy, at: Op, ptx: str) -> str:
     in_cuda, in_triton = _SPELLINGS.get(remedy, (f"the call or inline assembly that emits `{ptx}`",) * 2)
     return in_triton if at.location.file.endswith(".py") else in_cuda
 
 
-def short_name(instruction: Instruction) -> str:
+def short_name(op: Op) -> str:
     """An opcode without its shapes and types."""
-    return ".".join(instruction.parts[: 3 if instruction.parts[0] in ("cp", "fence", "barrier") else 2])
+    return ".".join(op.opcode.split(".")[: 3 if op.opcode.startswith(("cp.", "fence.", "barrier.")) else 2])

@@ -135,7 +135,7 @@ class Switch:
         name = str(launches[0].kernel)
 
         def work() -> dict[str, Any]:
-            fix = repair(launches, allow_gaps=True)
+            fix = repair(launches, only_these=True)
             gaps = [gap.reason for result in fix.after for gap in result.gaps]
             changes = [asdict(change) for change in fix.changes] if fix.ptx else []
             return {

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 
+from unrace.ir import ops
 from unrace.ir.operands import Address
 from unrace.repair import edits, roles
+from unrace.repair.convergence import Convergence, Team
 from unrace.repair.listing import Listing, written
 from unrace.repair.placing import opening, unguarded
 from unrace.repair.steps import Remedy, Step, insertion, replacement, short_name, spelling, step
@@ -13,29 +15,45 @@ from unrace.repair.steps import Remedy, Step, insertion, replacement, short_name
 _MAX_PENDING_GROUPS = 8
 _MAX_STAGES = 8
 _MBARRIER_BYTES = 8
+_SIGNALLING = (ops.BulkCopy, ops.RemoteStore, ops.TensorCommit, ops.TryCancel)
 
 
-def waits(listing: Listing, first: int, second: int) -> Iterator[tuple[Step, int]]:
-    """Each wait, with the instruction that it stands at. The latest place comes first: it stalls least."""
+def waits(listing: Listing, convergence: Convergence, first: int, second: int) -> Iterator[tuple[Step, int]]:
+    """Each wait, with the operation that it stands at. The latest place comes first: it stalls least."""
     operation, path = listing[first], listing.between(first, second)
     releases = [index for index in reversed(path) if roles.is_release(listing[index])][:2]
     releases += listing.nearest(first, roles.is_release)[:1]
     places = list(dict.fromkeys([opening(listing, second), *releases]))
     if kind := roles.group_kind(operation):
         yield from stricter_waits(listing, kind, first)
+        if kind is roles.WGMMA:
+            places = [_where_warps_are_whole(listing, convergence, index) for index in places]
+            places = [index for index in places if convergence.gathers(Team.WARP, index)]
         yield from ((_group_wait(listing, kind, first, second, index), index) for index in places)
-    elif operation.opcode.startswith(("tcgen05.ld", "tcgen05.st")):
-        wait = f"tcgen05.wait::{operation.parts[1]}.sync.aligned;"
+    elif isinstance(operation, ops.TensorTransfer):
+        wait = f"tcgen05.wait::{'st' if operation.writes else 'ld'}.sync.aligned;"
         yield insertion(Remedy.TENSOR_MEMORY_WAIT, operation, "after", wait), first
-    elif mbarrier := _first_mbarrier(listing, first):
-        yield from ((_mbarrier_wait(listing, mbarrier, 1, index), index) for index in places)
+    else:
+        for index in places:
+            if mbarrier := _first_mbarrier(listing, convergence, first, index):
+                yield _mbarrier_wait(listing, mbarrier, 1, index), index
 
 
-def ring_waits(listing: Listing, first: int, second: int) -> Iterator[Step]:
+def _where_warps_are_whole(listing: Listing, convergence: Convergence, index: int) -> int:
+    """A wgmma's wait is aligned, so it goes ahead of an `if` that elects a lane."""
+    branch = listing.simple_if_around(index)
+    if branch is None or convergence.depth(index) == convergence.depth(branch):
+        return index
+    inside = (listing[each] for each in (*listing.between(branch, index), index))
+    return index if any(isinstance(op, ops.WarpgroupMma) for op in inside) else branch
+
+
+def ring_waits(listing: Listing, convergence: Convergence, first: int, second: int) -> Iterator[Step]:
     """Waits that take a row of mbarriers in turn, one for each stage of a pipeline."""
-    if mbarrier := _first_mbarrier(listing, first):
+    place = opening(listing, second)
+    if mbarrier := _first_mbarrier(listing, convergence, first, place):
         for stages in range(2, _MAX_STAGES + 1):
-            yield _mbarrier_wait(listing, mbarrier, stages, opening(listing, second))
+            yield _mbarrier_wait(listing, mbarrier, stages, place)
 
 
 def commits(listing: Listing, first: int) -> Iterator[Step]:
@@ -79,7 +97,7 @@ def _group_wait(listing: Listing, kind: roles.GroupKind, first: int, second: int
     on_the_way = listing.between(first, index) or listing.straight_run(first)
     commit = [] if any(kind.is_commit(listing[each]) for each in on_the_way) else [f"{kind.commit};"]
     # A store's source is free once it has been read; only a reader of its destination needs more.
-    frees_source = kind is roles.BULK and "shared" in listing[second].opcode
+    frees_source = kind is roles.BULK and roles.state_space(listing[second]) is ops.StateSpace.SHARED
     wait = kind.wait + ".read" * frees_source
     counts = [
         insertion(Remedy.GROUP_WAIT, listing[index], "before", *commit, f"{wait} {count};")
@@ -88,19 +106,20 @@ def _group_wait(listing: Listing, kind: roles.GroupKind, first: int, second: int
     return replace(counts[0], cheaper=tuple(counts[1:]))
 
 
-def _first_mbarrier(listing: Listing, index: int) -> Address | None:
-    """The lowest fixed address on which this operation, or a copy of it that was unrolled, completes."""
-    if listing[index].parts[0] == "tcgen05":
-        commits = listing.nearest(index, lambda each: each.opcode.startswith("tcgen05.commit"))
-        index = next(iter(commits), index)
-    operation = listing[index]
-    if not any(part.startswith("mbarrier::") for part in operation.parts):
-        return None
-    copies = listing.where(
-        lambda each: (each.opcode, each.location) == (operation.opcode, operation.location)
-    )
-    last = ([each for each in listing[copy].operands if isinstance(each, Address)][-1] for copy in copies)
-    return min(filter(None, (listing.fixed_address(index, address) for address in last)), default=None)
+def _first_mbarrier(listing: Listing, convergence: Convergence, index: int, place: int) -> Address | None:
+    """The lowest fixed address on which this operation, or a copy of it that was unrolled, completes.
+
+    None if at some size a wait at `place` could run more often than they do, and so for ever.
+    """
+    if isinstance(listing[index], ops.TensorMma | ops.TensorCopy):
+        index = next(iter(listing.nearest(index, lambda op: isinstance(op, ops.TensorCommit))), index)
+    operation, barriers = listing[index], []
+    for copy in listing.where(lambda op: (op.opcode, op.location) == (operation.opcode, operation.location)):
+        op = listing[copy]
+        if not (isinstance(op, _SIGNALLING) and op.barrier and convergence.runs_in_step(copy, place)):
+            return None
+        barriers.append(listing.fixed_address(index, op.barrier))
+    return min(filter(None, barriers), default=None)
 
 
 def _mbarrier_wait(listing: Listing, mbarrier: Address, stages: int, index: int) -> Step:

@@ -11,9 +11,10 @@ A return, an exit or a call ends every window. No queue reorders its own entries
 
 from collections.abc import Callable, Iterator
 
+from unrace.ir import ops
 from unrace.ir.operands import Address, Vector
+from unrace.ir.ops import Op
 from unrace.isa.ptx.declarations import type_bytes
-from unrace.isa.ptx.syntax import Instruction
 from unrace.repair import edits, roles
 from unrace.repair.edits import Edit
 from unrace.repair.listing import Listing, names, renamed, written
@@ -22,11 +23,11 @@ _MAX_DEPTH = 4
 
 
 def can_defer(listing: Listing, index: int) -> bool:
-    instruction = listing[index]
-    if roles.group_kind(instruction) is roles.WGMMA:
-        return not any("#" in name for name in _matrix_registers(instruction))
-    is_store = instruction.parts[0] == "st" and roles.is_plain_access(instruction)
-    return bool(roles.group_kind(instruction)) or (is_store and _is_simple_space(instruction))
+    op = listing[index]
+    if roles.group_kind(op) is roles.WGMMA:
+        return not any("#" in name for name in _matrix_registers(op))
+    is_store = isinstance(op, ops.Store) and roles.is_plain_access(op)
+    return bool(roles.group_kind(op)) or (is_store and _is_simple_space(op))
 
 
 def defer(listing: Listing, index: int, name: str, nanoseconds: int) -> list[Edit]:
@@ -50,7 +51,7 @@ class _Queue:
         self.saved = [
             (index, written(register), kind)
             for index in burst
-            for register in names(*listing[index].operands, listing[index].guard)
+            for register in names(*listing[index].inputs, listing[index].guard)
             if register not in _matrix_registers(listing[index])
             and (kind := listing.register_type(index, register))
         ]
@@ -91,12 +92,12 @@ class _Queue:
         released = f"mov.pred {self.name}_{slot}_held, 0;"
         return [f"@!{condition} bra {label};", self.sleep, *opening, *issued, *closing, released, f"{label}:"]
 
-    def window(self, ends: Callable[[Instruction], bool]) -> Iterator[int]:
+    def window(self, ends: Callable[[Op], bool]) -> Iterator[int]:
         return self.listing.walk(self.burst[-1], ends)
 
     def falling_off(self, window: list[int], statements: list[str]) -> list[Edit]:
         """A function may end with no `ret`."""
-        last = self.listing.owners[self.burst[0]].body[-1]
+        last = self.listing.last_of(self.listing.owners[self.burst[0]])
         reached = last in (self.listing[index] for index in (*window, self.burst[-1]))
         return [edits.after(last, *statements)] if reached and not roles.is_exit(last) else []
 
@@ -118,35 +119,28 @@ class _GroupQueue(_Queue):
         made = [self.declarations()]
         window = list(self.window(self.ends_window))
         for index in window:
-            instruction, guard = self.listing[index], self.listing.guard_text(index)
-            if self.ends_window(instruction):
-                made.append(edits.before(instruction, *self.drain()))
-            elif self.kind.is_commit(instruction):
+            op, guard = self.listing[index], self.listing.guard_text(index)
+            if self.ends_window(op):
+                made.append(edits.before(op, *self.drain()))
+            elif self.kind.is_commit(op):
                 ages = (f"{self.name}_{slot}_age" for slot in range(self.depth))
-                made.append(edits.before(instruction, *(f"{guard}add.u32 {age}, {age}, 1;" for age in ages)))
-            elif self.kind.is_wait(instruction):
-                made.append(
-                    edits.before(instruction, *self.covered(guard, roles.pending_groups(instruction)))
-                )
+                made.append(edits.before(op, *(f"{guard}add.u32 {age}, {age}, 1;" for age in ages)))
+            elif self.kind.is_wait(op):
+                made.append(edits.before(op, *self.covered(guard, roles.pending_groups(op))))
         for index in self.burst:
             entering = self.entering() if index == self.burst[0] else []
             made.append(edits.replacing(self.listing[index], *entering, *self.saving(index)))
         return made + self.falling_off(window, self.drain())
 
-    def ends_window(self, instruction: Instruction) -> bool:
-        if instruction in self.members:
+    def ends_window(self, op: Op) -> bool:
+        if op in self.members:
             return False
-        waits_for_all = (
-            self.kind.is_wait(instruction) and not instruction.guard and not roles.pending_groups(instruction)
+        waits_for_all = self.kind.is_wait(op) and not op.guard and not roles.pending_groups(op)
+        tracks_copies = isinstance(op, ops.CopyArrive) or (
+            isinstance(op, ops.Drain) and op.queue is ops.Queue.COPIES and op.uncommitted
         )
-        tracks_copies = instruction.opcode.startswith(("cp.async.wait_all", "cp.async.mbarrier"))
-        uses_registers = bool(self.in_flight.intersection(names(*instruction.operands)))
-        return (
-            waits_for_all
-            or (tracks_copies and self.kind is roles.COPY)
-            or uses_registers
-            or _leaves(instruction)
-        )
+        uses_registers = bool(self.in_flight.intersection(names(*op.results, *op.inputs)))
+        return waits_for_all or (tracks_copies and self.kind is roles.COPY) or uses_registers or _leaves(op)
 
     def issue(self, slot: int, condition: str) -> list[str]:
         opening = ["wgmma.fence.sync.aligned;"] if self.kind is roles.WGMMA else []
@@ -184,29 +178,23 @@ class _StoreQueue(_Queue):
         made = [self.declarations(f".reg .b32 {name}_at, {name}_gap;")]
         window = list(self.window(self.ends_window))
         for later in window:
-            instruction = self.listing[later]
-            if self.ends_window(instruction):
-                made.append(edits.before(instruction, *self.flush(0, held, [], [])))
-            elif roles.is_plain_access(instruction) and roles.state_space(instruction) == roles.state_space(
-                self.store
-            ):
-                made.append(
-                    edits.before(instruction, *self.overlap(later), *self.flush(0, f"{name}_now", [], []))
-                )
+            op = self.listing[later]
+            if self.ends_window(op):
+                made.append(edits.before(op, *self.flush(0, held, [], [])))
+            elif roles.is_plain_access(op) and roles.state_space(op) == roles.state_space(self.store):
+                made.append(edits.before(op, *self.overlap(later), *self.flush(0, f"{name}_now", [], [])))
         holding = [*self.saving(index), *self.low_address(index, f"{name}_at"), f"mov.pred {held}, {name};"]
         storing = [f"@{name} bra {name}_kept;", self.listing.source(index), f"{name}_kept:"]
         made.append(edits.replacing(self.store, *holding, *storing))
         return made + self.falling_off(window, self.flush(0, held, [], []))
 
-    def ends_window(self, instruction: Instruction) -> bool:
-        if roles.is_plain_access(instruction) and _is_simple_space(instruction):
-            return instruction.parts[0] == "st" and roles.state_space(instruction) == roles.state_space(
-                self.store
-            )
-        carries_nothing = instruction.opcode.startswith(
-            ("barrier.cluster.arrive.relaxed", "barrier.cluster.wait")
+    def ends_window(self, op: Op) -> bool:
+        if roles.is_plain_access(op) and _is_simple_space(op):
+            return isinstance(op, ops.Store) and roles.state_space(op) == roles.state_space(self.store)
+        carries_nothing = isinstance(op, ops.ClusterWait) or (
+            isinstance(op, ops.ClusterArrive) and not op.order.releases
         )
-        return not (roles.is_arithmetic(instruction) or instruction.parts[0] == "bra" or carries_nothing)
+        return not (roles.is_arithmetic(op) or isinstance(op, ops.Branch) or carries_nothing)
 
     def overlap(self, load: int) -> list[str]:
         """Sets `_now` if a load touches the held bytes. Equal low words can only make it issue sooner."""
@@ -219,7 +207,7 @@ class _StoreQueue(_Queue):
         ]
 
     def low_address(self, index: int, register: str) -> list[str]:
-        address = next(each for each in self.listing[index].operands if isinstance(each, Address))
+        address = next(each for each in self.listing[index].inputs if isinstance(each, Address))
         base = written(address.base or "0")
         kind = self.listing.register_type(index, base)
         if kind is None and roles.state_space(self.listing[index]) == "global":
@@ -250,29 +238,35 @@ def _burst(listing: Listing, index: int) -> list[int]:
     in_flight = {name for position in members for name in _matrix_registers(listing[position])}
     others = set(range(members[0], members[-1])) - set(members)
     return (
-        [index] if any(in_flight.intersection(names(*listing[each].operands)) for each in others) else members
+        [index]
+        if any(
+            in_flight.intersection(names(*listing[each].results, *listing[each].inputs)) for each in others
+        )
+        else members
     )
 
 
-def _matrix_registers(instruction: Instruction) -> list[str]:
+def _matrix_registers(op: Op) -> list[str]:
     """A wgmma's accumulator and A fragment, which stay in flight until its wait."""
-    vectors = (each for each in instruction.operands if isinstance(each, Vector))
-    return names(*vectors) if roles.group_kind(instruction) is roles.WGMMA else []
+    if not isinstance(op, ops.WarpgroupMma):
+        return []
+    return names(*op.accumulator, op.a if isinstance(op.a, Vector) else None)
 
 
-def _leaves(instruction: Instruction) -> bool:
-    return roles.is_exit(instruction) or instruction.parts[0] == "call"
+def _leaves(op: Op) -> bool:
+    return isinstance(op, ops.Exit | ops.Call)
 
 
-def _is_simple_space(access: Instruction) -> bool:
+def _is_simple_space(access: Op) -> bool:
     """One in which each byte has one address."""
-    return roles.state_space(access) in ("shared", "global")
-
-
-def _access_bytes(access: Instruction) -> int:
-    return type_bytes(access.parts[-1]) * next(
-        (int(each[1]) for each in access.parts if each in ("v2", "v4", "v8")), 1
+    return (
+        isinstance(access, ops.MemoryOp) and access.space in ("shared", "global") and not access.reaches_peers
     )
+
+
+def _access_bytes(access: Op) -> int:
+    assert isinstance(access, ops.MemoryOp)
+    return access.size_bytes
 
 
 def _movable(kind: str) -> str:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from unrace.card.forcing.deferral import can_defer
 from unrace.card.forcing.warming import warm
+from unrace.ir import ops
 from unrace.model.launch import Launch
 from unrace.model.results import Access, Finding
 from unrace.repair import roles
@@ -66,13 +67,14 @@ def plans_for(finding: Finding, launch: Launch, listing: Listing) -> list[Plan]:
         return Action(verb, listing[index].ptx_line, listing[index].opcode, threads, amount)
 
     first = found[0][1]
-    is_store = roles.is_plain_access(listing[first])
+    op = listing[first]
+    is_store = roles.is_plain_access(op)
     verb: Verb = "defer" if can_defer(listing, first) and not is_store else "delay"
     crowds: list[Plan] = [
         (at(first, "delay", threads, _SLEEPS_NS[0]), at(first, crowd, threads, amount))
         for crowd, amount in _CROWDS
         for threads in (groups[0], Threads())
-        if listing[first].parts[0] in ("st", "stmatrix")
+        if isinstance(op, ops.Store) or (isinstance(op, ops.MatrixTransfer) and op.writes)
     ]
     delays: list[Plan] = []
     for sleep in _SLEEPS_NS:

@@ -4,11 +4,12 @@ The early read's value is thrown away. In a correct kernel an acquire or a fence
 access does not see the stale line.
 """
 
+from unrace.ir import ops
 from unrace.ir.operands import Address
-from unrace.isa.ptx.syntax import Instruction
+from unrace.ir.ops import Op
 from unrace.repair import edits, roles
 from unrace.repair.edits import Edit
-from unrace.repair.listing import Listing, names, renamed, results, written
+from unrace.repair.listing import Listing, names, renamed, written
 
 _FIXED_FOR_A_THREAD = ("%tid", "%ntid", "%ctaid", "%nctaid", "%laneid", "%cluster")
 
@@ -16,10 +17,12 @@ _FIXED_FOR_A_THREAD = ("%tid", "%ntid", "%ctaid", "%nctaid", "%laneid", "%cluste
 def warm(listing: Listing, index: int, name: str) -> list[Edit] | None:
     """None unless this is a global load or a tensor copy whose address can be computed sooner."""
     access = listing[index]
-    addresses = [each for each in access.operands if isinstance(each, Address)]
+    addresses = [each for each in access.inputs if isinstance(each, Address)]
     maps = [each for each in addresses if each.coordinates]
     is_load = (
-        access.parts[0] == "ld" and roles.is_plain_access(access) and roles.state_space(access) == "global"
+        isinstance(access, ops.Load)
+        and roles.is_plain_access(access)
+        and roles.state_space(access) == "global"
     )
     if not (maps or is_load):
         return None
@@ -27,7 +30,7 @@ def warm(listing: Listing, index: int, name: str) -> list[Edit] | None:
     steps = _computation(listing, index, names(address.base, access.guard))
     if steps is None:
         return None
-    registers = [(step, register) for step in steps for register in results(listing[step])]
+    registers = [(step, register) for step in steps for register in listing[step].results]
     copies = {written(register): f"{name}_{number}" for number, (_, register) in enumerate(registers)}
     statements = [
         f".reg .{listing.register_type(step, each)} {copies[written(each)]};" for step, each in registers
@@ -57,7 +60,9 @@ def _computation(listing: Listing, index: int, wanted: list[str]) -> list[int] |
             if register.startswith("%") and not register.startswith(_FIXED_FOR_A_THREAD):
                 return None
             continue
-        setters = [at for at, each in enumerate(listing.kernel.body) if register in results(each)]
+        setters = [
+            at for at, op in enumerate(listing.body[: len(listing.kernel.body)]) if register in op.results
+        ]
         if (
             len(setters) != 1
             or setters[0] >= index
@@ -66,7 +71,7 @@ def _computation(listing: Listing, index: int, wanted: list[str]) -> list[int] |
         ):
             return None
         setter = listing[setters[0]]
-        earlier = _computation(listing, setters[0], names(*setter.operands[1:]))
+        earlier = _computation(listing, setters[0], names(*setter.inputs))
         if earlier is None or setter.guard or not roles.is_arithmetic(setter):
             return None
         steps += [*earlier, setters[0]]
@@ -76,8 +81,8 @@ def _computation(listing: Listing, index: int, wanted: list[str]) -> list[int] |
 def _earliest(listing: Listing, index: int) -> int:
     """The first point from which a thread must go on to the access. Its address is valid for no others."""
 
-    def is_access(instruction: Instruction) -> bool:
-        return instruction is listing[index]
+    def is_access(op: Op) -> bool:
+        return op is listing[index]
 
     leaving = [each for each in listing.where(roles.is_exit) if listing.owners[each] is listing.kernel]
     escapes = {each for end in leaving for each in (end, *listing.walk(end, is_access, backwards=True))} - {

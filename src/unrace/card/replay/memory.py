@@ -9,7 +9,7 @@ from unrace.card.driver import Driver
 from unrace.ir.operands import Variable
 from unrace.model.errors import InputError
 from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
-from unrace.repair.listing import Listing, names
+from unrace.repair.listing import Listing
 from unrace.sources.cuda import tensor_maps
 
 UNKNOWN_SIZE_BYTES = 256 << 20
@@ -36,7 +36,7 @@ def filler(size_bytes: int) -> bytes:
 
 def arguments_of(launch: Launch, listing: Listing) -> list[tuple[str, Variable, Argument]]:
     """Each parameter's name and value. Every buffer has a name, and no value is left out."""
-    used = {name for instruction in listing.kernel.body for name in names(*instruction.operands)}
+    used = {name for op in listing.body for name in op.sources}
     found = []
     for position, parameter in enumerate(listing.kernel.params):
         own_name = launch.arg_names[position] if position < len(launch.arg_names) else ""

@@ -1,7 +1,6 @@
 """Running one launch again and again on the same inputs. A `Replay` lives in a child process."""
 
 import math
-import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from unrace.card.helpers import Helpers
 from unrace.card.outcomes import Condition
 from unrace.card.replay.assembling import arch_for, assemble
 from unrace.card.replay.memory import Memory, arguments_of
+from unrace.ir import ops
 from unrace.model.errors import InputError, ToolError
 from unrace.model.launch import Dim3, Launch
 from unrace.repair.listing import Listing
@@ -186,9 +186,10 @@ def _written_part(arrays: list[np.ndarray], columns: int | None) -> list[np.ndar
 
 def _likely_dtype(listing: Listing) -> str:
     """The type that the kernel converts to last."""
-    conversions = [each.opcode for each in listing.kernel.body if each.opcode.startswith("cvt.r")]
-    found = re.search(r"\.(b?f16)(?:x2)?\.f32$", conversions[-1]) if conversions else None
-    return found[1] if found else "f32"
+    operations = (op.operation for op in listing.body if isinstance(op, ops.Compute))
+    results = [each.types[0] for each in operations if each.name == "cvt" and each.types[1:] == ("f32",)]
+    last = results[-1].removesuffix("x2") if results else "f32"
+    return last if last in ("f16", "bf16") else "f32"
 
 
 def parse_view(text: str) -> View:

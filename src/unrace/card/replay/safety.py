@@ -1,8 +1,9 @@
 """Which launches may go to a GPU. A rewrite can bound a loop, but not an instruction that blocks."""
 
 from unrace.checker.launch_check import check_launch
+from unrace.ir import ops
+from unrace.ir.ops import Op
 from unrace.isa.ptx.parser import parse
-from unrace.isa.ptx.syntax import Instruction
 from unrace.model.errors import InputError
 from unrace.model.launch import Launch
 from unrace.model.results import Result
@@ -45,11 +46,9 @@ def require_same_registers(listing: Listing, rewritten: str) -> None:
             )
 
 
-def _blocks(instruction: Instruction) -> bool:
-    others = ("setmaxnreg.inc", "tcgen05.alloc")
-    return (
-        roles.is_acquire(instruction) and not roles.is_poll(instruction)
-    ) or instruction.opcode.startswith(others)
+def _blocks(op: Op) -> bool:
+    takes_a_share = isinstance(op, ops.TensorAllocate) or (isinstance(op, ops.SetRegisters) and op.increases)
+    return takes_a_share or isinstance(op, ops.Unknown) or (roles.is_acquire(op) and not roles.is_poll(op))
 
 
 def _has_loop(listing: Listing) -> bool:
