@@ -20,7 +20,7 @@ def waiting_loops(listing: Listing) -> list[int]:
 
 def _observes(listing: Listing, op: ops.Op) -> bool:
     if isinstance(op, ops.Load) and roles.is_arithmetic(op):
-        return op.address.base not in (parameter.name for parameter in listing.kernel.params)
+        return all(op.address.base != parameter.name for parameter in listing.kernel.params)
     return not (roles.is_arithmetic(op) or isinstance(op, ops.Exchange))
 
 
