@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from unrace.checker.rules.functions import integer_function
 from unrace.checker.rules.registers import lower_opaque
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.segments import LANES
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import Array, Pool, Sameness, Unknown, Value, sameness_of
-from unrace.ir.integers import integer_operation
 from unrace.ir.operands import items_of
-from unrace.ir.ops import Op
+from unrace.ir.ops import Op, Operation
 from unrace.model.threads import WARP, WARP_MASK
 
 
@@ -86,7 +86,7 @@ class _Warps:
         voters = self.pool.apply(operator.and_, self._ballot(lanes.predicate), members)
         if isinstance(value, Unknown):
             return (self._for_warp(value, voters),)
-        combine = integer_operation(".".join(self.parts[2:]))
+        combine = integer_function(Operation(self.parts[2], self.parts[3:]))
         assert combine
 
         def total(values: Any, mask: Any, lane: Array) -> Any:

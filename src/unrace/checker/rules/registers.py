@@ -34,8 +34,9 @@ from unrace.checker.values import (
 )
 from unrace.ir import integers as arithmetic
 from unrace.ir import ops
-from unrace.ir.integers import INTEGER_BITS, LOGIC, Function, mask_of
-from unrace.ir.operands import CARRY, Address, Operand, Vector, items_of
+from unrace.ir.arithmetic.comparisons import LOGIC
+from unrace.ir.integers import INTEGER_BITS, Function, mask_of
+from unrace.ir.operands import Address, Operand, Vector, items_of
 from unrace.ir.ops import Op
 from unrace.ir.program import Program
 from unrace.model.targets import RANK_SHIFT
@@ -160,9 +161,9 @@ def _lower_function(lowering: Lowering, op: ops.Compute, function: Function | No
 
 
 def _lower_with_carry(lowering: Lowering, op: ops.Compute) -> None:
-    pool, carry = lowering.pool, CARRY if op.operation.name in _TAKE_CARRY else 0
+    pool = lowering.pool
     table = pool.memo(op.operation, lambda: partial(pool.apply, carry_function(op.operation)))
-    slots = [lowering.read(operand) for operand in (*op.arguments, carry)]
+    slots = [lowering.read(operand) for operand in op.arguments]
     results = [lowering.compute(table, *slots, lowering.read(part)) for part in (0, 1)]
     for register, result in zip(op.results, results, strict=False):
         lowering.define(register, pool.memo("mov", lambda: lambda value: value), result)
@@ -211,7 +212,7 @@ def _lower_move(lowering: Lowering, op: ops.Move) -> None:
 
 
 def _lower_comparison(lowering: Lowering, op: ops.Compute) -> None:
-    pool, (_, types, modifiers, _) = lowering.pool, op.operation
+    pool, (_, types, modifiers, *_) = lowering.pool, op.operation
     compare = comparison_function(op.operation)
     if compare is None or not (types[-1] in INTEGER_BITS or _is_short(lowering.program, op)):
         lower_opaque(lowering, op, "a comparison of floats")

@@ -70,13 +70,24 @@ class Op:
 class Operation(NamedTuple):
     """A function of one thread's operands. `types` are in the instruction's order, the result's first.
 
-    `space` is the state space that an address conversion names.
+    `space` is the state space that an address conversion names. `arity` and `results` count the carry flag
+    too. `selectors` names the part of the result and of each operand that a video instruction uses.
     """
 
     name: str
     types: tuple[str, ...]
     modifiers: tuple[str, ...] = ()
     space: StateSpace = StateSpace.GENERIC
+    arity: int = 2
+    results: int = 1
+    selectors: tuple[str, ...] = ()
+
+    def has(self, modifier: str) -> bool:
+        return modifier in self.modifiers
+
+    def choice(self, *alternatives: str) -> str:
+        """The one of these modifiers that it has, or the empty string."""
+        return next((modifier for modifier in self.modifiers if modifier in alternatives), "")
 
 
 @dataclass(eq=False, slots=True)

@@ -7,6 +7,7 @@ import numpy as np
 
 from unrace.checker.cells import Cells
 from unrace.checker.outcomes import Undecided
+from unrace.checker.rules.functions import integer_function
 from unrace.checker.rules.memory.addressing import by_space, is_polled
 from unrace.checker.rules.memory.global_memory import NOBODY, GlobalMemory
 from unrace.checker.rules.memory.shared_memory import SharedMemory
@@ -17,7 +18,7 @@ from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import MASK64, UNDEFINED, Sameness, Source, Unknown, Value, Varying, where
 from unrace.ir import ops
-from unrace.ir.integers import integer_operation, mask_of
+from unrace.ir.integers import mask_of
 from unrace.ir.ops import Op, Scope
 from unrace.ordering.events import Channel, Event, Observe, Publishes, Signal
 
@@ -208,7 +209,7 @@ def atomic_update(op: ops.MemoryOp) -> Update | None:
         "inc": lambda old, limit: where(old >= limit & mask, 0, old + 1),
         "dec": lambda old, limit: where((old == 0) | (old > limit & mask), limit & mask, old - 1),
     }
-    return special.get(name) or integer_operation(f"{name}.{op.type}")
+    return special.get(name) or integer_function(ops.Operation(name, (op.type,)))
 
 
 def operands_of_update(op: ops.MemoryOp) -> ops.Operands:

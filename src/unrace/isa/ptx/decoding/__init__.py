@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from unrace.ir import ops
-from unrace.ir.operands import CARRY, Address, Operand, Vector, items_of
+from unrace.ir.operands import Address, Operand, Vector, items_of
 from unrace.isa.ptx import arithmetic
 from unrace.isa.ptx.decoding import barriers, control, copies, memory, tensor_cores
 from unrace.isa.ptx.decoding.modifiers import Binder, Modifiers, Unsupported
@@ -79,8 +79,6 @@ def decode(instruction: Instruction, source_name: str) -> ops.Op:
     op.parts, op.operands = parts, operands
     written, op.inputs = _written_and_read(op, operands)
     op.results = tuple([name for name in written if type(name) is str and name != "_"])
-    if "cc" in parts:
-        op.results += (CARRY,)
     return op
 
 
@@ -99,6 +97,8 @@ def _binder(parts: tuple[str, ...]) -> Binder:
 
 
 def _written_and_read(op: ops.Op, operands: ops.Operands) -> tuple[ops.Operands, ops.Operands]:
+    if isinstance(op, ops.Compute):
+        return op.destinations, op.arguments
     if isinstance(op, _NO_RESULT):
         if isinstance(op, ops.Call):
             return op.destinations, op.arguments

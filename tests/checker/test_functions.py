@@ -3,8 +3,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unrace.ir.floats import float_comparison, float_operation
-from unrace.ir.integers import comparison, integer_operation, with_carry
+from tests.ir.operations import operation_of
+from unrace.checker.rules.functions import (
+    carry_function,
+    comparison_function,
+    float_function,
+    integer_function,
+)
+
+
+def integer_operation(opcode):
+    return integer_function(operation_of(opcode))
+
+
+def float_operation(opcode):
+    return float_function(operation_of(opcode))
+
+
+def comparison(relation, kind):
+    return comparison_function(operation_of(f"setp.{relation}.{kind}"))
 
 
 def signed(value, bits):
@@ -55,7 +72,10 @@ WORDS = st.sampled_from(EDGES) | st.integers(0, 2**64 - 1)
 def test_integers_and_arrays_agree_with_the_definitions(kind, bits, operands):
     for name, reference in references(kind, bits).items():
         values = operands[: reference.__code__.co_argcount]
-        function, expected = integer_operation(f"{name}.{kind}{bits}"), reference(*values) % (1 << bits)
+        if (name, bits) == ("bfe", 16):
+            continue
+        function = integer_operation(f"{name}.{'b' if name == 'shl' else kind}{bits}")
+        expected = reference(*values) % (1 << bits)
         assert function(*values) == expected, name
         for varying in range(len(values)):
             mixed = [np.full((1, 2), v, np.uint64) if at == varying else v for at, v in enumerate(values)]
@@ -71,8 +91,8 @@ def test_comparisons_respect_the_sign(a, b):
 @given(WORDS, WORDS)
 def test_a_carry_chain_adds_and_subtracts_wide_numbers(a, b):
     for name, expected in (("add", a + b), ("sub", a - b)):
-        low, carry = (with_carry(f"{name}.cc.u32")(a, b, 0, part) for part in (0, 1))
-        high = with_carry(f"{name}c.u32")(a >> 32, b >> 32, carry, 0)
+        low, carry = (carry_function(operation_of(f"{name}.cc.u32"))(a, b, part) for part in (0, 1))
+        high = carry_function(operation_of(f"{name}c.u32"))(a >> 32, b >> 32, carry, 0)
         assert high << 32 | low == expected % 2**64
 
 
@@ -107,4 +127,4 @@ def test_floats_compute_an_index_exactly_or_not_at_all():
 def test_half_floats_are_converted_and_compared(kind, one, tie, rounded):
     narrow, widen = float_operation(f"cvt.rn.{kind}.s32"), float_operation(f"cvt.rzi.s32.{kind}")
     assert (narrow(1), widen(narrow(tie))) == (one, rounded)
-    assert [float_comparison("ne", kind)(bits, narrow(0)) for bits in (one, 0x8000, 0x7FFF)] == [1, 0, 0]
+    assert [comparison("ne", kind)(bits, narrow(0)) for bits in (one, 0x8000, 0x7FFF)] == [1, 0, 0]

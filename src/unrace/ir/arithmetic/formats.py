@@ -1,0 +1,116 @@
+"""The floating-point formats of PTX (sections 5.2.2 and 5.2.3), and rounding to them (section 6.5.2)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from unrace.ir.arithmetic.lanes import F32, F64, U8, U16, U32, U64, DType, Lanes
+
+TO_INTEGER: dict[str, Callable[[Lanes], Lanes]] = {
+    "rn": np.rint,
+    "rz": np.trunc,
+    "rm": np.floor,
+    "rp": np.ceil,
+    "rna": lambda scaled: np.trunc(scaled + np.copysign(0.5, scaled)),
+}
+# From this many lanes on, a dozen integer passes are faster than NumPy's own conversion to float16.
+_MANY_LANES = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """`number` is the NumPy type with this encoding. `nan` is the code that an instruction gives for a NaN."""
+
+    number: Any
+    codes: DType
+    bits: int
+    fraction_bits: int
+    least_exponent: int
+    largest: float
+    nan: int
+
+    @cached_property
+    def _values(self) -> Lanes:
+        codes = np.arange(1 << 8 * self.codes.itemsize) & (1 << self.bits) - 1
+        with np.errstate(invalid="ignore"):
+            return codes.astype(self.codes).view(self.number).astype(F32)
+
+    def decode(self, codes: Lanes) -> Lanes:
+        """As float32, for the formats of 16 bits and fewer."""
+        if self is BF16:
+            return (codes.astype(U32) << 16).view(F32)
+        return self._values.take(codes, mode="wrap")
+
+    def encode(self, values: Lanes) -> Lanes:
+        """float32 values, rounded to nearest even. A format with no infinity needs them clamped first."""
+        if self is BF16 or (self is F16 and values.size < _MANY_LANES) or self is UE8M0:
+            codes = np.asarray(values).astype(self.number).view(self.codes)
+        else:
+            codes = self._encode_by_adding(values)
+        is_nan = values != values
+        return np.where(is_nan, self.codes.type(self.nan), codes) if np.count_nonzero(is_nan) else codes
+
+    def _encode_by_adding(self, values: Lanes) -> Lanes:
+        """Adding a large enough power of two leaves the rounded fraction in the sum's low bits."""
+        dropped, least = 23 - self.fraction_bits, self.least_exponent + 127 << 23
+        magnitude = np.minimum(np.abs(values), np.float32(65536))
+        exponent = np.maximum(magnitude.view(U32) & 0x7F800000, np.uint32(least))
+        power = exponent + (dropped << 23)
+        codes = (magnitude + power.view(F32)).view(U32) - power + (exponent - least >> dropped)
+        return (codes | values.view(U32) >> 31 << self.bits - 1).astype(self.codes)
+
+    def round(self, values: Lanes, mode: str) -> Lanes:
+        """float64 values, rounded to the nearest that this format holds in the direction of `mode`."""
+        step = np.maximum(np.frexp(values)[1] - 1, self.least_exponent) - self.fraction_bits
+        rounded = np.ldexp(TO_INTEGER[mode](np.ldexp(values, -step)), step)
+        overflows = np.isfinite(values) & (np.abs(rounded) > self.largest)
+        limit = np.where(rounds_inward(values < 0, mode), self.largest, np.inf)
+        return np.where(overflows, np.copysign(limit, values), rounded)
+
+    def flush(self, values: Lanes) -> Lanes:
+        """Subnormal values become zeros of the same sign."""
+        return values * (np.abs(values) >= 2.0**self.least_exponent)
+
+
+def rounds_inward(is_negative: Lanes, mode: str) -> Lanes:
+    return {"rz": True, "rm": np.logical_not(is_negative), "rp": is_negative}.get(mode, False)
+
+
+def exact_sum(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
+    """The rounded sum, and what the rounding lost."""
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def odd_sum(a: Lanes, b: Lanes) -> Lanes:
+    """A float64 sum whose last bit is set if it is inexact, so that rounding it again is rounding once."""
+    total, lost = exact_sum(a, b)
+    moves = (np.abs(lost) > 0) & (total.view(U64) & 1 == 0)
+    return np.where(moves, np.nextafter(total, np.copysign(np.inf, lost)), total)
+
+
+F16 = Format(np.float16, U16, 16, 10, -14, 65504.0, 0x7FFF)
+BF16 = Format(ml_dtypes.bfloat16, U16, 16, 7, -126, (2 - 2.0**-7) * 2.0**127, 0x7FFF)
+TF32 = Format(F32, U32, 32, 10, -126, (2 - 2.0**-10) * 2.0**127, 0x7FFFE000)
+SINGLE = Format(F32, U32, 32, 23, -126, float(np.finfo(F32).max), 0x7FFFFFFF)
+DOUBLE = Format(F64, U64, 64, 52, -1022, float(np.finfo(F64).max), 0xFFF8 << 48)
+UE8M0 = Format(ml_dtypes.float8_e8m0fnu, U8, 8, 0, -127, 2.0**127, 0xFF)
+FORMATS = {
+    "f16": F16,
+    "bf16": BF16,
+    "tf32": TF32,
+    "f32": SINGLE,
+    "f64": DOUBLE,
+    "e4m3": Format(ml_dtypes.float8_e4m3fn, U8, 8, 3, -6, 448.0, 0x7F),
+    "e5m2": Format(ml_dtypes.float8_e5m2, U8, 8, 2, -14, 57344.0, 0x7F),
+    "e2m3": Format(ml_dtypes.float6_e2m3fn, U8, 6, 3, 0, 7.5, 0x1F),
+    "e3m2": Format(ml_dtypes.float6_e3m2fn, U8, 6, 2, -2, 28.0, 0x1F),
+    "e2m1": Format(ml_dtypes.float4_e2m1fn, U8, 4, 1, 0, 6.0, 0x7),
+    "ue4m3": Format(ml_dtypes.float8_e4m3fn, U8, 7, 3, -6, 448.0, 0x7F),
+    "ue8m0": UE8M0,
+}
