@@ -37,8 +37,13 @@ def test_a_barrier_under_a_bound_on_the_thread_is_reached_by_all(n, distance):
     assert bool(fix.changes) == (distance == 4 or n > 32)
 
 
-def test_an_interrupted_if_assembles():
-    fix = unrace.fix(sized(f"{FILL} {BELOW_N} @%p1 bra DONE; {SWAP.format(4)} DONE: {OUTPUT}", 16))
+def test_the_taken_side_of_an_if_and_else_is_interrupted_too():
+    body = f"""{FILL} {BELOW_N} @!%p1 bra THEN; bra.uni ELSE; THEN: {SWAP.format(4)} bra.uni DONE;
+    ELSE: mov.u32 %r1, 0; DONE: {OUTPUT}"""
+    launch = sized(body, 16)
+    fix = unrace.fix(launch)
+
+    assert verdicts(fix, launch, (1, 16, 33, 128)) == {"clean"}
     assert assemble(fix.ptx, "kernel", "sm_90a")
 
 

@@ -9,7 +9,7 @@ from unrace.model.results import Finding
 from unrace.repair import edits, roles
 from unrace.repair.convergence import Convergence, Team
 from unrace.repair.edits import Edit, Place
-from unrace.repair.listing import Listing, written
+from unrace.repair.listing import Listing
 from unrace.repair.placing import MAX_PLACES, moved_or_inserted, opening
 from unrace.repair.steps import Proposal, Remedy, Step, insertion, short_name, spelling, step
 
@@ -76,24 +76,31 @@ class Barriers:
         if self._convergence.gathers(form.team, index):
             return moved_or_inserted(self._listing, form.remedy, index, place, *form.statements)
         splits = self._convergence.splits(form.team, index)
-        branch = self._listing.simple_if_around(index) if len(splits) == 1 else None
-        if branch is None or self._listing[branch].span != splits[0].span:
+        around = self._listing.if_around(index) if len(splits) == 1 else None
+        if around is None or self._listing[around[0]].span != splits[0].span:
             return None
-        return self._interrupting(form, branch, index, place)
+        return self._interrupting(form, *around, index, place)
 
-    def _interrupting(self, form: Form, branch: int, index: int, place: Place) -> Step:
+    def _interrupting(self, form: Form, branch: int, is_taken: bool, index: int, place: Place) -> Step:
         """Turns `if (c) { a; b; }` into `if (c) a; barrier; if (c) b;`."""
-        listing, at = self._listing, self._listing[index]
-        label, text = f"unrace_join_{at.span[0]}", " ".join(form.statements)
+        listing, at, choice = self._listing, self._listing[index], self._listing[branch]
+        join, other = f"unrace_join_{at.span[0]}", f"unrace_else_{at.span[0]}"
+        if is_taken:
+            detour = edits.after(choice, f"bra {join};", f"{other}:")
+            back = f"@{'!' * (not choice.negated)}{choice.guard} bra {other};"
+        else:
+            detour, back = (
+                edits.replacing(choice, listing.with_operand(branch, 0, join)),
+                listing.source(branch),
+            )
+        text = " ".join(form.statements)
         return step(
             form.remedy,
             at,
-            f"insert `{text}` {place} {short_name(at)}, and bring to it the threads that "
-            f"`{written(str(listing[branch].guard))}` sends round",
-            f"close the `if` of line {listing[branch].location.line} here, open it again after, and "
-            f"between the two add {spelling(form.remedy, at, text)}",
-            edits.replacing(listing[branch], listing.with_operand(branch, 0, label)),
-            Edit(at.span, place, (f"{label}:", *form.statements, listing.source(branch))),
+            f"insert `{text}` {place} {short_name(at)}, for both sides of its branch",
+            f"close the `if` here, add {spelling(form.remedy, at, text)}, and open the `if` again",
+            detour,
+            Edit(at.span, place, (f"{join}:", *form.statements, back)),
         )
 
     def _places(self, first: int, second: int) -> list[tuple[int, Place]]:

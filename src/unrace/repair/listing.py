@@ -86,20 +86,25 @@ class Listing:
             return [index + 1]
         return [first + flow.starts[each] for each in reversed(flow.targets[block]) if each < flow.exit]
 
-    def simple_if_around(self, index: int) -> int | None:
-        """The one branch of the kernel that decides whether this runs, if it jumps straight to its join and
-        could be taken again here."""
+    def if_around(self, index: int) -> tuple[int, bool] | None:
+        """The branch that alone decides whether this runs, and whether it is on the side that is taken.
+
+        None unless the branch could be decided again here, with the same outcome.
+        """
         first, flow = self._flows[self.owners[index]]
-        controllers = flow.controllers[flow.block_of[index - first]]
-        if len(controllers) != 1 or not self.owners[index].is_kernel:
+        own = flow.block_of[index - first]
+        if len(flow.controllers[own]) != 1 or not self.owners[index].is_kernel:
             return None
-        (block,) = controllers
+        (block,) = flow.controllers[own]
         branch, inside = flow.last(block), flow.region(block)
-        if not isinstance(branch, ops.Branch) or flow.targets[block] != [block + 1, flow.joins[block]]:
+        if not isinstance(branch, ops.Branch) or branch.index is not None or not branch.guard:
             return None
-        rewrites = any(flow.block_of[at] in inside for at in flow.program.writers.get(branch.guard or "", ()))
-        is_scoped = any("#" in name for name in (str(branch.guard), *branch.targets))
-        return None if rewrites or is_scoped or block in inside else first + flow.program.position_of[branch]
+        sides = [own in flow.reach([to], inside.__contains__) for to in flow.targets[block]]
+        rewrites = any(flow.block_of[at] in inside for at in flow.program.writers.get(branch.guard, ()))
+        is_scoped = any("#" in name for name in (branch.guard, *branch.targets))
+        if rewrites or is_scoped or block in inside or all(sides):
+            return None
+        return first + flow.program.position_of[branch], sides[1]
 
     def nearest(self, start: int, test: Test, *, backwards: bool = False) -> list[int]:
         """On each path from `start`, the first instruction that passes `test`; the closest comes first."""

@@ -41,8 +41,8 @@ def waits(listing: Listing, convergence: Convergence, first: int, second: int) -
 
 def _where_warps_are_whole(listing: Listing, convergence: Convergence, index: int) -> int:
     """A wgmma's wait is aligned, so it goes ahead of an `if` that elects a lane."""
-    branch = listing.simple_if_around(index)
-    if branch is None or convergence.depth(index) == convergence.depth(branch):
+    branch, _ = listing.if_around(index) or (index, False)
+    if convergence.depth(index) == convergence.depth(branch):
         return index
     inside = (listing[each] for each in (*listing.between(branch, index), index))
     return index if any(isinstance(op, ops.WarpgroupMma) for op in inside) else branch
