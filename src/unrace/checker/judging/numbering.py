@@ -16,9 +16,9 @@ import numpy as np
 
 from unrace.checker.judging.hashes import compute, digest_of, mix, moved
 from unrace.checker.kernel import Kernel
-from unrace.checker.rules.exchanges import source_lanes
 from unrace.checker.special_registers import is_special, special_register
 from unrace.checker.values import MASK64, Array, Unknown, Value, Varying
+from unrace.hardware.warp import source_lanes
 from unrace.ir import integers as arithmetic
 from unrace.ir import ops
 from unrace.ir.operands import Address, Operand, Vector, items_of, names_in
@@ -186,7 +186,7 @@ class Numbering:
                 if count == 1:
                     return [number]
             case ops.Exchange(kind="shuffle") if inputs[1].exact and inputs[2].exact:
-                lanes = source_lanes((op.mode,), self.thread % WARP, inputs[1].array, inputs[2].array)
+                lanes = source_lanes(op.mode, self.thread % WARP, inputs[1].array, inputs[2].array)
                 source = np.minimum(
                     self.thread.astype(np.int64) // WARP * WARP + lanes % WARP, len(lanes) - 1
                 )

@@ -1,18 +1,32 @@
-"""The instruction table. To add an instruction, write its rule and name it here."""
+"""The rule for each kind of operation. To add one, write its rule and name it here."""
 
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any
 
-from unrace.checker.rules import exchanges as warps
-from unrace.checker.rules import registers
-from unrace.checker.rules.asynchronous import copies, tcgen05, tensor_maps, wgmma
-from unrace.checker.rules.barriers import grid_control, mbarriers
-from unrace.checker.rules.barriers import named as barriers
+from unrace.checker.rules import calls, exchanges, registers
+from unrace.checker.rules.asynchronous import (
+    allocations,
+    bulk_copies,
+    copies,
+    groups,
+    tcgen05,
+    tensor_maps,
+    wgmma,
+)
+from unrace.checker.rules.barriers import (
+    cluster,
+    grid_dependency,
+    mbarriers,
+    named,
+    register_moves,
+    waits,
+    warp,
+    work_stealing,
+)
 from unrace.checker.rules.memory import fences, loads, matrices, stores
 from unrace.checker.slicing.lowering import Lowering
 from unrace.ir import ops
-from unrace.ir.ops import Op
 
 Rule = Callable[[Lowering, Any], None]
 
@@ -25,74 +39,81 @@ class Meeting(IntEnum):
     ORDERS = 2
 
 
-MEETINGS = dict.fromkeys(("shfl", "vote", "elect", "match", "redux"), Meeting.CONVERGES)
-MEETINGS |= dict.fromkeys(("mma", "wmma", "movmatrix"), Meeting.ORDERS)
+def _lower_unknown(lowering: Lowering, op: ops.Unknown) -> None:
+    registers.lower_undecided(lowering, op.reason)
 
-# What an instruction does to memory and synchronisation.
-EFFECTS: dict[str, Rule] = {
-    "ld": loads.lower_load,
-    "ldu": loads.lower_load,
-    "bar": barriers.lower_barrier,
-    "barrier": barriers.lower_barrier,
-    "mbarrier": mbarriers.lower_mbarrier,
-    "cp": copies.lower_copy,
-    "tensormap": tensor_maps.lower_edit,
-    "wgmma": wgmma.lower_wgmma,
-    "tcgen05": tcgen05.lower_tcgen05,
-    "setmaxnreg": grid_control.lower_register_move,
-    "griddepcontrol": grid_control.lower_dependency,
-    "clusterlaunchcontrol": grid_control.lower_work_request,
-}
-BY_TYPE: dict[type, Rule] = {
+
+# What each operation does to memory and synchronisation. None means nothing; every kind must be listed.
+EFFECTS: dict[type[ops.Op], Rule | None] = {
+    ops.Load: loads.lower_load,
     ops.Store: stores.lower_store,
     ops.Atomic: stores.lower_store,
     ops.Fill: stores.lower_fill,
-    ops.RemoteStore: mbarriers.lower_remote_store,
     ops.MatrixTransfer: matrices.lower_matrix_transfer,
     ops.FragmentTransfer: matrices.lower_fragment_transfer,
     ops.MemoryFence: fences.lower_memory_fence,
     ops.AsyncProxyFence: fences.lower_proxy_fence,
     ops.TensorMapFence: fences.lower_map_fence,
+    ops.NamedBarrier: named.lower_barrier,
+    ops.WarpBarrier: warp.lower_warp_barrier,
+    ops.ClusterArrive: cluster.lower_cluster_barrier,
+    ops.ClusterWait: cluster.lower_cluster_barrier,
+    ops.MbarrierInit: mbarriers.lower_setup,
+    ops.MbarrierInvalidate: mbarriers.lower_setup,
+    ops.MbarrierArrive: mbarriers.lower_arrival,
+    ops.MbarrierWait: waits.lower_wait,
+    ops.SetRegisters: register_moves.lower_register_move,
+    ops.GridWait: grid_dependency.lower_grid_wait,
+    ops.TryCancel: work_stealing.lower_request,
+    ops.Commit: groups.lower_commit,
+    ops.Drain: groups.lower_drain,
+    ops.AsyncCopy: copies.lower_copy,
+    ops.CopyArrive: copies.lower_arrival,
+    ops.RemoteStore: copies.lower_remote_store,
+    ops.BulkCopy: bulk_copies.lower_bulk_copy,
+    ops.TensorMapEdit: tensor_maps.lower_edit,
+    ops.TensorMapPublish: tensor_maps.lower_publish,
+    ops.WarpgroupFence: wgmma.lower_fence,
+    ops.WarpgroupMma: wgmma.lower_product,
+    ops.TensorAllocate: allocations.lower_allocation,
+    ops.TensorFree: allocations.lower_allocation,
+    ops.TensorRelinquish: allocations.lower_relinquish,
+    ops.TensorTransfer: tcgen05.lower_transfer,
+    ops.TensorMma: tcgen05.lower_product,
+    ops.TensorCopy: tcgen05.lower_copy,
+    ops.TensorCommit: tcgen05.lower_commit,
+    ops.Call: calls.lower_call,
+    ops.Unknown: _lower_unknown,
+    # These touch only registers.
+    **dict.fromkeys((ops.Compute, ops.Move, ops.Exchange, ops.WarpMma, ops.Transpose, ops.QueryCancel)),
+    **dict.fromkeys((ops.Hint, ops.Opaque, ops.LaunchDependents)),
+    # The slice follows these where they control an effect.
+    **dict.fromkeys((ops.Branch, ops.Exit, ops.Trap)),
 }
-# How its result is computed, where that is more than arithmetic on registers.
-RESULTS: dict[str, Rule] = {
-    "ld": loads.lower_loaded_value,
-    "ldu": loads.lower_loaded_value,
-    "atom": stores.lower_atomic_value,
-    "clusterlaunchcontrol": grid_control.lower_work_query,
-    **dict.fromkeys(("shfl", "vote", "elect", "match", "redux", "activemask"), warps.lower_exchange),
+# How a result is computed, where that is more than arithmetic on registers.
+RESULTS: dict[type[ops.Op], Rule] = {
+    ops.Load: loads.lower_loaded_value,
+    ops.Atomic: stores.lower_atomic_value,
+    ops.QueryCancel: work_stealing.lower_query,
+    ops.Exchange: exchanges.lower_exchange,
 }
-_HARMLESS_CALLS = ("vprintf", "malloc", "free")
 
 
 def effects(lowering: Lowering) -> Iterator[tuple[int, Rule]]:
     """Each position that may have an effect, with its rule."""
-    body = lowering.program.body
     for kind, positions in lowering.program.by_type.items():
-        if kind in (ops.Compute, ops.Move, ops.Exchange, ops.WarpMma, ops.Transpose, ops.Hint, ops.Opaque):
-            continue
-        for position in positions:
-            op = body[position]
-            if kind is ops.Unknown or (isinstance(op, ops.Call) and op.callee not in _HARMLESS_CALLS):
-                yield position, lower_unknown
-            elif kind in BY_TYPE:
-                yield position, BY_TYPE[kind]
-            elif op.parts[0] in EFFECTS:
-                yield position, EFFECTS[op.parts[0]]
+        if rule := EFFECTS[kind]:
+            yield from ((position, rule) for position in positions)
 
 
-def lower_result(lowering: Lowering, instruction: Op) -> None:
-    if isinstance(instruction, ops.Unknown | ops.Opaque | ops.Call):
-        registers.lower_opaque(lowering, instruction)
-        return
-    RESULTS.get(instruction.parts[0], registers.lower_value)(lowering, instruction)
+def lower_result(lowering: Lowering, op: ops.Op) -> None:
+    RESULTS.get(type(op), registers.lower_value)(lowering, op)
 
 
-def lower_unknown(lowering: Lowering, instruction: Op) -> None:
-    if isinstance(instruction, ops.Call):
-        target = instruction.callee
-        reason = f"this call cannot be followed: its target {target} is external, indirect or recursive"
-    else:
-        assert isinstance(instruction, ops.Unknown)
-        reason = instruction.reason
-    registers.lower_undecided(lowering, reason)
+def meetings(lowering: Lowering) -> dict[int, Meeting]:
+    """By position."""
+    find = lowering.program.find
+    exchanged = {at: Meeting.CONVERGES for at, op in find(ops.Exchange) if op.kind != "active_mask"}
+    return exchanged | {
+        at: Meeting.ORDERS for at, _ in find(ops.WarpMma, ops.Transpose, ops.FragmentTransfer)
+    }

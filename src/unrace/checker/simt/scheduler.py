@@ -201,9 +201,7 @@ class Scheduler:
             return False
         (_, segment), (group, width) = self._gathering.popitem()
         unit = "warp" if width == 32 else "warpgroup"
-        self.machine.gap(
-            segment.instruction, f"only part of a {unit} reaches an instruction that needs all of it"
-        )
+        self.machine.gap(segment.op, f"only part of a {unit} reaches an instruction that needs all of it")
         group.segment = segment.next
         self.ready.append(group)
         return True
@@ -215,11 +213,9 @@ class Scheduler:
         group.iterations += 1
         count = group.iterations
         if not count & 3:
-            self._charge(segment.instruction)
+            self._charge(segment.op)
         if self.iterations > MAX_ITERATIONS:
-            raise Undecided(
-                segment.instruction, f"a loop is still running after {MAX_ITERATIONS:,} iterations"
-            )
+            raise Undecided(segment.op, f"a loop is still running after {MAX_ITERATIONS:,} iterations")
         if count % _REPEAT_CHECK_PERIOD == 16:
             group.earlier = segment, group.registers.copy(), self.changes
         elif count % _REPEAT_CHECK_PERIOD < 48 and not self.ready:
@@ -227,14 +223,14 @@ class Scheduler:
 
     def _check_for_repeat(self, group: Group, segment: Segment) -> None:
         if group.earlier == (segment, group.registers, self.changes):
-            raise Endless(segment.instruction, "this loop never ends")
+            raise Endless(segment.op, "this loop never ends")
 
-    def _charge(self, instruction: Op | None, *, stop: bool = True) -> None:
+    def _charge(self, op: Op | None, *, stop: bool = True) -> None:
         elements = self.machine.pool.elements
         self.budget -= (elements - self._elements) // ELEMENTS_PER_STEP
         self._elements = elements
         if self.budget < 0 and stop:
-            raise OutOfSteps(instruction, "the check ran out of steps")
+            raise OutOfSteps(op, "the check ran out of steps")
 
     def _add_shortcut(self, segment: Segment) -> None:
         if len(segment.steps) >= _STEPS_WORTH_A_SHORTCUT and all(

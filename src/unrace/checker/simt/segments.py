@@ -26,7 +26,7 @@ class Segment:
     holds what the `finish` needs.
     """
 
-    instruction: Op | None = None
+    op: Op | None = None
     steps: list[Step] = field(default_factory=list)
     step_reads: list[tuple[int, ...]] = field(default_factory=list)
     collect: Callable[[Registers], Any] | None = None

@@ -8,6 +8,7 @@ from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.segments import LANES, Group, Registers, Segment
 from unrace.checker.slicing.lowering import Effect, Item, Lowering
 from unrace.checker.values import Sameness, Unknown, Value, unknown_from
+from unrace.ir import ops
 
 _MAX_NESTED_GUESSES = 40
 _REPEATS_THAT_SETTLE = 2
@@ -20,9 +21,9 @@ class Branch:
     def __init__(self, lowering: Lowering, block: int, entries: dict[int, Segment]) -> None:
         self.lowering, self.block, self.entries = lowering, block, entries
         self.machine, self.scheduler, self.flow = lowering.machine, lowering.scheduler, lowering.flow
-        self.instruction = instruction = lowering.at(self.flow.starts[block + 1] - 1)
-        index = lowering.read(instruction.operands[0] if instruction.parts[0] == "brx" else 0)
-        self.reads = (LANES, lowering.guard(), index)
+        self.op = op = lowering.at(self.flow.starts[block + 1] - 1)
+        self.index = op.index if isinstance(op, ops.Branch) else None
+        self.reads = (LANES, lowering.guard(), lowering.read(self.index))
         self.key = itemgetter(*self.reads)
         self.plans = self.machine.memo(self._plan)
         self._exploring = 0
@@ -52,27 +53,24 @@ class Branch:
 
     def _plan(self, lanes: Lanes, guard: Value, index: Value) -> Segment | Sides | Unknown:
         targets = self.flow.targets[self.block]
-        if isinstance(guard, Unknown) and self.instruction.parts[0] != "brx":
+        if isinstance(guard, Unknown) and self.index is None:
             taken, passed = (
-                self.machine.possibly(lanes, guard, side != self.instruction.negated)
-                for side in (True, False)
+                self.machine.possibly(lanes, guard, side != self.op.negated) for side in (True, False)
             )
             if taken & passed:
                 return guard
         else:
-            running = self.machine.active(lanes, guard, self.instruction, synchronises=True)
+            running = self.machine.active(lanes, guard, self.op, synchronises=True)
             taken = running.mask if running else 0
         sides = {targets[0]: lanes.mask ^ taken}
         if taken:
-            table = targets[1:] if self.instruction.guard else targets
-            for some, (entry,) in self.machine.spread(
-                lanes.only(taken), self.instruction, "a jump's target", index
-            ):
+            table = targets[1:] if self.op.guard else targets
+            for some, (entry,) in self.machine.spread(lanes.only(taken), self.op, "a jump's target", index):
                 if entry >= len(table):
-                    raise Undecided(self.instruction, "a jump goes past the end of its table")
+                    raise Undecided(self.op, "a jump goes past the end of its table")
                 sides[table[entry]] = sides.get(table[entry], 0) | some.mask
         if any(mask and target in self.flow.trapping for target, mask in sides.items()):
-            raise Undecided(self.instruction, "the kernel traps here")
+            raise Undecided(self.op, "the kernel traps here")
         plan = [(mask, self.entries[target]) for target, mask in sides.items() if mask]
         return plan if len(plan) > 1 else plan[0][1]
 
@@ -84,7 +82,7 @@ class Branch:
         machine.ask_for(guard)
         passed, taken = self.flow.targets[self.block]
         sides = [
-            (machine.possibly(lanes, guard, side != self.instruction.negated), self.entries[target])
+            (machine.possibly(lanes, guard, side != self.op.negated), self.entries[target])
             for side, target in ((False, passed), (True, taken))
         ]
         certain = [(mask & ~sides[1 - at][0], segment) for at, (mask, segment) in enumerate(sides)]
@@ -100,12 +98,12 @@ class Branch:
         }
         if self.repeats and self._has_settled(group):
             return sides[leaves][1]
-        outcome = machine.guess(guard, lanes, self.instruction, leaves != self.instruction.negated)
-        return sides[outcome != self.instruction.negated][1]
+        outcome = machine.guess(guard, lanes, self.op, leaves != self.op.negated)
+        return sides[outcome != self.op.negated][1]
 
     @cached_property
     def again(self) -> Segment:
-        return Segment(self.instruction, finish=self.finish)
+        return Segment(self.op, finish=self.finish)
 
     @cached_property
     def is_in_loop(self) -> bool:
@@ -138,9 +136,7 @@ class Branch:
                 return None
             self._forget_written(registers, guard)
         if self._exploring > _MAX_NESTED_GUESSES:
-            raise Undecided(
-                self.instruction, "a loop under a branch on unknown data divides its threads too often"
-            )
+            raise Undecided(self.op, "a loop under a branch on unknown data divides its threads too often")
         ends = []
         self._exploring += 1
         try:

@@ -51,9 +51,9 @@ class Slice:
         try:
             lower()
         except (AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
-            instruction = self.lowering.instruction
-            place = f"{self.lowering.program.source_name}:{instruction.ptx_line}"
-            raise InputError(f"{place}: {instruction.opcode} has malformed modifiers or operands") from error
+            op = self.lowering.instruction
+            place = f"{self.lowering.program.source_name}:{op.ptx_line}"
+            raise InputError(f"{place}: {op.opcode} has malformed modifiers or operands") from error
 
     def _close(self) -> None:
         lowering, flow = self.lowering, self.flow
@@ -96,8 +96,9 @@ class Slice:
                 skipped = len(flow.successors[block]) > 1 and block not in self.branches
                 following[block] = [flow.joins[block]] if skipped else flow.successors[block]
                 stack += [*following[block], *([flow.joins[block]] if block in self.branches else [])]
+        meetings = table.meetings(self.lowering)
         for block in sorted(following):
-            last = _BlockBuilder(self.lowering, entries[block]).build(flow.positions(block))
+            last = _BlockBuilder(self.lowering, entries[block], meetings).build(flow.positions(block))
             last.successors = [entries[successor] for successor in following[block]]
             last.next = last.successors[0]
             if block in self.branches:
@@ -113,68 +114,69 @@ class Slice:
 class _BlockBuilder:
     """Also places the events by which a warp's threads meet: once for a run of instructions, not for each."""
 
-    def __init__(self, lowering: Lowering, segment: Segment) -> None:
+    def __init__(self, lowering: Lowering, segment: Segment, meetings: dict[int, table.Meeting]) -> None:
         self.lowering, self.machine, self.segment = lowering, lowering.machine, segment
+        self.meetings = meetings
         self.event_slots: list[int] = []
-        self.together = 0
-        self.met = table.Meeting.NONE
-        self.owes_meeting: Op | None = None
+        self.together = 0  # how many threads are known to be here together
+        self.met = table.Meeting.NONE  # since the last event
+        self.pending_meeting: Op | None = None  # a warp-wide access that no meeting has followed yet
         lowering.scheduler.segments.append(segment)
 
     def build(self, positions: range) -> Segment:
         body, items = self.lowering.program.body, self.lowering.items
         for position in positions:
-            instruction = body[position]
+            op = body[position]
             if position in items:
                 for item in (*items[position][0], *items[position][1]):
-                    self._place(item, instruction)
-            if meeting := table.MEETINGS.get(instruction.parts[0]):
-                self._meet(instruction, meeting)
-        self._settle_debt()
+                    self._place(item, op)
+            if meeting := self.meetings.get(position):
+                self._meet(op, meeting)
+        self._flush_meeting()
         self._end_segment()
         return self.segment
 
-    def _place(self, item: Item, instruction: Op) -> None:
+    def _place(self, item: Item, op: Op) -> None:
         if item.collective > self.together:
-            self._stop(Item((LANES,), finish=self._gather(item.collective)), instruction)
+            self._stop(Item((LANES,), finish=self._gather(item.collective)), op)
             self.together = item.collective
         if item.meets:
-            self.owes_meeting = None
-        elif item.emits and item.collective and not self.owes_meeting:
-            self._meet(instruction, table.Meeting.ORDERS)
+            self.pending_meeting = None
+        elif item.emits and item.collective and not self.pending_meeting:
+            self._meet(op, table.Meeting.ORDERS)
         elif (item.emits and not item.collective) or item.finish:
-            self._settle_debt()
+            self._flush_meeting()
         if item.finish:
-            self._stop(item, instruction)
+            self._stop(item, op)
             self.together = 0
         else:
             self._step(item)
         if item.emits or item.finish:
             self.met = table.Meeting.ORDERS if item.meets else table.Meeting.NONE
-            self.owes_meeting = instruction if item.collective and item.emits else None
+            self.pending_meeting = op if item.collective and item.emits else None
         memory = self.machine.unit(SharedMemory)
-        if item.overwrites and memory.is_read and instruction not in memory.followed_stores:
+        if item.overwrites and memory.is_read and op not in memory.followed_stores:
             slot = item.destination
             self._step(Item((slot,), self.lowering.temporary(), Action(memory.overwrite), itemgetter(slot)))
 
-    def _settle_debt(self) -> None:
-        if self.owes_meeting:
-            self._meet(self.owes_meeting, table.Meeting.ORDERS)
+    def _flush_meeting(self) -> None:
+        if self.pending_meeting:
+            self._meet(self.pending_meeting, table.Meeting.ORDERS)
 
-    def _meet(self, instruction: Op, meeting: table.Meeting) -> None:
-        if self.owes_meeting:
+    def _meet(self, op: Op, meeting: table.Meeting) -> None:
+        if self.pending_meeting:
             meeting = table.Meeting.ORDERS
-        elif meeting <= self.met or instruction.guard:
+        elif meeting <= self.met or op.guard:
             return
         machine, orders = self.machine, meeting == table.Meeting.ORDERS
 
         def events(lanes: Lanes) -> tuple[Meet]:
-            return (machine.event(Meet, instruction, lanes, orders),)
+            return (machine.event(Meet, op, lanes, orders),)
 
         self._step(
             Item((LANES,), self.lowering.temporary(()), machine.memo(events), itemgetter(LANES), emits=True)
         )
-        self.met, self.owes_meeting = meeting, None
+        self.met, self.pending_meeting = meeting, None
 
     def _gather(self, width: int) -> Finish:
         gather = self.lowering.scheduler.gather
@@ -195,11 +197,11 @@ class _BlockBuilder:
         if item.emits:
             self.event_slots.append(item.destination)
 
-    def _stop(self, item: Item, instruction: Op) -> None:
-        segment, after = self.segment, Segment(instruction)
+    def _stop(self, item: Item, op: Op) -> None:
+        segment, after = self.segment, Segment(op)
         self._note_reads(item)
         self._end_segment()
-        again = Segment(instruction, finish=item.finish, reads=sum(1 << slot for slot in set(item.reads)))
+        again = Segment(op, finish=item.finish, reads=sum(1 << slot for slot in set(item.reads)))
         for each in (segment, again):
             each.finish, each.next, each.again, each.successors = item.finish, after, again, [after]
             each.finish_reads = again.reads
@@ -220,8 +222,8 @@ class _BlockBuilder:
         self.event_slots = []
 
 
-def _undecided(instruction: Op, reason: str) -> Finish:
+def _undecided(op: Op, reason: str) -> Finish:
     def finish(*_: object) -> None:
-        raise Undecided(instruction, reason)
+        raise Undecided(op, reason)
 
     return finish

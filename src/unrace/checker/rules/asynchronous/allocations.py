@@ -1,7 +1,14 @@
-"""Allocating and freeing tensor memory, and placing accesses in it."""
+"""Allocating and freeing tensor memory, and placing accesses in it (PTX ISA 9.7.16.1 and 9.7.16.7).
+
+Columns are used only while allocated, and are freed before exit. Freeing counts as a write to them, so every
+access must be ordered before it. An allocation blocks until its columns are free.
+
+It can miss: a kernel that relies on getting column 0, and a wait for columns that another CTA holds.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +18,7 @@ from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Cta, Machine
 from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import Group, Segment
-from unrace.checker.slicing.lowering import Lowering
+from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Memo, Value
 from unrace.footprints.patterns import Pattern
 from unrace.hardware.tensor_memory import (
@@ -22,8 +29,8 @@ from unrace.hardware.tensor_memory import (
     is_allocation_size,
     whole_columns,
 )
+from unrace.ir import ops
 from unrace.ir.ops import Op
-from unrace.ir.pointers import address_of
 from unrace.model.threads import WARP
 from unrace.ordering.events import Access, Kind, Role, Space
 
@@ -46,13 +53,13 @@ class TensorMemory:
 
     def reset(self) -> None:
         self.allocators: dict[int, Allocator] = defaultdict(Allocator)
-        self.calls: dict[tuple[int, str], int] = defaultdict(int)
+        self.calls: dict[tuple[int, type], int] = defaultdict(int)
         self.announced: dict[Group, int] = {}
         self.waiting: list[Group] = []
 
     def access(
         self,
-        instruction: Op,
+        op: Op,
         lanes: Lanes,
         blocks: Sequence[tuple[int, Block]],
         kind: Kind,
@@ -65,46 +72,38 @@ class TensorMemory:
             # A peer's allocation may lag behind in this schedule; then the ordering pass reports it.
             if last >= COLUMNS or not self.allocators[lanes.cta].holds(block.column, block.columns):
                 problem = f"columns {block.column} to {last} of tensor memory are not allocated"
-                self.machine.misuse(MISUSE, problem, instruction, lanes)
+                self.machine.misuse(MISUSE, problem, op, lanes)
                 return []
         moved = tuple((thread, block._replace(column=block.column - origin)) for thread, block in blocks)
         pattern, base = self._placed[moved,]
-        return [
-            self.machine.event(
-                Access, instruction, lanes, kind, owner, pattern, base + origin * 128, lanes.maybe
-            )
-        ]
+        return [self.machine.event(Access, op, lanes, kind, owner, pattern, base + origin * 128, lanes.maybe)]
 
-    def allocate(self, instruction: Op, warp: Lanes, address: int, columns: int) -> bool:
+    def allocate(self, op: ops.TensorAllocate, warp: Lanes, address: int, columns: int) -> bool:
         machine, allocator = self.machine, self.allocators[warp.cta]
         if allocator.relinquished:
-            machine.fail(
-                MISUSE, "tensor memory is allocated after the permit was relinquished", instruction, warp
-            )
-        first = allocator.allocate(columns, machine.party(instruction, warp))
+            machine.fail(MISUSE, "tensor memory is allocated after the permit was relinquished", op, warp)
+        first = allocator.allocate(columns, machine.party(op, warp))
         if first is None:
             return False
-        place = address + address_of(instruction).offset
-        for store in self.shared.pieces(
-            instruction, warp, self.shared.stretch(warp, 4), place, _ADDRESS, align=4
-        ):
+        place = address + op.address.offset
+        for store in self.shared.pieces(op, warp, self.shared.stretch(warp, 4), place, _ADDRESS, align=4):
             self.shared.cells[store.owner].write(store.base, 4, first)
             machine.emit([store])
         return True
 
-    def free(self, instruction: Op, warp: Lanes, address: int, columns: int) -> bool:
+    def free(self, op: Op, warp: Lanes, address: int, columns: int) -> bool:
         block = whole_columns(address, columns)
-        self.machine.emit(self.access(instruction, warp, [(warp.first, block)], _FREE, warp.cta))
+        self.machine.emit(self.access(op, warp, [(warp.first, block)], _FREE, warp.cta))
         self.allocators[warp.cta].free(min(block.column, COLUMNS), columns)
         self.scheduler.wake(self.waiting)
         return True
 
-    def peer_has_come(self, instruction: Op, group: Group) -> bool:
+    def peer_has_come(self, op: Op, group: Group) -> bool:
         """The manual lets a paired call block until the peer makes it. If nothing hangs so, nothing can."""
-        cta, name = group.cta, instruction.parts[1]
+        cta, name = group.cta, type(op)
         if len(cta.peers) % 2:
             self.machine.fail(
-                MISUSE, "cta_group::2 needs a cluster of an even number of CTAs", instruction, group.lanes
+                MISUSE, "cta_group::2 needs a cluster of an even number of CTAs", op, group.lanes
             )
         if group not in self.announced:
             self.calls[cta.index, name] += 1
@@ -124,22 +123,34 @@ class TensorMemory:
         return self.machine.kernel.patterns.place(threads, np.concatenate(cells), PIECE_LANES)
 
 
-def lower_allocation(lowering: Lowering, instruction: Op) -> None:
-    """tcgen05.alloc and tcgen05.dealloc."""
+def lower_relinquish(lowering: Lowering, _: ops.TensorRelinquish) -> None:
+    memory = lowering.machine.unit(TensorMemory)
+
+    def relinquish(lanes: Lanes) -> tuple[()]:
+        memory.allocators[lanes.cta].relinquished = True
+        return ()
+
+    if not lowering.machine.sees_global:
+        lowering.emit(relinquish, effect=Effect.SYNC, stateful=True)
+
+
+def lower_allocation(lowering: Lowering, op: ops.TensorAllocate | ops.TensorFree) -> None:
+    if lowering.machine.sees_global:
+        return
     machine, scheduler, memory = lowering.machine, lowering.scheduler, lowering.machine.unit(TensorMemory)
-    act = memory.allocate if instruction.parts[1] == "alloc" else memory.free
+    act = partial(memory.allocate, op) if isinstance(op, ops.TensorAllocate) else partial(memory.free, op)
 
     def plan(lanes: Lanes, *values: Value) -> list[tuple[Lanes, int, int]]:
         found = []
         for warp in lanes.units(WARP):
-            address, columns = machine.spread(warp, instruction, "a tensor-memory allocation", *values)[0][1]
+            address, columns = machine.spread(warp, op, "a tensor-memory allocation", *values)[0][1]
             if not is_allocation_size(columns & 0xFFFFFFFF):
                 problem = f"tensor memory comes in powers of two from 32 to 512 columns, not {columns}"
-                machine.fail(MISUSE, problem, instruction, warp)
+                machine.fail(MISUSE, problem, op, warp)
             found.append((warp, address, columns & 0xFFFFFFFF))
         return found
 
-    plans, key, reads = lowering.plan(plan, *map(lowering.read, instruction.operands[:2]))
+    plans, key, reads = lowering.plan(plan, lowering.read(op.address), lowering.read(op.columns))
 
     def finish(group: Group, segment: Segment) -> Segment | None:
         planned = plans[key(group.registers)]
@@ -148,17 +159,17 @@ def lower_allocation(lowering: Lowering, instruction: Op) -> None:
         warp, address, columns = planned[0]
         if rest := group.lanes.mask ^ warp.mask:
             return scheduler.diverge(group, [(warp.mask, segment.again), (rest, segment.again)], segment.next)
-        if "cta_group::2" in instruction.parts and not memory.peer_has_come(instruction, group):
+        if op.paired and not memory.peer_has_come(op, group):
             peer = group.cta.peers[group.cta.rank ^ 1]
             obstacle = Obstacle(
                 "the other CTA of its pair", "it never makes the same call", ((peer.index, peer.live),), 1
             )
-        elif act(instruction, warp, address, columns):
+        elif act(warp, address, columns):
             memory.announced.pop(group, None)
             return segment.next
         else:
             obstacle = Obstacle("tensor memory", f"{columns} columns never become free", rank=1)
-        scheduler.block(group, segment.again, instruction, lambda: obstacle)
+        scheduler.block(group, segment.again, op, lambda: obstacle)
         memory.waiting.append(group)
         return None
 

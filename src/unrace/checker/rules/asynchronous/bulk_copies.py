@@ -1,4 +1,11 @@
-"""cp.async.bulk and cp.reduce.async.bulk, plain and through a tensor map."""
+"""cp.async.bulk and cp.reduce.async.bulk, plain and through a tensor map (PTX ISA 9.7.9.25.4, 9.7.9.27).
+
+They run in the async proxy, in no order among themselves. A copy into shared memory counts its bytes on the
+mbarrier of each CTA that it reaches; one out of it finishes with its thread's group. A tensor copy writes and
+counts its whole box, even where that lies outside the tensor.
+
+It can miss: the padding between 4- and 6-bit elements is taken as written.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,10 +26,9 @@ from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import MASK64, Sameness, Unknown, Value, sameness_of
 from unrace.footprints.patterns import Pattern
 from unrace.hardware.tensor_maps import MAP_BYTES, Box
+from unrace.ir import ops
 from unrace.ir.integers import to_signed
-from unrace.ir.operands import Address, Vector
-from unrace.ir.ops import Op
-from unrace.ir.pointers import address_of
+from unrace.ir.operands import Address
 from unrace.model.targets import RANK_SHIFT
 from unrace.model.threads import WARP, Indices, ones
 from unrace.ordering.events import Access, Done, Kind, Publishes, Space, Strength
@@ -31,12 +37,12 @@ _FLOAT_TYPES = ("f16", "bf16", "f32", "f64")
 _GATHERED_ROWS = 4
 
 
-def lower_bulk_copy(lowering: Lowering, instruction: Op) -> None:
-    if "im2col::w" in instruction.opcode:
+def lower_bulk_copy(lowering: Lowering, op: ops.BulkCopy) -> None:
+    if op.mode and op.mode.startswith("im2col::w"):
         lower_undecided(lowering, "there is no rule for im2col::w tensor copies")
         return
     lower_grid_wait_check(lowering)
-    _Copy(lowering, instruction)
+    _Copy(lowering, op)
 
 
 class _Copy:
@@ -45,33 +51,24 @@ class _Copy:
     `near` is that shared-memory operand, and `far` the other end: a tensor map, or an address.
     """
 
-    def __init__(self, lowering: Lowering, instruction: Op) -> None:
+    def __init__(self, lowering: Lowering, op: ops.BulkCopy) -> None:
         self.machine = machine = lowering.machine
-        self.instruction, parts = instruction, instruction.parts
+        self.op = op
         self.shared, self.phases = machine.unit(SharedMemory), machine.unit(Phases)
         self.maps, self.tiles = machine.unit(TensorMaps), machine.unit(Tiles)
-        self.to, _ = (part for part in parts if part.startswith(("shared", "global")))
-        self.is_store, self.is_tensor, self.stays_shared = (
-            self.to == "global",
-            "tensor" in parts,
-            "global" not in parts,
-        )
-        self.near, self.far = (
-            address_of(instruction, self.is_store),
-            address_of(instruction, not self.is_store),
-        )
-        self.barrier = Address(None) if self.is_store else address_of(instruction, 2)
-        self.multicasts = "multicast::cluster" in parts
+        self.is_store, self.is_tensor = op.barrier is None, op.mode is not None
+        self.stays_shared = op.from_space is op.to_space
+        self.near, self.far = (op.source, op.destination) if self.is_store else (op.destination, op.source)
+        self.barrier, self.multicasts = op.barrier or Address(None), op.multicast is not None
         self.follows_global = machine.sees_global and not self.stays_shared
         self.follows_global &= self.is_store or lowering.kernel.may_be_written(self.far)
-        self.is_im2col = "im2col" in instruction.opcode
+        self.is_im2col = "im2col" in (op.mode or "")
         self.notes_tiles = self.tiles.is_wanted and self.is_tensor and not (self.is_store or self.is_im2col)
-        numbers = (each for each in instruction.operands[3:] if not isinstance(each, Address | Vector))
         operands = (
             self.near,
             self.barrier,
-            next(numbers, 0) if self.multicasts else 0,
-            0 if self.is_tensor else instruction.operands[2],
+            op.multicast,
+            op.size,
             self.far if self.is_tensor or self.follows_global or self.stays_shared else 0,
             *(self.far.coordinates if self.follows_global or self.notes_tiles else ()),
         )
@@ -90,7 +87,7 @@ class _Copy:
             return self.phases.deliver(group, segment, self._issue(lanes, *operands[2:]))
         # Each thread starts a copy of its own, but a warp's identical stores are as good as one.
         alike = self.is_store and all(sameness_of(operand) >= Sameness.WARP for operand in operands[2:])
-        issuers = lanes.units(WARP if alike and "reduce" not in self.instruction.parts else 1)
+        issuers = lanes.units(WARP if alike and not self.op.reduction else 1)
         each = [self._issue(issuer, *operands[2:]) for issuer in issuers]
         accesses = tuple(access for delivery in each for access in delivery.accesses)
         together = Delivery(accesses, [made for delivery in each for made in delivery.contributions])
@@ -100,7 +97,7 @@ class _Copy:
         self, thread: Lanes, near: Value, barrier: Value, mask: Value, size: Value, far: Value, *corner: Value
     ) -> Delivery:
         delivery: Delivery
-        tensor_map = self.maps.read(self.instruction, thread, self.far, far) if self.is_tensor else None
+        tensor_map = self.maps.read(self.op, thread, self.far, far) if self.is_tensor else None
         if tensor_map:
             delivery = self.plans[thread, tensor_map.box, tensor_map.home, near, barrier, mask, 0, 0]
             if self.notes_tiles:
@@ -114,14 +111,12 @@ class _Copy:
         return delivery
 
     def _plan(self, thread: Lanes, box: Box | None, home: int | None, *values: Value) -> Delivery:
-        instruction, shared = self.instruction, self.shared
-        near, barrier, mask, size, far = self.machine.spread(
-            thread, instruction, "a bulk copy's operand", *values
-        )[0][1]
+        op, shared = self.op, self.shared
+        near, barrier, mask, size, far = self.machine.spread(thread, op, "a bulk copy's operand", *values)[0][
+            1
+        ]
         if box and self.is_im2col and len(box.extents) != 2:
-            raise Undecided(
-                instruction, "an im2col copy needs a map whose box is its channels and its pixels"
-            )
+            raise Undecided(op, "an im2col copy needs a map whose box is its channels and its pixels")
         if not box and not size & 0xFFFFFFFF:
             return Delivery()
         near, barrier = to_signed(near + self.near.offset, 32), barrier + self.barrier.offset
@@ -129,9 +124,9 @@ class _Copy:
         align = 128 if box and len(pattern.starts) == 1 else 16
 
         def touch(address: int, kind: Kind, owner: int | None = None) -> list[Access]:
-            return shared.pieces(instruction, thread, pattern, address, kind, align=align, owner=owner)
+            return shared.pieces(op, thread, pattern, address, kind, align=align, owner=owner)
 
-        reads = [] if home is None else [self.maps.access(instruction, thread, home, MAP_BYTES, writes=False)]
+        reads = [] if home is None else [self.maps.access(op, thread, home, MAP_BYTES, writes=False)]
         if self.is_store:
             return Delivery((*reads, *touch(base, Kind(Space.SHARED, False, Done.BULK_READ, True))))
         if self.stays_shared:
@@ -141,8 +136,8 @@ class _Copy:
             writes = touch(
                 base, Kind(Space.SHARED, True, Done.SIGNAL, True, strength=self._strength(None)), owner
             )
-            channel = self.phases.channel(instruction, thread, barrier, peers=True, owner=hearer)
-            fields = instruction, thread, channel, Publishes.CARRIED
+            channel = self.phases.channel(op, thread, barrier, peers=True, owner=hearer)
+            fields = op, thread, channel, Publishes.CARRIED
             contributions.append(Contribution(*fields, lands=counted, carried=(*reads, *writes)))
             accesses += writes
         return Delivery(tuple(accesses), contributions)
@@ -151,8 +146,8 @@ class _Copy:
         """Its pattern and base in shared memory, and the bytes that it counts on a barrier."""
         if size % 16:
             problem = f"a bulk copy moves a multiple of 16 bytes, not {size}"
-            self.machine.misuse("misaligned-access", problem, self.instruction, thread)
-        if box and ("gather4" in self.instruction.opcode or "scatter4" in self.instruction.opcode):
+            self.machine.misuse("misaligned-access", problem, self.op, thread)
+        if box and self.op.mode in ("tile::gather4", "tile::scatter4"):
             box = box._replace(extents=(box.extents[0], _GATHERED_ROWS))
         starts, length = box.shared_pieces(address) if box else (np.array([address]), size)
         pattern, base = self.machine.kernel.patterns.place(np.full(len(starts), thread.first), starts, length)
@@ -160,51 +155,48 @@ class _Copy:
 
     def _receivers(self, thread: Lanes, address: int, barrier: int, mask: int) -> Iterator[tuple[int, int]]:
         """Each CTA that gets the data, and the CTA whose barrier hears of it."""
-        peers, paired = self.machine.ctas[thread.cta].peers, "cta_group::2" in self.instruction.parts
+        peers, paired = self.machine.ctas[thread.cta].peers, self.op.paired
         if not self.multicasts:
-            remote = self.to == "shared::cluster"
+            remote = self.op.reaches_peers
             owner, _ = self.shared.locate(thread, address, peers=remote)
             yield owner, self.shared.locate(thread, barrier, peers=remote or paired)[0]
             return
         for rank in ones(mask & 0xFFFF):
             if rank >= len(peers):
                 problem = f"the multicast mask names rank {rank}, and the cluster has {len(peers)} CTAs"
-                self.machine.fail("out-of-bounds", problem, self.instruction, thread)
+                self.machine.fail("out-of-bounds", problem, self.op, thread)
             hearer = rank & ~1 | barrier >> RANK_SHIFT & 1 if paired else rank
             yield peers[rank].index, peers[min(hearer, len(peers) - 1)].index
 
     def _strength(self, tensor_map: Map | None) -> Strength:
-        parts = self.instruction.parts
-        is_float = tensor_map.box.is_float if tensor_map else parts[-1] in _FLOAT_TYPES
-        if "reduce" not in parts:
+        is_float = tensor_map.box.is_float if tensor_map else self.op.type in _FLOAT_TYPES
+        if not self.op.reduction:
             return Strength.WEAK
-        return Strength.FLOAT_SUM if "add" in parts and is_float else Strength.STRONG
+        return Strength.FLOAT_SUM if self.op.reduction == "add" and is_float else Strength.STRONG
 
     def _with_global(
         self, delivery: Delivery, thread: Lanes, tensor_map: Map | None, place: tuple[Value, ...]
     ) -> Delivery:
         """`place` is the tile's corner, or the address and size of a plain copy."""
-        machine, instruction = self.machine, self.instruction
+        machine, op = self.machine, self.op
         values = (tensor_map.tensor, *tensor_map.shape, *tensor_map.strides, *place) if tensor_map else place
         if unknown := next((value for value in values if isinstance(value, Unknown)), None):
-            machine.gap(instruction, machine.explain(unknown, "a copy's global address"))
+            machine.gap(op, machine.explain(unknown, "a copy's global address"))
             return delivery
         if tensor_map and (self.is_im2col or not (tensor_map.shape and all(tensor_map.shape))):
             reason = (
                 "im2col addresses are not followed" if self.is_im2col else "a tensor map's shape is not given"
             )
-            machine.gap(instruction, reason)
+            machine.gap(op, reason)
             return delivery
-        address, *numbers = machine.spread(thread, instruction, "", *values)[0][1]
+        address, *numbers = machine.spread(thread, op, "", *values)[0][1]
         if tensor_map:
             starts, length = _tile(tensor_map, address, numbers)
         else:
             starts, length = np.array([address + self.far.offset & MASK64 >> 1]), numbers[0] & 0xFFFFFFFF
         done = Done.BULK_WRITE if self.is_store else Done.SIGNAL
         kind = Kind(Space.GLOBAL, self.is_store, done, True, strength=self._strength(tensor_map))
-        added = tuple(
-            machine.unit(GlobalMemory).pieces(instruction, thread, starts, length, kind) if length else ()
-        )
+        added = tuple(machine.unit(GlobalMemory).pieces(op, thread, starts, length, kind) if length else ())
         contributions = [
             replace(made, carried=made.carried + added, signals={}) for made in delivery.contributions
         ]

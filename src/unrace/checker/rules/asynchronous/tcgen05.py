@@ -1,23 +1,29 @@
-"""Blackwell's tensor-core instructions: what each reads and writes, and how it completes."""
+"""Blackwell's tensor-core instructions: what each reads and writes, and how it finishes (PTX ISA 9.7.16).
+
+MMAs and copies finish at their thread's next commit, and loads and stores at their warp's wait. One thread's
+MMAs and copies run in issue order, as FlashAttention-4 and DeepGEMM assume; the manual promises that for
+fewer pairs.
+
+It can miss: the lack of tcgen05.fence, which CUTLASS does without.
+"""
 
 from collections.abc import Iterator
 from functools import partial
 
-from unrace.checker.rules.asynchronous.allocations import MISUSE, TensorMemory, lower_allocation
-from unrace.checker.rules.asynchronous.tiles import lower_product
+from unrace.checker.rules.asynchronous.allocations import MISUSE, TensorMemory
+from unrace.checker.rules.asynchronous.tiles import note_product
 from unrace.checker.rules.asynchronous.wgmma import Operands
 from unrace.checker.rules.barriers.mbarriers import channels
 from unrace.checker.rules.barriers.phases import Contribution, Delivery, lower_delivery
-from unrace.checker.rules.registers import lower_undecided
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Value
 from unrace.hardware import tensor_memory
 from unrace.hardware.tensor_memory import LANES, PIECE_LANES, Block, MmaShape, matrix_block, whole_columns
-from unrace.ir.operands import Address, Vector
+from unrace.ir import ops
+from unrace.ir.operands import Address
 from unrace.ir.ops import Op
-from unrace.ir.pointers import address_of
 from unrace.model.threads import WARP, ones, warps_of
 from unrace.ordering.events import Access, Done, Drain, Event, Kind, Publishes, Space
 
@@ -26,62 +32,32 @@ _PIPE_READ, _PIPE_WRITE = (Kind(Space.TENSOR, writes, Done.PIPE) for writes in (
 _A_COLUMN_BYTES = 4
 
 
-def lower_tcgen05(lowering: Lowering, instruction: Op) -> None:
-    name, machine = instruction.parts[1], lowering.machine
-    if machine.sees_global and name != "commit":
-        return
-    if name in ("alloc", "dealloc"):
-        lower_allocation(lowering, instruction)
-    elif name == "relinquish_alloc_permit":
-        lowering.emit(partial(_relinquish, machine), effect=Effect.SYNC, stateful=True)
-    elif name in ("ld", "st"):
-        _lower_transfer(lowering, instruction)
-    elif name in ("wait::ld", "wait::st"):
-        queue = Done.TENSOR_LOAD if name == "wait::ld" else Done.TENSOR_STORE
-        lowering.emit(partial(_drain, machine, instruction, queue, None), collective=WARP)
-    elif name == "mma":
-        _lower_product(lowering, instruction)
-    elif name == "cp":
-        _lower_copy(lowering, instruction)
-    elif name == "commit":
-        _lower_commit(lowering, instruction)
-    elif not name.startswith("fence::"):
-        lower_undecided(lowering, f"there is no rule for the instruction {instruction.opcode}")
-
-
-def _relinquish(machine: Machine, lanes: Lanes) -> tuple[()]:
-    machine.unit(TensorMemory).allocators[lanes.cta].relinquished = True
-    return ()
-
-
 def _drain(machine: Machine, at: Op, queue: Done, only: Op | None, lanes: Lanes) -> list[Event]:
     return [machine.event(Drain, at, lanes, (queue,), -1, only, lanes.maybe)]
 
 
-def _lower_transfer(lowering: Lowering, instruction: Op) -> None:
-    machine, parts, address = lowering.machine, instruction.parts, address_of(instruction)
-    memory, writes = machine.unit(TensorMemory), parts[1] == "st"
-    height, width = next(shape for name, shape in tensor_memory.TRANSFER_SHAPES.items() if name in parts)
-    width *= next(int(part[1:]) for part in parts if part[0] == "x") * (
-        2 if "pack::16b" in instruction.opcode else 1
-    )
-    after = instruction.operands[instruction.operands.index(address) + 1 :]
-    halves = (0, int(after[0])) if "16x32bx2" in parts and isinstance(after[0], int) else (0,)
+def lower_transfer(lowering: Lowering, op: ops.TensorTransfer) -> None:
+    machine, address, writes = lowering.machine, op.address, op.writes
+    if machine.sees_global:
+        return
+    memory, (height, width) = machine.unit(TensorMemory), tensor_memory.TRANSFER_SHAPES[op.shape]
+    width *= op.repeats * (2 if op.packed else 1)
+    halves = (0,) if op.second_half is None else (0, op.second_half)
     kind = Kind(Space.TENSOR, writes, Done.TENSOR_STORE if writes else Done.TENSOR_LOAD, collective=True)
 
     def build(lanes: Lanes, place: Value) -> list[Access]:
         blocks = []
-        for some, (known,) in machine.spread(lanes, instruction, "a tensor-memory address", place):
+        for some, (known,) in machine.spread(lanes, op, "a tensor-memory address", place):
             lane, column = tensor_memory.split_address(known + address.offset)
             for warp in warps_of(some.mask):
                 # The hardware supplies a warp's own quarter, so DeepGEMM leaves those bits at zero.
                 if lane // WARP not in (0, warp % 4) or lane % WARP + height > WARP:
                     problem = f"warp {warp} reaches only quarter {warp % 4} of the lanes, not lane {lane}"
-                    machine.misuse(MISUSE, problem, instruction, some)
+                    machine.misuse(MISUSE, problem, op, some)
                 first = warp % 4 * WARP + (lane % WARP if height < WARP else 0)
                 own = tuple(range(first, first + height, PIECE_LANES))
                 blocks += [(warp * WARP, Block(own, column + half, width)) for half in halves]
-        return memory.access(instruction, lanes, blocks, kind, lanes.cta)
+        return memory.access(op, lanes, blocks, kind, lanes.cta)
 
     lowering.emit(build, lowering.read(address), collective=WARP)
     if not writes:
@@ -97,7 +73,11 @@ def _finish_at_first_use(lowering: Lowering, position: int) -> None:
         start = starts.pop()
         block = flow.block_of[min(start, len(body)) - (start == position + 1)]
         for at in range(start, flow.positions(block).stop):
-            if body[at].opcode.startswith("tcgen05.wait::ld") and not body[at].guard:
+            if (
+                isinstance(wait := body[at], ops.Drain)
+                and wait.queue is ops.Queue.TENSOR_LOADS
+                and not wait.guard
+            ):
                 break
             if not loaded.isdisjoint(body[at].sources):
                 lowering.at(at)
@@ -116,58 +96,54 @@ def _finish_at_first_use(lowering: Lowering, position: int) -> None:
             seen.update(flow.successors[block])
 
 
-def _owners(machine: Machine, instruction: Op, thread: Lanes) -> list[int]:
+def _owners(machine: Machine, op: ops.TensorMma | ops.TensorCopy, thread: Lanes) -> list[int]:
     cta = machine.ctas[thread.cta]
-    if "cta_group::2" not in instruction.parts:
+    if not op.paired:
         return [cta.index]
     if len(cta.peers) % 2:
-        machine.fail(MISUSE, "cta_group::2 needs a cluster of an even number of CTAs", instruction, thread)
+        machine.fail(MISUSE, "cta_group::2 needs a cluster of an even number of CTAs", op, thread)
     return [cta.index, cta.peers[cta.rank ^ 1].index]
 
 
 def _each_thread(
-    machine: Machine, instruction: Op, lanes: Lanes, *values: Value
+    machine: Machine, op: Op, lanes: Lanes, *values: Value
 ) -> Iterator[tuple[Lanes, tuple[int, ...]]]:
-    for some, numbers in machine.spread(lanes, instruction, "a tensor-core operand", *values):
+    for some, numbers in machine.spread(lanes, op, "a tensor-core operand", *values):
         yield from ((thread, numbers) for thread in some.units(1))
 
 
-def _lower_product(lowering: Lowering, instruction: Op) -> None:
-    machine, parts = lowering.machine, instruction.parts
+def lower_product(lowering: Lowering, op: ops.TensorMma) -> None:
+    machine = lowering.machine
+    if machine.sees_global:
+        return
     memory, matrices = machine.unit(TensorMemory), machine.unit(Operands)
-    operands = [operand for operand in instruction.operands if not isinstance(operand, Vector)]
-    if "sp" in parts:
-        del operands[3]
-    operands = operands[: 6 if "block_scale" in parts else 4]
+    operands = op.d, op.a, op.b, op.descriptor, *op.scales
     offsets = [operand.offset if isinstance(operand, Address) else 0 for operand in operands]
-    kind = next(part[6:] for part in parts if part.startswith("kind::"))
 
     def build(lanes: Lanes, *values: Value) -> Iterator[Access]:
-        for thread, numbers in _each_thread(machine, instruction, lanes, *values):
+        for thread, numbers in _each_thread(machine, op, lanes, *values):
             d, a, b, descriptor, *scales = (
                 number + offset for number, offset in zip(numbers, offsets, strict=True)
             )
-            owners = _owners(machine, instruction, thread)
-            shape = tensor_memory.mma_shape(descriptor, kind, len(owners))
+            owners = _owners(machine, op, thread)
+            shape = tensor_memory.mma_shape(descriptor, op.kind, len(owners))
             if shape.rows not in (32, 64, LANES) or not 8 <= shape.columns <= 256:
-                machine.fail(
-                    MISUSE, "the instruction descriptor gives an impossible shape", instruction, thread
-                )
+                machine.fail(MISUSE, "the instruction descriptor gives an impossible shape", op, thread)
             for owner in owners:
                 yield from read_operands(thread, owner, shape, a, b)
                 for scale, rows in zip(
                     scales, (shape.rows, shape.columns * shape.rows // LANES), strict=False
                 ):
                     yield from touch(thread, owner, whole_columns(scale, -(-rows // WARP)), _PIPE_READ)
-                folded = len(owners) > 1 or "ws" in parts
+                folded = len(owners) > 1 or op.weight_stationary
                 yield from touch(
                     thread, owner, matrix_block(d, shape.rows, shape.columns, folded=folded), _PIPE_WRITE
                 )
 
     def read_operands(thread: Lanes, owner: int, shape: MmaShape, a: int, b: int) -> Iterator[Access]:
         sides = [(b, shape.b_rows, shape.b_bytes, shape.b_mn_major, False)]
-        if isinstance(operands[1], Address):
-            rows = LANES if "cta_group::2" in parts or "ws" in parts else shape.rows
+        if isinstance(op.a, Address):
+            rows = LANES if op.paired or op.weight_stationary else shape.rows
             yield from touch(
                 thread,
                 owner,
@@ -177,9 +153,9 @@ def _lower_product(lowering: Lowering, instruction: Op) -> None:
         else:
             sides.insert(0, (a, shape.rows, shape.a_bytes, shape.a_mn_major, shape.rows == LANES))
         for bits, rows, k_bytes, mn_major, row_is_lane in sides:
-            reader = thread.first, matrices.decode(instruction, bits), range(rows)
+            reader = thread.first, matrices.decode(op, bits), range(rows)
             yield from matrices.read(
-                instruction,
+                op,
                 thread,
                 [reader],
                 (k_bytes, shape.element_bytes, mn_major),
@@ -189,52 +165,48 @@ def _lower_product(lowering: Lowering, instruction: Op) -> None:
             )
 
     def touch(thread: Lanes, owner: int, block: Block, how: Kind) -> list[Access]:
-        return memory.access(instruction, thread, [(thread.first, block)], how, owner)
+        return memory.access(op, thread, [(thread.first, block)], how, owner)
 
-    lower_product(lowering, lowering.emit(build, *map(lowering.read, operands), effect=Effect.SYNC))
+    note_product(lowering, lowering.emit(build, *map(lowering.read, operands), effect=Effect.SYNC))
 
 
-def _lower_copy(lowering: Lowering, instruction: Op) -> None:
-    machine, offset = lowering.machine, address_of(instruction).offset
+def lower_copy(lowering: Lowering, op: ops.TensorCopy) -> None:
+    machine, offset = lowering.machine, op.address.offset
+    if machine.sees_global:
+        return
     memory, matrices = machine.unit(TensorMemory), machine.unit(Operands)
-    rows, row_bytes = next(
-        shape for name, shape in tensor_memory.COPY_SHAPES.items() if name in instruction.parts
-    )
+    rows, row_bytes = tensor_memory.COPY_SHAPES[op.shape]
 
     def build(lanes: Lanes, *values: Value) -> Iterator[Access]:
-        for thread, (address, bits) in _each_thread(machine, instruction, lanes, *values):
-            reader = thread.first, matrices.decode(instruction, bits), range(rows)
+        for thread, (address, bits) in _each_thread(machine, op, lanes, *values):
+            reader = thread.first, matrices.decode(op, bits), range(rows)
             block = whole_columns(address + offset, row_bytes // _A_COLUMN_BYTES)
             if rows < PIECE_LANES:
                 block = block._replace(
                     lanes=(tensor_memory.split_address(address)[0] % LANES & -PIECE_LANES,)
                 )
-            for owner in _owners(machine, instruction, thread):
-                yield from matrices.read(
-                    instruction, thread, [reader], (row_bytes, 1, False), _OPERAND, owner
-                )
-                yield from memory.access(instruction, thread, [(thread.first, block)], _PIPE_WRITE, owner)
+            for owner in _owners(machine, op, thread):
+                yield from matrices.read(op, thread, [reader], (row_bytes, 1, False), _OPERAND, owner)
+                yield from memory.access(op, thread, [(thread.first, block)], _PIPE_WRITE, owner)
 
-    lowering.emit(build, *map(lowering.read, instruction.operands[:2]), effect=Effect.SYNC)
+    lowering.emit(build, lowering.read(op.address), lowering.read(op.descriptor), effect=Effect.SYNC)
 
 
-def _lower_commit(lowering: Lowering, instruction: Op) -> None:
-    machine, multicasts = lowering.machine, "multicast::cluster" in instruction.parts
+def lower_commit(lowering: Lowering, op: ops.TensorCommit) -> None:
+    machine, multicasts = lowering.machine, op.multicast is not None
 
     def build(lanes: Lanes, *values: Value) -> Delivery:
         contributions, peers = [], machine.ctas[lanes.cta].peers
-        for some, channel, (mask,) in channels(lowering, instruction, lanes, *values):
+        for some, channel, (mask,) in channels(lowering, op, lanes, *values):
             if multicasts and mask & 0xFFFF >= 1 << len(peers):
                 problem = (
                     f"the multicast mask {mask & 0xFFFF:#x} names more than the cluster's {len(peers)} CTAs"
                 )
-                machine.fail("out-of-bounds", problem, instruction, some)
+                machine.fail("out-of-bounds", problem, op, some)
             owners = [peers[rank].index for rank in ones(mask & 0xFFFF)] if multicasts else [channel.owner]
             contributions += [
-                Contribution(instruction, some, channel._replace(owner=owner), Publishes.PIPE, 1)
-                for owner in owners
+                Contribution(op, some, channel._replace(owner=owner), Publishes.PIPE, 1) for owner in owners
             ]
         return Delivery((), contributions)
 
-    mask = instruction.operands[1] if multicasts else 0
-    lower_delivery(lowering, build, lowering.read(address_of(instruction)), lowering.read(mask))
+    lower_delivery(lowering, build, lowering.read(op.barrier), lowering.read(op.multicast))

@@ -1,6 +1,8 @@
 """Remembers which global tile fills each buffer, to find a multicast that hands a CTA the wrong one.
 
 No ordering rule sees that fault. Its sign is two CTAs that multiply the very same pair of tiles.
+
+It can miss: a wrong tile that no other CTA multiplies with the same partner.
 """
 
 from operator import ne
@@ -14,6 +16,7 @@ from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import Action, Array, Memo, Unknown, Value, Varying
+from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.ordering.events import Access, Event, Space
 
@@ -33,7 +36,10 @@ class Duplicate(NamedTuple):
 class Tiles:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.shared = machine, machine.unit(SharedMemory)
-        self.is_wanted = not machine.sees_global and machine.kernel.program.has("tensor", "multicast")
+        copies = machine.kernel.program.find(ops.BulkCopy)
+        self.is_wanted = not machine.sees_global and any(
+            op.mode and op.multicast is not None for _, op in copies
+        )
         self._products: list[tuple[Array, Array, Op | None, Op]] = []
 
     def reset(self) -> None:
@@ -112,7 +118,7 @@ class Tiles:
         return Duplicate(multicast, product, (int(ctas[first]), int(ctas[first + 1])))
 
 
-def lower_product(lowering: Lowering, events: int) -> None:
+def note_product(lowering: Lowering, events: int) -> None:
     """Notes the tiles of the first MMA in a block; the rest step through the same ones."""
     tiles = lowering.machine.unit(Tiles)
     if tiles.is_wanted and lowering.first_time(("product", lowering.flow.block_of[lowering.position])):

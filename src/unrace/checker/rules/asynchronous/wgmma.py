@@ -1,13 +1,17 @@
-"""Hopper's warpgroup MMA: the shared memory that it reads, and its groups."""
+"""Hopper's warpgroup MMA: the shared memory that it reads (PTX ISA 9.7.15).
 
-import re
+Each warp reads its own 16 rows of A and all of B, in the async proxy, until a wait retires the group. That
+wait tells its own warpgroup only.
+
+It can miss: a touch of the accumulator while the MMA is in flight. ptxas may repair it, so `scan` judges.
+"""
+
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from unrace.checker.outcomes import Undecided
-from unrace.checker.rules.asynchronous.copies import lower_commit, lower_group_wait
-from unrace.checker.rules.asynchronous.tiles import lower_product
+from unrace.checker.rules.asynchronous.tiles import note_product
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
@@ -23,6 +27,7 @@ from unrace.hardware.matrix_descriptors import (
     first_rows,
     operand_chunks,
 )
+from unrace.ir import ops
 from unrace.ir.operands import Vector
 from unrace.ir.ops import Op
 from unrace.model.threads import WARP, WARPGROUP, warps_of
@@ -44,15 +49,15 @@ class Operands:
     def reset(self) -> None:
         pass
 
-    def decode(self, instruction: Op, bits: int) -> Descriptor:
+    def decode(self, op: Op, bits: int) -> Descriptor:
         try:
-            return decode(bits, tcgen05=instruction.parts[0] == "tcgen05")
+            return decode(bits, tcgen05=not isinstance(op, ops.WarpgroupMma))
         except Unsupported as problem:
-            raise Undecided(instruction, str(problem)) from None
+            raise Undecided(op, str(problem)) from None
 
     def read(
         self,
-        instruction: Op,
+        op: Op,
         lanes: Lanes,
         readers: Sequence[Reader],
         layout: tuple[int, int, bool],
@@ -67,10 +72,8 @@ class Operands:
         try:
             pattern, base = self._placed[moved, layout, is_a and kind.done]
         except Unsupported as problem:
-            raise Undecided(instruction, str(problem)) from None
-        return self.shared.pieces(
-            instruction, lanes, pattern, origin + base, kind, align=CHUNK_BYTES, owner=owner
-        )
+            raise Undecided(op, str(problem)) from None
+        return self.shared.pieces(op, lanes, pattern, origin + base, kind, align=CHUNK_BYTES, owner=owner)
 
     def _place(
         self, readers: Sequence[Reader], layout: tuple[int, int, bool], a_of: Done | bool
@@ -85,48 +88,29 @@ class Operands:
         return pattern, base
 
 
-def lower_wgmma(lowering: Lowering, instruction: Op) -> None:
-    name, machine = instruction.parts[1], lowering.machine
-    if name == "fence":
-        lowering.emit(lambda lanes: [machine.event(Meet, instruction, lanes)], meets=not instruction.guard)
-    elif machine.sees_global:
+def lower_fence(lowering: Lowering, op: ops.WarpgroupFence) -> None:
+    lowering.emit(lambda lanes: [lowering.machine.event(Meet, op, lanes)], meets=not op.guard)
+
+
+def lower_product(lowering: Lowering, op: ops.WarpgroupMma) -> None:
+    machine, n, a_in_registers = lowering.machine, op.shape[1], isinstance(op.a, Vector)
+    if machine.sees_global:
         return
-    elif name == "commit_group":
-        lower_commit(lowering, (Done.MMA_GROUP,), WARPGROUP)
-    elif name == "wait_group":
-        lower_group_wait(lowering, (Done.MMA_GROUP,), WARPGROUP)
-    else:
-        _lower_product(lowering, instruction)
-
-
-def _lower_product(lowering: Lowering, instruction: Op) -> None:
-    """Each warp reads its own 16 rows of A, and all of B."""
-    machine, operands, parts = lowering.machine, instruction.operands, instruction.parts
     matrices = machine.unit(Operands)
-    n = int(next(filter(None, (re.fullmatch(r"m64n(\d+)k\d+", part) for part in parts)))[1])
-    element_bytes = 2 if "f16" in parts[-1] else 4 if parts[-1] == "tf32" else 1
-    a_in_registers = isinstance(operands[1], Vector)
-    a_transposed, b_transposed = (
-        (bool(operands[-2]), bool(operands[-1])) if element_bytes == 2 else (False, False)
-    )
-    a_layout, b_layout = (
-        (32, element_bytes, a_transposed),
-        (64 if "sp" in parts else 32, element_bytes, b_transposed),
-    )
+    a_layout = 32, op.element_bytes, op.transposed[0]
+    b_layout = 64 if op.sparsity else 32, op.element_bytes, op.transposed[1]
 
     def readers(lanes: Lanes, descriptor: Value, is_a: bool) -> Iterator[Reader]:
-        for some, (bits,) in machine.spread(lanes, instruction, "a matrix descriptor", descriptor):
-            decoded = matrices.decode(instruction, bits)
+        for some, (bits,) in machine.spread(lanes, op, "a matrix descriptor", descriptor):
+            decoded = matrices.decode(op, bits)
             for warp in warps_of(some.mask):
                 first = warp % 4 * _ROWS_PER_WARP
                 yield warp * WARP, decoded, range(first, first + _ROWS_PER_WARP) if is_a else range(n)
 
     def build(lanes: Lanes, a: Value, b: Value) -> Iterator[Access]:
         if not a_in_registers:
-            yield from matrices.read(
-                instruction, lanes, list(readers(lanes, a, True)), a_layout, _READ, is_a=True
-            )
-        yield from matrices.read(instruction, lanes, list(readers(lanes, b, False)), b_layout, _READ)
+            yield from matrices.read(op, lanes, list(readers(lanes, a, True)), a_layout, _READ, is_a=True)
+        yield from matrices.read(op, lanes, list(readers(lanes, b, False)), b_layout, _READ)
 
-    slots = lowering.read(0 if a_in_registers else operands[1]), lowering.read(operands[2])
-    lower_product(lowering, lowering.emit(build, *slots, effect=Effect.SYNC, collective=WARPGROUP))
+    slots = lowering.read(0 if a_in_registers else op.a), lowering.read(op.b)
+    note_product(lowering, lowering.emit(build, *slots, effect=Effect.SYNC, collective=WARPGROUP))

@@ -1,6 +1,12 @@
-"""barrier.cluster: every live thread of a cluster arrives once, and waits later."""
+"""barrier.cluster: every live thread of a cluster arrives once, and waits later (PTX ISA 9.7.13.3).
 
-from collections import defaultdict
+An arrival releases what its thread has seen, and the wait acquires it. A relaxed arrival hands on only what a
+fence before it covered. Accesses between a thread's arrival and its wait are not ordered by the round.
+
+It can miss: the barrier also makes a warp's lanes wait for one another, which is not modelled.
+"""
+
+from dataclasses import dataclass, field
 from functools import partial
 
 from unrace.checker.simt.lanes import Lanes
@@ -8,81 +14,81 @@ from unrace.checker.simt.machine import Cta, Machine
 from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import Group, Segment
 from unrace.checker.slicing.lowering import Lowering
-from unrace.ir.ops import Op
+from unrace.hardware.cluster_barrier import ClusterBarrier
+from unrace.ir import ops
 from unrace.ordering.events import Channel, Flip, Observe, Publishes, Signal
 
 
-class ClusterBarriers:
-    """`arrived` holds each CTA's threads in the open round, and `may_pass` those whose round has ended."""
+@dataclass(eq=False)
+class Cluster:
+    channel: Channel
+    state: ClusterBarrier
+    waiting: list[Group] = field(default_factory=list)
+    flip: Flip | None = None  # the end of the open round, in the name of its latest arrival
 
+
+class ClusterBarriers:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.scheduler = machine, machine.unit(Scheduler)
         self.scheduler.exit_hooks.append(self._finish_if_full)
 
     def reset(self) -> None:
-        self.arrived: dict[Cta, int] = defaultdict(int)
-        self.may_pass: dict[Cta, int] = defaultdict(int)
-        self.waiting: dict[Cta, list[Group]] = defaultdict(list)
-        self.latest: dict[Cta, Flip] = {}
+        self._clusters: dict[Cta, Cluster] = {}
 
-    def arrive(self, instruction: Op, cta: Cta, lanes: Lanes) -> None:
-        machine, channel = self.machine, _channel(cta)
-        if twice := lanes.mask & (self.arrived[cta] | self.may_pass[cta]):
+    def arrive(self, op: ops.ClusterArrive, cta: Cta, lanes: Lanes) -> None:
+        machine, cluster = self.machine, self._of(cta)
+        if twice := cluster.state.arriving_twice(cta.rank, lanes.mask):
             problem = "a thread arrives on the cluster barrier twice without waiting between"
-            machine.fail("barrier-misuse", problem, instruction, lanes.only(twice))
-        publishes = Publishes.FENCED if "relaxed" in instruction.parts else Publishes.EVERYTHING
-        machine.emit([machine.event(Signal, instruction, lanes, channel, publishes)])
-        self.arrived[cta] |= lanes.mask
-        self.latest[cta.peers[0]] = machine.event(Flip, instruction, lanes, channel)
+            machine.fail("barrier-misuse", problem, op, lanes.only(twice))
+        publishes = Publishes.EVERYTHING if op.order.releases else Publishes.FENCED
+        machine.emit([machine.event(Signal, op, lanes, cluster.channel, publishes)])
+        cluster.state.arrive(cta.rank, lanes.mask)
+        cluster.flip = machine.event(Flip, op, lanes, cluster.channel)
         self._finish_if_full(cta)
 
-    def wait(self, instruction: Op, group: Group, lanes: Lanes, segment: Segment) -> Segment | None:
-        cta = group.cta
-        stuck = lanes.mask & ~self.may_pass[cta]
-        if passing := lanes.mask ^ stuck:
-            self.may_pass[cta] ^= passing
-            self.machine.emit([self.machine.event(Observe, instruction, lanes.only(passing), _channel(cta))])
-        if not stuck:
+    def wait(self, op: ops.ClusterWait, group: Group, lanes: Lanes, segment: Segment) -> Segment | None:
+        cluster = self._of(group.cta)
+        if passing := cluster.state.wait(group.cta.rank, lanes.mask):
+            self.machine.emit([self.machine.event(Observe, op, lanes.only(passing), cluster.channel)])
+        if passing == lanes.mask:
             return segment.next
-        waiter = self.scheduler.split(group, stuck)
-        self.scheduler.block(waiter, segment.again, instruction, partial(self._obstacle, cta))
-        self.waiting[cta.peers[0]].append(waiter)
+        waiter = self.scheduler.split(group, lanes.mask ^ passing)
+        self.scheduler.block(waiter, segment.again, op, partial(self._obstacle, group.cta))
+        cluster.waiting.append(waiter)
         return None if waiter is group else segment.next
 
-    def _absent(self, cta: Cta) -> tuple[tuple[int, int], ...]:
-        return tuple(
-            (peer.index, absent) for peer in cta.peers if (absent := peer.live & ~self.arrived[peer])
-        )
+    def _of(self, cta: Cta) -> Cluster:
+        first = cta.peers[0]
+        if first not in self._clusters:
+            self._clusters[first] = Cluster(
+                Channel("cluster", first.index, 0), ClusterBarrier(len(cta.peers))
+            )
+        return self._clusters[first]
 
     def _finish_if_full(self, cta: Cta) -> None:
-        if cta.peers[0] not in self.latest or self._absent(cta):
-            return
-        self.machine.emit([self.latest.pop(cta.peers[0])])
-        for peer in cta.peers:
-            self.may_pass[peer] |= self.arrived.pop(peer, 0)
-        self.scheduler.wake(self.waiting[cta.peers[0]])
+        cluster = self._of(cta)
+        if cluster.flip and cluster.state.end_round_if_full([peer.live for peer in cta.peers]):
+            self.machine.emit([cluster.flip])
+            self.scheduler.wake(cluster.waiting)
 
     def _obstacle(self, cta: Cta) -> Obstacle:
-        absent = self._absent(cta)
-        count = sum(threads.bit_count() for _, threads in absent)
+        by_rank = self._of(cta).state.absent([peer.live for peer in cta.peers])
+        absent = tuple((peer.index, by_rank[peer.rank]) for peer in cta.peers if by_rank[peer.rank])
+        count = sum(threads.bit_count() for threads in by_rank)
         return Obstacle("the cluster barrier", f"{count} threads never arrived", absent, rank=3)
 
 
-def lower_cluster_barrier(lowering: Lowering, instruction: Op) -> None:
+def lower_cluster_barrier(lowering: Lowering, op: ops.ClusterArrive | ops.ClusterWait) -> None:
     barriers = lowering.machine.unit(ClusterBarriers)
     plans, key, reads = lowering.plan(lambda lanes: lanes)
-    arrives = {"arrive": True, "wait": False}[instruction.parts[2]]
 
     def finish(group: Group, segment: Segment) -> Segment | None:
         lanes = plans[key(group.registers)]
-        if lanes and not arrives:
-            return barriers.wait(instruction, group, lanes, segment)
-        if lanes:
-            barriers.arrive(instruction, group.cta, lanes)
+        if not lanes:
+            return segment.next
+        if isinstance(op, ops.ClusterWait):
+            return barriers.wait(op, group, lanes, segment)
+        barriers.arrive(op, group.cta, lanes)
         return segment.next
 
     lowering.stop(finish, reads)
-
-
-def _channel(cta: Cta) -> Channel:
-    return Channel("cluster", cta.peers[0].index, 0)

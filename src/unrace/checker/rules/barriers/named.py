@@ -1,4 +1,12 @@
-"""bar and barrier: the numbered barriers of a CTA."""
+"""bar and barrier: the numbered barriers of a CTA (PTX ISA 9.7.13.1).
+
+Every arrival releases what its threads have seen, and those that wait acquire it. A barrier finishes no
+asynchronous work. The run pairs arrivals in one way only, so an arrival that could fall into the round before
+is marked for the ordering pass to prove that it cannot.
+
+It can miss: `.aligned` is worded for the whole CTA, but CUTLASS's warps meet from different instructions, so
+that is allowed.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -7,59 +15,55 @@ from operator import or_
 from typing import NamedTuple
 
 from unrace.checker.outcomes import Party
-from unrace.checker.rules.barriers.cluster import lower_cluster_barrier
-from unrace.checker.rules.barriers.warp import lower_warp_barrier
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Cta, Machine
 from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import Sameness, Unknown, Value
-from unrace.ir.ops import Op
-from unrace.model.threads import WARP, rounded_out, warps_of
+from unrace.hardware.named_barrier import NamedBarrier, operand_problem, reduced
+from unrace.ir import ops
+from unrace.model.threads import WARP, WARP_MASK, rounded_out, warps_of
 from unrace.ordering.events import Channel, Event, Flip, Observe, Publishes, Signal
 
-BARRIERS = 16
 
+class Site(NamedTuple):
+    """One barrier instruction. For bar.red, `vote` and `result` are register slots."""
 
-class Operation(NamedTuple):
-    """For bar.red, `vote` and `result` are the slots of its predicate and its destination."""
-
-    instruction: Op
-    waits: bool
+    op: ops.NamedBarrier
     vote: int | None = None
     result: int | None = None
 
 
 class Arrival(NamedTuple):
-    """`threads` is the count that the instruction states; 0 means every live thread.
-
-    Only that form is released by exits: an exited warp never counts towards a stated number.
-    """
-
     group: Group
-    operation: Operation
+    site: Site
     resume: Segment
-    threads: int
+    threads: int  # the count that the instruction states; 0 means every live thread
 
 
 @dataclass(eq=False)
 class Barrier:
-    """`stragglers` have come without the rest of their warp. `was_partial` says that some thread did
-    not wait in the round before, so it may come to this one too early.
-    """
-
     channel: Channel
-    warps: int = 0
-    present: int = 0
+    state: NamedBarrier = field(default_factory=NamedBarrier)
     rounds: int = 0
-    was_partial: bool = False
-    first: tuple[Arrival, Party] | None = None
+    was_partial: bool = False  # some thread did not wait in the last round, so it may come too early
+    first: Party | None = None  # who opened this round
     waiting: list[Arrival] = field(default_factory=list)
-    stragglers: list[Arrival] = field(default_factory=list)
+    stragglers: list[Arrival] = field(default_factory=list)  # came without the rest of their warp
 
-    def empty(self) -> None:
-        self.warps, self.present, self.first, self.waiting = 0, 0, None, []
+    def end_round(self) -> None:
+        self.state.end_round()
+        self.first, self.waiting = None, []
+
+
+class Plan(NamedTuple):
+    """Threads that name one barrier and count. If they are a whole round, `rounds` holds its events."""
+
+    lanes: Lanes
+    barrier: Barrier
+    threads: int
+    rounds: tuple[tuple[Event, ...], ...] | None
 
 
 class Barriers:
@@ -71,26 +75,24 @@ class Barriers:
 
     def reset(self) -> None:
         for barrier in (barrier for barriers in self.barriers.values() for barrier in barriers.values()):
-            barrier.empty()
+            barrier.end_round()
             barrier.rounds, barrier.was_partial, barrier.stragglers = 0, False, []
 
-    def is_partial(self, threads: int) -> bool:
-        return 0 < threads != self.all_threads
-
-    def get(self, cta: int, number: int) -> Barrier:
-        if number not in self.barriers[cta]:
-            self.barriers[cta][number] = Barrier(Channel("named", cta, number))
-        return self.barriers[cta][number]
-
-    def whole_round(
-        self, instruction: Op, lanes: Lanes, channel: Channel, checked: bool
-    ) -> tuple[Event, ...]:
-        event = partial(self.machine.event, instruction=instruction, lanes=lanes, channel=channel)
-        return (
-            event(Signal, publishes=Publishes.EVERYTHING, follows_round=checked),
-            event(Flip),
-            event(Observe),
-        )
+    def plan(self, op: ops.NamedBarrier, lanes: Lanes, *values: Value) -> list[Plan]:
+        plans = []
+        for some, (number, threads) in self.machine.spread(lanes, op, "a barrier's operand", *values):
+            number, threads = number & 0xFFFFFFFF, threads & 0xFFFFFFFF
+            if problem := operand_problem(number, threads, waits=op.waits):
+                self.machine.fail("barrier-misuse", problem, op, some)
+            barrier = self.barriers[lanes.cta].setdefault(
+                number, Barrier(Channel("named", lanes.cta, number))
+            )
+            is_all = some.fills[WARP] and some.count == threads if threads else some.is_everyone
+            rounds = tuple(self._whole_round(op, some, barrier.channel, later) for later in (False, True))
+            plans.append(
+                Plan(some, barrier, threads, rounds if is_all and op.waits and not op.reduction else None)
+            )
+        return plans
 
     def arrive(self, barrier: Barrier, arrival: Arrival) -> None:
         """A warp arrives when all its live threads have."""
@@ -100,19 +102,25 @@ class Barriers:
             barrier.stragglers.append(arrival)
             self._admit_whole_warps(barrier, group.cta)
             return
-        while (
-            arrival.threads
-            and len(warps := warps_of(group.lanes.mask))
-            > (room := arrival.threads // WARP - barrier.warps)
-            > 0
-        ):
+        while 0 < (room := barrier.state.room(arrival.threads)) < len(warps := warps_of(group.lanes.mask)):
             self._count(barrier, [self._split(barrier, arrival, (1 << WARP * warps[room]) - 1)])
         self._count(barrier, [arrival])
+
+    def _is_partial(self, threads: int) -> bool:
+        return 0 < threads != self.all_threads
+
+    def _whole_round(self, op: ops.Op, lanes: Lanes, channel: Channel, later: bool) -> tuple[Event, ...]:
+        event = self.machine.event
+        return (
+            event(Signal, op, lanes, channel, Publishes.EVERYTHING, follows_round=later),
+            event(Flip, op, lanes, channel),
+            event(Observe, op, lanes, channel),
+        )
 
     def _admit_whole_warps(self, barrier: Barrier, cta: Cta) -> None:
         here = reduce(or_, (arrival.group.lanes.mask for arrival in barrier.stragglers), 0)
         for warp in warps_of(here & ~rounded_out(cta.live & ~here, WARP)):
-            threads = (1 << WARP) - 1 << warp * WARP
+            threads = WARP_MASK << warp * WARP
             party = [
                 self._split(barrier, a, threads) for a in barrier.stragglers if a.group.lanes.mask & threads
             ]
@@ -128,71 +136,53 @@ class Barriers:
 
     def _block(self, barrier: Barrier, arrival: Arrival) -> None:
         obstacle = partial(self._obstacle, barrier, arrival)
-        self.scheduler.block(arrival.group, arrival.resume, arrival.operation.instruction, obstacle)
+        self.scheduler.block(arrival.group, arrival.resume, arrival.site.op, obstacle)
 
     def _count(self, barrier: Barrier, party: list[Arrival]) -> None:
-        machine = self.machine
-        for arrival in party:
-            instruction, lanes = arrival.operation.instruction, arrival.group.lanes
-            barrier.first = barrier.first or (arrival, machine.party(instruction, lanes))
-            self._check_agreement(barrier.first, arrival)
-            checked = barrier.rounds > 0 and (self.is_partial(arrival.threads) or barrier.was_partial)
-            machine.emit(self.whole_round(instruction, lanes, barrier.channel, checked)[:1])
-            barrier.present |= lanes.mask
-        barrier.warps += len(warps_of(reduce(or_, (arrival.group.lanes.mask for arrival in party))))
-        barrier.waiting += [arrival for arrival in party if arrival.operation.waits]
-        self.scheduler.wake([arrival.group for arrival in party if not arrival.operation.waits])
+        """`party` makes up whole warps."""
+        machine, state = self.machine, barrier.state
+        for group, (op, _, _), _, threads in party:
+            barrier.first = barrier.first or machine.party(op, group.lanes)
+            if problem := state.disagreement(threads, self.all_threads, reduces=bool(op.reduction)):
+                machine.fail("barrier-misuse", problem, op, group.lanes, barrier.first)
+            if group is party[0].group:
+                mask = reduce(or_, (arrival.group.lanes.mask for arrival in party))
+                state.arrive(mask, threads, reduces=bool(op.reduction))
+            later = barrier.rounds > 0 and (self._is_partial(threads) or barrier.was_partial)
+            machine.emit(self._whole_round(op, group.lanes, barrier.channel, later)[:1])
+        barrier.waiting += [arrival for arrival in party if arrival.site.op.waits]
+        self.scheduler.wake([arrival.group for arrival in party if not arrival.site.op.waits])
         self._finish_if_full(barrier, party[0].group.cta)
 
-    def _check_agreement(self, first: tuple[Arrival, Party], arrival: Arrival) -> None:
-        earlier, instruction = first[0], arrival.operation.instruction
-        if (earlier.threads or self.all_threads) != (arrival.threads or self.all_threads):
-            counts = " and ".join(str(each.threads or self.all_threads) for each in (earlier, arrival))
-            problem = f"one round of a barrier is given two thread counts, {counts}"
-        elif (earlier.operation.vote is None) != (arrival.operation.vote is None):
-            problem = "one round of a barrier mixes bar.red with bar.sync or bar.arrive"
-        else:
-            return
-        self.machine.fail("barrier-misuse", problem, instruction, arrival.group.lanes, first[1])
-
     def _finish_if_full(self, barrier: Barrier, cta: Cta) -> None:
-        if barrier.first is None:
+        if barrier.first is None or not barrier.state.is_full(cta.live):
             return
-        (first, party), machine = barrier.first, self.machine
-        if barrier.warps < (first.threads // WARP or len(warps_of(cta.live | barrier.present))):
-            return
-        machine.emit(
-            [
-                machine.event(
-                    Flip, party.instruction, machine.lanes.get(cta.index, party.mask), barrier.channel
-                )
-            ]
-        )
-        total = self._reduce(barrier.waiting) if first.operation.vote is not None else 0
+        machine, (opener, _, mask, _) = self.machine, barrier.first
+        machine.emit([machine.event(Flip, opener, machine.lanes.get(cta.index, mask), barrier.channel)])
+        total = self._reduce(barrier.waiting) if barrier.state.reduces else 0
         resumed: dict[tuple[Segment, tuple[object, ...]], Group] = {}
-        for group, operation, resume, _ in barrier.waiting:
-            machine.emit([machine.event(Observe, operation.instruction, group.lanes, barrier.channel)])
-            if operation.result is not None:
-                group.registers[operation.result] = total
-            if (twin := resumed.setdefault((resume, group.joins), group)) is not group:
+        for group, site, resume, _ in barrier.waiting:
+            machine.emit([machine.event(Observe, site.op, group.lanes, barrier.channel)])
+            if site.result is not None:
+                group.registers[site.result] = total
+            if (other := resumed.setdefault((resume, group.joins), group)) is not group:
                 del self.scheduler.blocked[group]
-                self.scheduler.merge(twin, group, resume)
+                self.scheduler.merge(other, group, resume)
         waited = reduce(or_, (group.lanes.mask for group in resumed.values()), 0)
-        barrier.was_partial = self.is_partial(first.threads) or bool(cta.live & ~waited)
+        barrier.was_partial = self._is_partial(barrier.state.threads) or bool(cta.live & ~waited)
         barrier.rounds += 1
-        barrier.empty()
+        barrier.end_round()
         self.scheduler.wake(list(resumed.values()))
 
     def _reduce(self, arrivals: list[Arrival]) -> Value:
         machine, yes, voters = self.machine, 0, 0
-        for group, operation, _, _ in arrivals:
-            assert operation.vote is not None
-            vote = group.registers[operation.vote]
+        for group, site, _, _ in arrivals:
+            assert site.vote is not None
+            vote = group.registers[site.vote]
             if isinstance(vote, Unknown):
                 return Unknown(vote.sources, Sameness.CTA)
             yes, voters = yes + machine.true_in[vote, group.lanes].bit_count(), voters + group.lanes.count
-        parts = arrivals[0].operation.instruction.parts
-        return yes if "popc" in parts else int(yes == voters if "and" in parts else yes > 0)
+        return reduced(arrivals[0].site.op.reduction or "", yes, voters)
 
     def _after_exit(self, cta: Cta) -> None:
         for barrier in self.barriers[cta.index].values():
@@ -200,75 +190,42 @@ class Barriers:
             self._finish_if_full(barrier, cta)
 
     def _obstacle(self, barrier: Barrier, arrival: Arrival) -> Obstacle:
-        cta, name = arrival.group.cta, f"barrier {barrier.channel.address}"
+        cta, name, state = arrival.group.cta, f"barrier {barrier.channel.address}", barrier.state
         mask = arrival.group.lanes.mask
         if any(straggler.group is arrival.group for straggler in barrier.stragglers):
             absent = rounded_out(mask, WARP) & cta.live & ~mask
             return Obstacle(name, "the other threads of the warp never came", ((cta.index, absent),), rank=4)
-        needed = arrival.threads or len(warps_of(cta.live | barrier.present)) * WARP
-        missing = f"{needed - barrier.warps * WARP} of {needed} threads never came"
+        needed = state.needed_warps(cta.live) * WARP
+        missing = f"{needed - state.warps * WARP} of {needed} threads never came"
         return Obstacle(
-            name, missing, ((cta.index, cta.live & ~barrier.present),), rank=2 if arrival.threads else 3
+            name, missing, ((cta.index, cta.live & ~state.present),), rank=2 if arrival.threads else 3
         )
 
 
-def lower_barrier(lowering: Lowering, instruction: Op) -> None:
-    parts, operands = instruction.parts, instruction.operands
-    if parts[1] in ("warp", "cluster"):
-        (lower_warp_barrier if parts[1] == "warp" else lower_cluster_barrier)(lowering, instruction)
-        return
-    machine, scheduler, barriers = lowering.machine, lowering.scheduler, lowering.machine.unit(Barriers)
-    operation = Operation(instruction, "arrive" not in parts)
-    if "red" in parts:
-        operation = Operation(
-            instruction, True, lowering.read(operands[-1]), lowering.result_slot(operands[0])
-        )
-        operands = operands[1:-1]
-
-    def plan(
-        lanes: Lanes, *values: Value
-    ) -> list[tuple[Lanes, Barrier, int, tuple[tuple[Event, ...], ...] | None]]:
-        found = []
-        for some, (number, threads) in machine.spread(lanes, instruction, "a barrier's operand", *values):
-            number, threads = number & 0xFFFFFFFF, threads & 0xFFFFFFFF
-            if number >= BARRIERS or threads % WARP or not (threads or operation.waits):
-                problem = (
-                    f"barrier {number} with {threads} threads: ids run to 15, and counts are multiples of 32"
-                )
-                machine.fail("barrier-misuse", problem, instruction, some)
-            barrier = barriers.get(lanes.cta, number)
-            is_all = some.fills[WARP] and some.count == threads if threads else some.is_everyone
-            rounds = tuple(
-                barriers.whole_round(instruction, some, barrier.channel, flag) for flag in (False, True)
-            )
-            found.append(
-                (some, barrier, threads, rounds if is_all and operation[1:3] == (True, None) else None)
-            )
-        return found
-
-    plans, key, reads = lowering.plan(plan, lowering.read(operands[0]), lowering.read((*operands, 0)[1]))
-    append = machine.pending.append
+def lower_barrier(lowering: Lowering, op: ops.NamedBarrier) -> None:
+    scheduler, barriers = lowering.scheduler, lowering.machine.unit(Barriers)
+    site = Site(op, lowering.read(op.vote), lowering.result_slot(op.result)) if op.reduction else Site(op)
+    plans, key, reads = lowering.plan(
+        partial(barriers.plan, op), lowering.read(op.number), lowering.read(op.threads)
+    )
+    append = lowering.machine.pending.append
 
     def finish(group: Group, segment: Segment) -> Segment | None:
-        planned = plans[key(group.registers)]
+        planned: list[Plan] | None = plans[key(group.registers)]
         if not planned:
             return segment.next
         lanes, barrier, threads, rounds = planned[0]
-        if rounds and lanes is group.registers[LANES] and not barrier.warps and not barrier.stragglers:
+        if rounds and lanes is group.registers[LANES] and not barrier.first and not barrier.stragglers:
             is_partial = 0 < threads != barriers.all_threads
             append(rounds[barrier.rounds > 0 and (is_partial or barrier.was_partial)])
             barrier.rounds, barrier.was_partial = barrier.rounds + 1, is_partial
             return segment.next
-        idle = group.lanes.mask ^ sum(part[0].mask for part in planned)
-        if idle:
-            return scheduler.diverge(
-                group, [(group.lanes.mask ^ idle, segment.again), (idle, segment.next)], segment.next
-            )
+        if idle := group.lanes.mask ^ sum(plan.lanes.mask for plan in planned):
+            sides = [(group.lanes.mask ^ idle, segment.again), (idle, segment.next)]
+            return scheduler.diverge(group, sides, segment.next)
         for lanes, barrier, threads, _ in planned:
-            barriers.arrive(
-                barrier, Arrival(scheduler.split(group, lanes.mask), operation, segment.next, threads)
-            )
+            barriers.arrive(barrier, Arrival(scheduler.split(group, lanes.mask), site, segment.next, threads))
         return None
 
-    votes = () if operation.vote is None else (operation.vote,)
-    lowering.stop(finish, (*reads, *votes), meets=operation.waits and not instruction.guard)
+    votes = () if site.vote is None else (site.vote,)
+    lowering.stop(finish, (*reads, *votes), meets=op.waits and not op.guard)

@@ -1,4 +1,10 @@
-"""The mbarriers of a run, and everything that counts towards their phases."""
+"""The mbarriers of a run, and everything that counts towards their phases (PTX ISA 9.7.13.15).
+
+Copies land at once here, which is one legal schedule. Each contribution to a later phase is marked, so that
+the ordering pass proves that it falls into the same phase in every schedule.
+
+It can miss: a count of bytes that overflows only in another schedule.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -27,7 +33,7 @@ _USE_TIMES = {Publishes.CARRIED: Done.SIGNAL, Publishes.COPIES: Done.SIGNAL, Pub
 class Contribution:
     """The counts are for each thread. `carried` holds the accesses whose completion it reports."""
 
-    instruction: Op
+    op: Op
     lanes: Lanes
     channel: Channel
     publishes: Publishes
@@ -61,26 +67,24 @@ class Phases:
         self._flipped = False
 
     def channel(
-        self, instruction: Op, lanes: Lanes, address: int, *, peers: bool, owner: int | None = None
+        self, op: Op, lanes: Lanes, address: int, *, peers: bool, owner: int | None = None
     ) -> Channel:
         pattern, kind = self.shared.stretch(lanes, 8), Kind(Space.SHARED, False)
-        found = self.shared.pieces(
-            instruction, lanes, pattern, address, kind, align=8, peers=peers, owner=owner
-        )
+        found = self.shared.pieces(op, lanes, pattern, address, kind, align=8, peers=peers, owner=owner)
         if not found:
             raise Broken
         return Channel("mbarrier", found[0].owner, found[0].base)
 
-    def touch(self, instruction: Op, lanes: Lanes, channel: Channel, kind: Kind) -> Access:
+    def touch(self, op: Op, lanes: Lanes, channel: Channel, kind: Kind) -> Access:
         """The access to the barrier's own eight bytes."""
         pattern, _ = self.machine.kernel.patterns.place(lanes.threads, lanes.threads * 0, 8)
-        return self.machine.event(Access, instruction, lanes, kind, channel.owner, pattern, channel.address)
+        return self.machine.event(Access, op, lanes, kind, channel.owner, pattern, channel.address)
 
-    def use(self, instruction: Op, lanes: Lanes, channel: Channel, done: Done = Done.AT_ONCE) -> Access:
-        return self.touch(instruction, lanes, channel, Kind(Space.SHARED, False, done, role=Role.BARRIER_USE))
+    def use(self, op: Op, lanes: Lanes, channel: Channel, done: Done = Done.AT_ONCE) -> Access:
+        return self.touch(op, lanes, channel, Kind(Space.SHARED, False, done, role=Role.BARRIER_USE))
 
-    def block(self, group: Group, resume: Segment, instruction: Op, channel: Channel) -> None:
-        self.scheduler.block(group, resume, instruction, partial(self._obstacle, channel, group.cta.index))
+    def block(self, group: Group, resume: Segment, op: Op, channel: Channel) -> None:
+        self.scheduler.block(group, resume, op, partial(self._obstacle, channel, group.cta.index))
         self.waiting[channel].append(group)
 
     def deliver(self, group: Group, segment: Segment, delivery: Delivery | None) -> Segment | None:
@@ -89,7 +93,7 @@ class Phases:
             return segment.next
         for contribution in delivery.contributions:
             if contribution.channel not in self.barriers:
-                self.block(group, segment.again, contribution.instruction, contribution.channel)
+                self.block(group, segment.again, contribution.op, contribution.channel)
                 return None
         if delivery.accesses:
             self.machine.pending.append(delivery.accesses)
@@ -115,7 +119,7 @@ class Phases:
         ):
             unaided = barrier.contributor is lanes and lanes.in_one_warp
             fields = contribution.channel, unaided, barrier.arrival_expects
-            machine.pending.append((machine.event(Flip, contribution.instruction, lanes, *fields),))
+            machine.pending.append((machine.event(Flip, contribution.op, lanes, *fields),))
             barrier.flip()
             self._flipped = True
             self.scheduler.wake(self.waiting[contribution.channel])
@@ -129,15 +133,15 @@ class Phases:
                 problem = (
                     f"more arrivals come in one phase than the {barrier.expected} that the mbarrier counts"
                 )
-                self.machine.fail("early-phase", problem, contribution.instruction, lanes)
+                self.machine.fail("early-phase", problem, contribution.op, lanes)
             first = from_members(lanes.threads[:fitting])
             self._contribute(replace(contribution, lanes=lanes.only(first), signals={}))
             lanes = lanes.only(lanes.mask ^ first)
         self._contribute(replace(contribution, lanes=lanes, signals={}))
 
     def _signal(self, contribution: Contribution, later: bool) -> tuple[Event, ...]:
-        instruction, lanes, channel = contribution.instruction, contribution.lanes, contribution.channel
-        use = self.use(instruction, lanes, channel, _USE_TIMES.get(contribution.publishes, Done.AT_ONCE))
+        op, lanes, channel = contribution.op, contribution.lanes, contribution.channel
+        use = self.use(op, lanes, channel, _USE_TIMES.get(contribution.publishes, Done.AT_ONCE))
         holds_open = contribution.publishes == Publishes.FENCED and not (
             contribution.arrivals or contribution.lands
         )
@@ -146,7 +150,7 @@ class Phases:
         contribution.signals[later] = (
             self.machine.event(
                 Signal,
-                instruction,
+                op,
                 lanes,
                 *fields,
                 reach=reach,

@@ -1,4 +1,10 @@
-"""bar.warp.sync. The threads in its mask may reach it at different instructions."""
+"""bar.warp.sync (PTX ISA 9.7.13.2).
+
+A thread must be in its own member mask, and waits until every live lane of that mask has come with the same
+one, at this instruction or another. Their accesses are then ordered.
+
+It can miss: under a branch on unknown data, the lanes are taken to come together.
+"""
 
 from collections import defaultdict
 from functools import partial
@@ -9,6 +15,8 @@ from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Value
+from unrace.hardware.warp import named_threads
+from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.model.threads import WARP, WARP_MASK, warps_of
 from unrace.ordering.events import Event, Meet
@@ -24,9 +32,9 @@ class WarpBarriers:
     def reset(self) -> None:
         self.waiting: dict[tuple[Cta, int], list[tuple[Group, Op]]] = defaultdict(list)
 
-    def arrive(self, group: Group, instruction: Op, members: int, resume: Segment) -> None:
-        self.scheduler.block(group, resume, instruction, partial(self._obstacle, group.cta, members))
-        self.waiting[group.cta, members].append((group, instruction))
+    def arrive(self, group: Group, op: Op, members: int, resume: Segment) -> None:
+        self.scheduler.block(group, resume, op, partial(self._obstacle, group.cta, members))
+        self.waiting[group.cta, members].append((group, op))
         self._finish_if_full(group.cta, members)
 
     def _absent(self, cta: Cta, members: int) -> int:
@@ -50,7 +58,7 @@ class WarpBarriers:
         )
 
 
-def lower_warp_barrier(lowering: Lowering, instruction: Op) -> None:
+def lower_warp_barrier(lowering: Lowering, op: ops.WarpBarrier) -> None:
     machine, scheduler, barriers = lowering.machine, lowering.scheduler, lowering.machine.unit(WarpBarriers)
     active = lowering.active(Effect.LOCAL)
 
@@ -58,26 +66,26 @@ def lower_warp_barrier(lowering: Lowering, instruction: Op) -> None:
         """The meetings that are complete, and the threads that must wait, each with their full set."""
         running = active[lanes, guard]
         meetings, waits = [], []
-        for some, (named,) in machine.spread(running, instruction, "a member mask", mask) if running else ():
+        for some, (named,) in machine.spread(running, op, "a member mask", mask) if running else ():
             complete = 0
             for warp in warps_of(some.mask):
-                members = (named & WARP_MASK) << warp * WARP & machine.lanes.everyone
+                members = named_threads(named, warp) & machine.lanes.everyone
                 here = some.mask & WARP_MASK << warp * WARP
                 if here & ~members:
                     machine.fail(
                         "barrier-misuse",
                         "a thread is not in its own member mask",
-                        instruction,
+                        op,
                         some.only(here),
                     )
                 if here == members or some.maybe:
                     complete |= here
                 else:
                     waits.append((here, members))
-            meetings += [machine.event(Meet, instruction, some.only(complete))] if complete else []
+            meetings += [machine.event(Meet, op, some.only(complete))] if complete else []
         return tuple(meetings), waits
 
-    plans, reads = machine.memo(plan), (LANES, lowering.guard(), lowering.read(instruction.operands[0]))
+    plans, reads = machine.memo(plan), (LANES, lowering.guard(), lowering.read(op.members))
 
     def finish(group: Group, segment: Segment) -> Segment | None:
         registers = group.registers
@@ -87,8 +95,8 @@ def lower_warp_barrier(lowering: Lowering, instruction: Op) -> None:
             return segment.next
         goes_on = group.lanes.mask != sum(here for here, _ in waits)
         for here, members in waits:
-            barriers.arrive(scheduler.split(group, here), instruction, members, segment.next)
+            barriers.arrive(scheduler.split(group, here), op, members, segment.next)
         return segment.next if goes_on else None
 
-    whole = instruction.operands[0] in (-1, WARP_MASK) and not instruction.guard
+    whole = op.members in (-1, WARP_MASK) and not op.guard
     lowering.stop(finish, reads, Effect.LOCAL, meets=whole)
