@@ -11,7 +11,8 @@ import numpy as np
 
 import unrace
 from unrace import Buffer, Launch
-from unrace.card.forcing.plans import Plan, plans_for
+from unrace.card.actions import Plan
+from unrace.card.forcing.plans import plans_for
 from unrace.card.forcing.rewriting import rewrite
 from unrace.card.replay.repeater import Replay, Trial
 from unrace.isa.ptx.geometry import resolve

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 import unrace
 from unrace import Launch
+from unrace.card.actions import Action, Threads
 from unrace.card.forcing.deferral import can_defer
-from unrace.card.forcing.plans import Action, Threads, plans_for, smaller_plans
+from unrace.card.forcing.plans import plans_for, smaller_plans
 from unrace.card.forcing.rewriting import rewrite
 from unrace.card.replay.assembling import assemble
 from unrace.card.stressing.launches import smaller_grids

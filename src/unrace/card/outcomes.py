@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from unrace.card.actions import Plan
 from unrace.card.differences import Difference
-from unrace.card.forcing.plans import Plan
 from unrace.model.errors import InputError
 from unrace.model.launch import Launch
 from unrace.model.results import Finding, Report

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from unrace.card.actions import ALL, Action, Threads
 from unrace.card.differences import Difference
-from unrace.card.forcing.plans import ALL, Action, Threads
 from unrace.card.outcomes import Cell, Confirmation, Confirmations, Stress
 from unrace.model.results import Finding
 from unrace.repair.fixing import Fix

@@ -3,9 +3,8 @@ import struct
 import pytest
 
 from unrace import Buffer, Struct, TensorMap
-from unrace.isa.ptx.parser import parse
+from unrace.sources.cuda.usage import usage_of
 from unrace.virtual.adapters.parameters import arguments
-from unrace.virtual.adapters.writes import written_parameters
 
 START, SIZE = 0x7F2400000000, 1 << 25
 # As the CuTe DSL packs a map of BF16 [2, 4096, 16, 128] with boxes of 128 rows, and then stack garbage.
@@ -27,7 +26,7 @@ class OneAllocation:
 def kernel(parameters, body):
     text = f""".version 8.7\n.target sm_90a\n.address_size 64
         .visible .entry k({parameters}) {{ .reg .b64 %rd<9>; .reg .b32 %r<9>; {body} ret; }}"""
-    return parse(text, "k.ptx").kernels[0]
+    return usage_of(text, "k")
 
 
 def test_a_tensor_map_is_decoded_from_its_bytes():
@@ -86,4 +85,4 @@ def test_scalars_keep_their_values_and_pointers_become_buffers():
 def test_only_parameters_that_reach_a_global_store_count_as_written(body, written):
     loads = "ld.param.u64 %rd1, [a]; ld.param.u64 %rd2, [b];"
 
-    assert written_parameters(kernel(".param .u64 a, .param .u64 b", loads + body)) == written
+    assert kernel(".param .u64 a, .param .u64 b", loads + body).written_parameters == written

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unrace.card.forcing.plans import Plan, plans_for, smaller_plans
+from unrace.card.actions import Plan
+from unrace.card.forcing.plans import plans_for, smaller_plans
 from unrace.card.forcing.rewriting import rewrite
 from unrace.card.outcomes import Confirmation
 from unrace.card.replay.isolation import ChildEnded

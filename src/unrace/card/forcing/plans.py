@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
+from unrace.card.actions import Action, Plan, Threads, Verb
 from unrace.card.forcing.deferral import can_defer
 from unrace.card.forcing.warming import warm
 from unrace.ir import ops
@@ -13,46 +13,14 @@ from unrace.model.results import Access, Finding
 from unrace.repair import roles
 from unrace.repair.listing import Listing
 
-ALL = 0xFFFFFFFF
 MAX_NANOSECONDS = 1_000_000  # the longest that one nanosleep lasts
 MAX_ACCESSES = 1024
 _ODD = 0xAAAAAAAA
 _SLEEPS_NS = (8_000, 128_000)
 _SHORTEST_SLEEP_NS = 1_000
 
-Verb = Literal["delay", "defer", "warm", "crowd-shared", "crowd-global"]
 # Shared stores work best, but need 4 KiB that a kernel may not have to spare.
 _CROWDS: tuple[tuple[Verb, int], ...] = (("crowd-shared", 8), ("crowd-shared", 64), ("crowd-global", 16))
-
-
-@dataclass(frozen=True)
-class Threads:
-    """Bit masks of warps and lanes, in the CTAs whose number leaves `cta` when divided by `cta_period`."""
-
-    warps: int = ALL
-    lanes: int = ALL
-    cta: int = 0
-    cta_period: int = 1
-
-
-@dataclass(frozen=True)
-class Action:
-    """One rewrite, at the instruction with this opcode on this PTX line.
-
-    delay: `threads` sleep for `amount` nanoseconds before it.
-    defer: it takes effect as late as the PTX rules allow, and `threads` sleep before that.
-    warm: its address is read early, so that a cache holds the old value.
-    crowd-*: `threads` queue `amount` slow accesses to scratch memory ahead of it.
-    """
-
-    verb: Verb
-    ptx_line: int
-    opcode: str
-    threads: Threads
-    amount: int
-
-
-Plan = tuple[Action, ...]
 
 
 def plans_for(finding: Finding, launch: Launch, listing: Listing) -> list[Plan]:

@@ -1,7 +1,7 @@
 """PTX with a plan applied and every spin-wait bounded. No rewrite changes a correct kernel's output."""
 
+from unrace.card.actions import Action, Plan, Threads
 from unrace.card.forcing.deferral import can_defer, defer
-from unrace.card.forcing.plans import Action, Plan, Threads
 from unrace.card.forcing.warming import warm
 from unrace.isa.ptx.syntax import Function
 from unrace.model.errors import InputError

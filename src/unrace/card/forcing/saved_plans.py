@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
+from unrace.card.actions import Action, Plan, Threads
 from unrace.card.forcing import plans
-from unrace.card.forcing.plans import Action, Plan, Threads
 from unrace.card.outcomes import Confirmation
 from unrace.model.errors import InputError
 from unrace.model.launch import Launch

@@ -19,13 +19,13 @@ from unrace.model.targets import MAX_THREADS
 from unrace.programs.native.channel import Channel, Refusal, Status, narrow
 from unrace.programs.native.graphs import Graphs
 from unrace.programs.native.memory import Block, Memory
-from unrace.programs.native.padding import without_padding
 from unrace.programs.native.registry import Entry, Registry
 from unrace.programs.native.reporting import Reporter
 from unrace.sources.cuda.arguments import Arguments
 from unrace.sources.cuda.images import how_to_get_ptx, ptx_name
 from unrace.sources.cuda.shapes import Shape
 from unrace.sources.cuda.tensor_maps import TensorMaps
+from unrace.sources.cuda.usage import usage_of
 
 _PREFERRED_CLUSTER = 11  # cudaLaunchAttributeID
 _ATTRIBUTE_BYTES = 72
@@ -86,7 +86,9 @@ class Launches:
         given = []
         for parameter, address in zip(parameters, addresses, strict=True):
             data = self._program.read(address, parameter.size_bytes)
-            given.append((parameter, without_padding(ptx, entry.name, parameter.name, data, self._maps)))
+            given.append(
+                (parameter, usage_of(ptx, entry.name).without_padding(parameter.name, data, self._maps))
+            )
         self._graphs.run(partial(self._start, entry, shapes, given))
 
     def _start(self, entry: Entry, shapes: list[Shape], given: list[tuple[Variable, bytes]]) -> None:

@@ -6,6 +6,7 @@ from ctypes import c_int32, c_uint64
 
 from unrace.isa.ptx.parser import parse
 from unrace.sources.cuda.shapes import LaunchConfig, Shape
+from unrace.sources.cuda.usage import usage_of
 from unrace.virtual.adapters.device import Device
 from unrace.virtual.adapters.parameters import arguments
 
@@ -78,7 +79,7 @@ class Runtime:
         values = [
             ctypes.string_at(at, each.size_bytes) for at, each in zip(addresses, kernel.params, strict=True)
         ]
-        args = arguments(kernel, values, pointers)
+        args = arguments(usage_of(self._module.text, kernel.name), values, pointers)
         launch = shape.launch(self._module.text, kernel.name, args=args, ptx_name=self._module.name)
         self._device.launch(launch, kernel, pointers)
 

@@ -12,9 +12,9 @@ from unrace.model.cards import Card
 from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
 from unrace.plumbing.cache import Cache
 from unrace.sources.cuda.arguments import STAND_IN_ADDRESS
+from unrace.sources.cuda.usage import usage_of
 from unrace.sources.tensors import Buffers
 from unrace.sources.triton.listening import Listener
-from unrace.virtual.adapters.writes import written_parameters
 
 _STAND_IN_ADDRESSES = itertools.count(STAND_IN_ADDRESS, 1 << 38)  # far enough apart for any tensor
 
@@ -49,7 +49,7 @@ class Device:
 
     def launch(self, launch: Launch, kernel: Function, pointers: "Pointers") -> None:
         self.on_launch(replace(launch, arch=self.card.arch, sm_count=self.card.sm_count))
-        written = (launch.args[position] for position in written_parameters(kernel))
+        written = (launch.args[position] for position in usage_of(launch.ptx, kernel.name).written_parameters)
         names = {buffer.name for argument in written for buffer in _buffers_in(argument)}
         tensors = [tensor for name, tensor in pointers.tensors.items() if name in names]
         self.listener.wrote(kernel.name, tensors, indirect=False)

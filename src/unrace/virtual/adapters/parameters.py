@@ -2,11 +2,13 @@
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from unrace.ir.operands import Address, Variable, Vector
-from unrace.isa.ptx.syntax import Function
+import numpy as np
+from numpy.typing import NDArray
+
+from unrace.ir.operands import Variable
 from unrace.model.launch import Argument, Buffer, Struct, TensorMap
+from unrace.sources.cuda.usage import Usage
 from unrace.virtual.adapters.device import Pointers
 
 _FLOAT_FORMATS = {"f32": "<f", "f64": "<d"}
@@ -23,41 +25,15 @@ _ELEMENTS = (
 _IM2COL_OR_INTERLEAVED = 1 | 3 << 11
 
 
-class _Load(NamedTuple):
-    offset: int
-    size_bytes: int
-
-
-def arguments(kernel: Function, values: Sequence[bytes], pointers: Pointers) -> dict[int | str, Argument]:
-    loads = _loads(kernel)
+def arguments(usage: Usage, values: Sequence[bytes], pointers: Pointers) -> dict[int | str, Argument]:
     return {
-        index: _argument(parameter, data, f"param_{index}", loads.get(parameter.name), pointers)
-        for index, (parameter, data) in enumerate(zip(kernel.params, values, strict=True))
+        index: _argument(parameter, data, f"param_{index}", usage.loaded_bytes.get(parameter.name), pointers)
+        for index, (parameter, data) in enumerate(zip(usage.parameters, values, strict=True))
     }
 
 
-def _loads(kernel: Function) -> dict[str, list[_Load]]:
-    """What the kernel loads from each parameter, but for those whose address it also puts to other uses."""
-    loads: dict[str, list[_Load]] = {parameter.name: [] for parameter in kernel.params}
-    owners = {name: name for name in loads}
-    for instruction in kernel.body:
-        parts, operands = instruction.parts, instruction.operands
-        for operand in operands[1:]:
-            if (owner := owners.get(str(getattr(operand, "base", operand)), "")) not in loads:
-                continue
-            if parts[0] == "mov" and isinstance(operands[0], str):
-                owners[operands[0]] = owner
-            elif parts[0] == "ld" and isinstance(operand, Address):
-                size = int(parts[-1].lstrip("bfsu")) // 8
-                count = len(operands[0].items) if isinstance(operands[0], Vector) else 1
-                loads[owner] += (_Load(operand.offset + index * size, size) for index in range(count))
-            else:
-                del loads[owner]
-    return loads
-
-
 def _argument(
-    parameter: Variable, data: bytes, name: str, loads: list[_Load] | None, pointers: Pointers
+    parameter: Variable, data: bytes, name: str, loads: NDArray[np.bool_] | None, pointers: Pointers
 ) -> Argument:
     if parameter.is_array:
         return _struct(data, parameter.align, name, loads, pointers)
@@ -67,23 +43,25 @@ def _argument(
     return (pointers.buffer_at(value, name) if len(data) == 8 else None) or value
 
 
-def _struct(data: bytes, align: int, name: str, loads: list[_Load] | None, pointers: Pointers) -> Argument:
+def _struct(
+    data: bytes, align: int, name: str, loads: NDArray[np.bool_] | None, pointers: Pointers
+) -> Argument:
     """Only what is loaded counts: padding holds whatever was on the stack, which can look like a pointer."""
-    plain = bytearray(data if loads is None else len(data))
-    for offset, size in loads or ():
-        plain[offset : offset + size] = data[offset : offset + size]
+    plain = bytearray(data if loads is None else (np.frombuffer(data, np.uint8) * loads).tobytes())
     members: dict[int, Buffer | TensorMap] = {}
     offset = 0
     while offset + 8 <= len(data):
         size, address = 8, int.from_bytes(data[offset : offset + 8], "little")
-        is_loaded = loads is None or _Load(offset, size) in loads
-        if is_loaded and (buffer := pointers.buffer_at(address, f"{name}+{offset}" if offset else name)):
-            may_be_map = loads is None and align >= _MAP_ALIGN and offset % _MAP_ALIGN == 0
+        is_loaded = loads is None or loads[offset : offset + size].all()
+        may_be_map = align >= _MAP_ALIGN and offset % _MAP_ALIGN == 0 and (loads is None or not loads[offset])
+        if (is_loaded or may_be_map) and (
+            buffer := pointers.buffer_at(address, f"{name}+{offset}" if offset else name)
+        ):
             tensor_map = _tiled_map(data[offset : offset + _MAP_BYTES], buffer) if may_be_map else None
             members[offset], size = (tensor_map, _MAP_BYTES) if tensor_map else (buffer, size)
             plain[offset : offset + size] = bytes(size)  # Addresses differ from run to run.
         offset += size
-    if len(data) == _MAP_BYTES and loads is None and align >= _MAP_ALIGN:
+    if len(data) == _MAP_BYTES and (loads is None or not loads.any()) and align >= _MAP_ALIGN:
         # A map of ragged rows starts far outside its tensor, and gets there by its coordinates.
         whole = members.get(0) or _tiled_map(data, Buffer())
         if isinstance(whole, TensorMap):
