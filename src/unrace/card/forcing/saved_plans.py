@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
-from unrace.card.actions import Action, Plan, Threads
+from unrace.card.actions import ALL, Action, Plan, Threads, Verb
 from unrace.card.forcing import plans
 from unrace.card.outcomes import Confirmation
 from unrace.model.errors import InputError
@@ -70,10 +70,10 @@ def _reproducer(value: object, path: PathLike) -> Reproducer:
 
 def _action(value: object) -> Action:
     entry = _complete(value, Action.__dataclass_fields__)
-    if entry["verb"] not in get_args(plans.Verb):
-        raise fields.expected(f"one of {', '.join(get_args(plans.Verb))}", entry["verb"])
+    if entry["verb"] not in get_args(Verb):
+        raise fields.expected(f"one of {', '.join(get_args(Verb))}", entry["verb"])
     threads = {
-        key: _bounded(each, plans.ALL)
+        key: _bounded(each, ALL)
         for key, each in _complete(entry["threads"], Threads.__dataclass_fields__).items()
     }
     fields.integer(threads["cta_period"], 1)
