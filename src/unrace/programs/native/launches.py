@@ -46,7 +46,7 @@ class Launches:
         self._registry, self._reporter = registry, reporter
         self._maps, self._graphs = maps, graphs
         self._pushed: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
-        self._written: dict[tuple[str, bytes], set[str] | None] = {}
+        self._written: dict[str, set[str] | None] = {}
 
     def calls(self) -> Mapping[str, Callable[..., int | None]]:
         return {
