@@ -2,7 +2,7 @@ import pytest
 
 from tests.scanner.samples import AGAIN, COMMIT, PTX_HEADER_LINES, STORE, load, mma, ptx, wait
 from unrace.isa.ptx.parser import parse
-from unrace.scanner.latent import latent_hazards
+from unrace.scanner.launches import source_hazards
 
 REDEFINED, ALLOCATION, ACCUMULATOR = "an A fragment", "only register", "an accumulator"
 COPY = "mov.b32 %a0, %b0;"
@@ -35,9 +35,9 @@ COPY = "mov.b32 %a0, %b0;"
     ],
 )
 def test_the_register_rule_on_ptx(lines, expected):
-    findings = latent_hazards(parse(ptx(*lines), "kernel.ptx").kernels[0])
+    findings = source_hazards(parse(ptx(*lines), "kernel.ptx"), "kernel")
     if expected is None:
-        assert findings == []
+        assert not findings
         return
     (finding,) = findings
     assert (finding.code, finding.severity) == ("latent-register-hazard", "warning")

@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
+from unrace.ir.graph import Graph
 from unrace.ir.operands import Location
 from unrace.model.results import Access, Gap
 
@@ -55,12 +56,6 @@ class NvidiaInstruction(Instruction):
     keeps: int | None = None
 
 
-class Block(NamedTuple):
-    start: int
-    end: int
-    successors: tuple[int, ...]
-
-
 AnyInstruction = TypeVar("AnyInstruction", bound=Instruction)
 
 
@@ -99,7 +94,7 @@ class Program(Generic[AnyInstruction]):
 
     def replace(self, index: int, instruction: AnyInstruction) -> None:
         self.instructions[index] = instruction
-        for derived in ("touches", "guarded", "branches", "blocks"):
+        for derived in ("touches", "guarded", "branches", "blocks", "graph"):
             self.__dict__.pop(derived, None)
 
     def no_write(self, registers: int) -> int:
@@ -135,17 +130,17 @@ class Program(Generic[AnyInstruction]):
         return [index for index, each in enumerate(self.instructions) if each.targets or not each.falls]
 
     @cached_property
-    def blocks(self) -> list[Block]:
-        size = len(self.instructions)
-        leaders = {0, size}
+    def blocks(self) -> list[range]:
+        leaders = {0, len(self.instructions)}
         for index in self.branches:
             leaders.update((index + 1, *self.jumps(index)))
-        starts = sorted(leaders)
-        number = {start: position for position, start in enumerate(starts)}
-        return [
-            Block(start, end, tuple(number[index] for index in self.successors(end - 1)))
-            for start, end in pairwise(starts)
-        ]
+        return [range(start, stop) for start, stop in pairwise(sorted(leaders))]
+
+    @cached_property
+    def graph(self) -> Graph:
+        number = {block.start: position for position, block in enumerate(self.blocks)}
+        after = ([number[index] for index in self.successors(block[-1])] for block in self.blocks)
+        return Graph([*(successors or [len(number)] for successors in after), []])
 
     def lost_jumps(self) -> dict[int, str]:
         """The branches whose destination is not in the listing, each with the reason."""
@@ -181,7 +176,8 @@ class Program(Generic[AnyInstruction]):
         return f"{text} on line {self.places[index]} of the listing" if self.source_line(index) else text
 
     def access(self, index: int, action: str) -> Access:
-        return Access(*self.location(index), self.instructions[index].opcode, f"{self.quote(index)} {action}")
+        opcode, detail = self.instructions[index].opcode, f"{self.quote(index)} {action}"
+        return Access(*self.location(index), opcode, detail, stated=("opcode",))
 
     def gap(self, index: int, reason: str) -> Gap:
         return Gap(f"cannot follow {self.quote(index)}: {reason}", *self.location(index))

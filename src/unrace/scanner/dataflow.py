@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from unrace.ir.machine_program import Block, Program
+from unrace.ir.machine_program import Program
 
 EVERYTHING = -1  # as a set of touches, meets every other; as a wait's operand, retires operations of any age
 
@@ -49,16 +49,18 @@ def overlaps(program: Program, track: Track) -> list[Overlap]:
     if not track.holds:
         return []
     solver = _Solver(program, track)
-    blocks = program.blocks
+    blocks, graph = program.blocks, program.graph
     entering: list[Ages] = [{} for _ in blocks]
     # Start at every operation, not at the entry, so that code behind an indirect jump is checked too.
-    queue = [number for number, block in enumerate(blocks) if solver.next_operation(block.start) < block.end]
+    queue = [number for number, block in enumerate(blocks) if solver.next_operation(block.start) < block.stop]
     queued = set(queue)
     while queue:
         number = heapq.heappop(queue)
         queued.remove(number)
         leaving = solver.cross(blocks[number], entering[number])
-        for successor in blocks[number].successors:
+        for successor in graph.successors[number]:
+            if successor == graph.exit:
+                continue
             if leaving and _join(entering[successor], leaving) and successor not in queued:
                 queued.add(successor)
                 heapq.heappush(queue, successor)
@@ -87,14 +89,14 @@ class _Solver:
     def next_operation(self, index: int) -> int:
         return self.operations[bisect_left(self.operations, index)]
 
-    def cross(self, block: Block, ages: Ages) -> Ages:
+    def cross(self, block: range, ages: Ages) -> Ages:
         """Record the overlaps inside a block, and return what is in flight after it."""
         holds, touches, horizon = self.track.holds, self.track.touches, self.track.horizon
         clock, waits = self.clock, self.waits
         start = block.start if ages else self.next_operation(block.start)
         issued = {index: clock[block.start] - age for index, age in ages.items()}
         held = self._held(issued)
-        for index in range(start, block.end):
+        for index in range(start, block.stop):
             if held:
                 if index in waits:
                     issued = _since(issued, clock[index] - waits[index])
@@ -105,7 +107,7 @@ class _Solver:
             if index in holds:
                 issued[index] = clock[index]
                 held |= holds[index]
-        now = clock[block.end]
+        now = clock[block.stop]
         return {index: now - tick for index, tick in _since(issued, now - horizon).items()}
 
     def _held(self, issued: Iterable[int]) -> int:

@@ -10,9 +10,10 @@ it.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from unrace.ir import ops
+from unrace.ir import program as ir
 from unrace.ir.machine_program import Guard, NvidiaInstruction, Program
-from unrace.ir.operands import Vector
-from unrace.isa.ptx import syntax
+from unrace.ir.operands import Operand, Vector, names_in
 from unrace.model.results import Access, Finding
 from unrace.scanner import summary
 from unrace.scanner.dataflow import Overlap, Track, overlaps
@@ -24,8 +25,7 @@ from unrace.scanner.wgmma import Groups
 CODE = "latent-register-hazard"
 ACCUMULATOR_USED = "an accumulator is used while a wgmma may still write it"
 _SHOWN = 2
-_FLOW = {"wgmma", "bra", "brx", "ret", "exit", "trap"}
-_NO_RESULT = {"bar", "barrier", "nanosleep"}
+_STEERING = (ops.Branch, ops.Exit, ops.Trap, ops.WarpgroupMma, ops.Commit, ops.Drain)
 
 
 @dataclass(eq=False)
@@ -34,12 +34,8 @@ class _Source(Program[NvidiaInstruction]):
         return Access(*self.location(index), self.instructions[index].opcode, action, self.places[index])
 
 
-def has_wgmma(function: syntax.Function) -> bool:
-    return any(each.parts[0] == "wgmma" for each in function.body)
-
-
-def latent_hazards(function: syntax.Function) -> list[Finding]:
-    mmas = [each for each in function.body if each.opcode.startswith("wgmma.mma_async")]
+def latent_hazards(function: ir.Program) -> list[Finding]:
+    mmas = [op for _, op in function.find(ops.WarpgroupMma)]
     if not mmas:
         return []
     registers = _Registers(function, mmas)
@@ -51,18 +47,18 @@ def latent_hazards(function: syntax.Function) -> list[Finding]:
 class _Registers:
     """A bit for each register that matters: wgmma operands, their copies, and the predicates of branches."""
 
-    def __init__(self, function: syntax.Function, mmas: list[syntax.Instruction]) -> None:
+    def __init__(self, function: ir.Program, mmas: list[ops.WarpgroupMma]) -> None:
         self.sources: dict[str, list[str]] = {}
         self.copies: dict[str, list[str]] = {}
         names = []
-        for each in function.body:
-            if each.guard and each.parts[0] in _FLOW:
-                names.append(each.guard)
-            elif _is_copy(each):
-                copy, source = map(str, each.operands)
+        for op in function.body:
+            if op.guard and isinstance(op, _STEERING):
+                names.append(op.guard)
+            elif _is_copy(op):
+                copy, source = op.results[0], op.sources[0]
                 self.sources.setdefault(copy, []).append(source)
                 self.copies.setdefault(source, []).append(copy)
-        names += _closure((name for mma in mmas for name in _names(mma.operands[:1])), self.copies)
+        names += _closure((name for mma in mmas for name in _names(mma.accumulator)), self.copies)
         names += _closure((name for mma in mmas for name in _fragment(mma)), self.sources)
         self.names = list(dict.fromkeys(names))
         self.bits = {name: 1 << position for position, name in enumerate(self.names)}
@@ -77,11 +73,11 @@ class _Registers:
         return self.of(_closure((name for name, bit in self.bits.items() if bit & registers), links))
 
 
-def _is_copy(instruction: syntax.Instruction) -> bool:
-    operands = instruction.operands
-    return (
-        instruction.parts[0] == "mov" and len(operands) == 2 and all(type(each) is str for each in operands)
-    )
+def _is_copy(op: ops.Op) -> bool:
+    match op:
+        case ops.Move(destinations=(str(),), values=(str(),)):
+            return bool(op.results)
+    return False
 
 
 def _closure(names: Iterable[str], links: dict[str, list[str]]) -> list[str]:
@@ -95,54 +91,45 @@ def _closure(names: Iterable[str], links: dict[str, list[str]]) -> list[str]:
     return list(reached)
 
 
-def _names(operands: Iterable[syntax.Operand]) -> list[str]:
-    names = []
-    for operand in operands:
-        if isinstance(operand, str):
-            names.append(operand)
-        elif isinstance(operand, Vector):
-            names += (item for item in operand.items if isinstance(item, str))
-    return names
+def _names(operands: Iterable[Operand]) -> list[str]:
+    return [name for operand in operands for name in names_in(operand)]
 
 
-def _fragment(mma: syntax.Instruction) -> list[str]:
-    return _names(operand for operand in mma.operands[1:2] if isinstance(operand, Vector))
+def _fragment(mma: ops.WarpgroupMma) -> list[str]:
+    return names_in(mma.a) if isinstance(mma.a, Vector) else []
 
 
-def _program(function: syntax.Function, registers: _Registers) -> _Source:
+def _program(function: ir.Program, registers: _Registers) -> _Source:
     """Only the control flow and what touches `registers`."""
     program = _Source(function.name, "", "", width=len(registers.bits))
     positions, tracked = [], registers.bits.keys()
-    for each in function.body:
+    for op in function.body:
         positions.append(len(program.instructions))
-        if each.parts[0] in _FLOW or not tracked.isdisjoint(_names(each.operands)):
-            program.add(_instruction(each, function, registers), each.ptx_line, each.location)
+        if isinstance(op, _STEERING) or not (
+            tracked.isdisjoint(op.results) and tracked.isdisjoint(op.sources)
+        ):
+            program.add(_instruction(op, registers), op.ptx_line, op.location)
     positions.append(len(program.instructions))
     program.labels = {label: positions[index] for label, index in function.labels.items()}
     return program
 
 
-def _instruction(
-    ptx: syntax.Instruction, function: syntax.Function, registers: _Registers
-) -> NvidiaInstruction:
-    base, operands = ptx.parts[0], ptx.operands
-    predicate = registers.bits.get(ptx.guard or "")
-    guard = Guard(predicate, not ptx.negated) if predicate else None
-    instruction = NvidiaInstruction(ptx.opcode, "copy" if _is_copy(ptx) else "", guard=guard)
-    results = 0 if base in _NO_RESULT and "red" not in ptx.parts else 1
-    instruction.writes = registers.of(_names(operands[:results]))
-    instruction.reads = registers.of(_names(operands[results:]))
-    if base == "wgmma":
-        instruction.accumulator, instruction.fragment = instruction.writes, registers.of(_fragment(ptx))
-        instruction.commits = "commit_group" in ptx.parts
-        if "wait_group" in ptx.parts:
-            instruction.keeps = next((each for each in operands if isinstance(each, int)), None)
-    elif base in _FLOW:
-        labels = _names(operands[-1:])
-        instruction.falls, instruction.writes = False, 0
-        instruction.targets = (
-            function.branch_tables.get(labels[0], ()) if base == "brx" and labels else (*labels,)
-        )
+def _instruction(op: ops.Op, registers: _Registers) -> NvidiaInstruction:
+    predicate = registers.bits.get(op.guard or "")
+    guard = Guard(predicate, not op.negated) if predicate else None
+    reads, writes = registers.of(op.sources), registers.of(op.results)
+    instruction = NvidiaInstruction(op.opcode, "copy" if _is_copy(op) else "", reads, writes, guard)
+    match op:
+        case ops.WarpgroupMma():
+            instruction.accumulator, instruction.fragment = writes, registers.of(_fragment(op))
+        case ops.Commit(queue=ops.Queue.WGMMA):
+            instruction.commits = True
+        case ops.Drain(queue=ops.Queue.WGMMA):
+            instruction.keeps = op.keep
+        case ops.Branch():
+            instruction.falls, instruction.targets = False, op.targets
+        case ops.Exit() | ops.Trap():
+            instruction.falls = False
     return instruction
 
 

@@ -6,6 +6,7 @@ They load on first use: most launches have no wgmma, and most that have need no 
 import io
 from functools import lru_cache
 
+from unrace.isa.ptx.inlining import inlined
 from unrace.isa.ptx.syntax import Module
 from unrace.model.errors import InputError, UnraceError
 from unrace.model.results import Coverage, Finding, Gap, Result, merged
@@ -31,12 +32,8 @@ def source_hazards(module: Module, kernel: str) -> tuple[Finding, ...]:
     """Those of the kernel and of the functions that it calls."""
     from unrace.scanner.latent import latent_hazards
 
-    names = [kernel] if kernel in module.functions else []
-    for name in names if len(module.functions) > 1 else ():
-        calls = (each for each in module.functions[name].body if each.parts[0] == "call")
-        callees = {each for call in calls for each in call.operands if isinstance(each, str)}
-        names += sorted(callees & module.functions.keys() - {*names})
-    return tuple(finding for name in names for finding in latent_hazards(module.functions[name]))
+    function = module.functions.get(kernel)
+    return tuple(latent_hazards(inlined(module, function))) if function else ()
 
 
 def judge_amd(listing: str, kernel: str, arch: str) -> Result:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from itertools import count
 
 from unrace.ir import ops
@@ -17,6 +18,7 @@ MAX_CALL_DEPTH = 32
 _ENDS_THE_KERNEL = ("__assertfail", "__assert_fail", "abort", "__trap")
 
 
+@lru_cache(maxsize=1)  # the checker and the register rule ask in turn
 def inlined(module: Module, kernel: Function) -> Program:
     """External, indirect and recursive calls stay as calls."""
     flat = _Inliner(module, kernel)
