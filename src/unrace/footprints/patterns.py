@@ -6,6 +6,8 @@ import numpy as np
 
 from unrace.model.threads import Indices, from_flags
 
+ByteMask = int  # bit b stands for the byte at offset b
+
 
 class Pattern:
     """Pieces of `size` bytes, each touched by one thread. The lowest starts at 0, so accesses that
@@ -15,13 +17,12 @@ class Pattern:
         self.threads = threads
         self.starts = starts
         self.size = size
-        self.rows: Indices | None = (
-            None  # for an MMA's A: the thread, or lane, that gets each piece's results
-        )
+        # For an MMA's A: the thread, or the lane of tensor memory, that gets each piece's results.
+        self.rows: Indices | None = None
         self.span = int(starts.max()) + size if len(starts) else 0
 
     @cached_property
-    def bits(self) -> int:
+    def bits(self) -> ByteMask:
         """A bit for each byte touched."""
         size = self.size
         if len(self.starts) <= 4 or self.stray_bits & (size - 1) or size & (size - 1):
@@ -51,7 +52,7 @@ class Pattern:
         order = np.argsort(self.starts, kind="stable")
         return order, self.starts[order]
 
-    def common_bytes(self, other: "Pattern", distance: int) -> int:
+    def common_bytes(self, other: "Pattern", distance: int) -> ByteMask:
         """The bytes that both touch when `other` starts `distance` further on, counted from the later one."""
         if distance >= 0:
             return self.bits >> distance & other.bits

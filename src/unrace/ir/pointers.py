@@ -168,14 +168,3 @@ class Pointers:
 
 def _makes_generic(op: ops.Compute) -> bool:
     return op.operation.name == "cvta" and "to" not in op.operation.modifiers
-
-
-def space_of(op: ops.Op) -> str:  # CHANGEOVER
-    for part in op.parts[1:]:
-        if (space := part.partition("::")[0]) in ("shared", "global", "local", "param", "const"):
-            return space
-    return ""
-
-
-def address_of(op: ops.Op, which: int = 0) -> Address:  # CHANGEOVER
-    return [operand for operand in op.operands if isinstance(operand, Address)][which]

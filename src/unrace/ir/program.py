@@ -51,10 +51,3 @@ class Program:
 
     def written_by(self, register: str | None) -> list[Op]:
         return [self.body[position] for position in self.writers.get(register or "", ())]
-
-    def has(self, *fragments: str) -> bool:  # CHANGEOVER
-        return any(all(part in opcode for part in fragments) for opcode in self._opcodes)
-
-    @cached_property
-    def _opcodes(self) -> set[str]:  # CHANGEOVER
-        return {op.opcode for op in self.body}

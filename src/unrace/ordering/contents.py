@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from unrace.ordering.events import Access, Event, Role, Space
-from unrace.ordering.faults import Fault
+from unrace.ordering.faults import Fault, Rule
 from unrace.ordering.races import same_memory
 from unrace.ordering.trace import Position, Trace
 
@@ -31,7 +31,9 @@ def unwritten_reads(trace: Trace) -> Iterator[Fault]:
                 found = written[memory] >> event.base & bits
                 # A load takes whole groups of tensor-memory lanes, and a tile of 64 rows fills half of them.
                 if not found or (found != bits and event.kind.space == Space.SHARED):
-                    yield Fault("unwritten", None, event, trace, Position(chunk_index, index), 0, event.mask)
+                    yield Fault(
+                        Rule.UNWRITTEN, None, event, trace, Position(chunk_index, index), 0, event.mask
+                    )
 
 
 def overwritten_since(first: Access, second: Access, earlier_events: Iterable[Event]) -> bool:

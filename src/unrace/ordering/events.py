@@ -5,6 +5,7 @@ from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from unrace.footprints.patterns import Pattern
+from unrace.model.threads import ThreadMask
 
 
 class Space(IntEnum):
@@ -57,11 +58,11 @@ class Kind(NamedTuple):
 class Publishes(IntEnum):
     """What a signal hands on, besides the fact that the signaller got this far."""
 
-    EVERYTHING = auto()
-    FENCED = auto()
-    COPIES = auto()
-    PIPE = auto()
-    CARRIED = auto()
+    EVERYTHING = auto()  # a release: all that its threads know
+    FENCED = auto()  # relaxed: only what an earlier fence released
+    COPIES = auto()  # its threads' earlier cp.async
+    PIPE = auto()  # its thread's earlier tcgen05 work, and all that it knows
+    CARRIED = auto()  # the one asynchronous copy whose bytes it counts
 
 
 class Channel(NamedTuple):
@@ -78,7 +79,7 @@ class Event:
 
     origin: Any
     cta: int
-    mask: int
+    mask: ThreadMask
 
 
 @dataclass(eq=False, slots=True)
@@ -136,26 +137,19 @@ class MemoryFence(Event):
 
 @dataclass(eq=False, slots=True)
 class Signal(Event):
-    """A contribution to a channel's current round. `use` is the access to the barrier object itself.
-
-    If `follows_round`, an earlier round exists that it could fall into. One that `holds_open` only delays
-    the round, so it must come before one that `arrives`, or before all that `lands` bytes which an arrival
-    expects. One that `replaces` discards what the channel held. `reach` is as in MemoryFence, for the
-    fences that a FENCED signal draws on. `twin` is the use of another barrier that the same warps make in the
-    same instruction: to know of one is to know of both.
-    """
+    """A contribution to a channel's current round."""
 
     channel: Channel
     publishes: Publishes
-    use: Access | None = None
-    carried: tuple[Access, ...] = ()
-    follows_round: bool = False
-    holds_open: bool = False
-    replaces: bool = False
-    reach: int = 1
-    twin: Access | None = None
-    arrives: bool = False
-    lands: bool = False
+    use: Access | None = None  # the access to the barrier object itself
+    carried: tuple[Access, ...] = ()  # the accesses whose completion it reports
+    follows_round: bool = False  # an earlier round exists that it could fall into
+    holds_open: bool = False  # it only delays the round, so it must precede an arrival or the expected bytes
+    replaces: bool = False  # it discards what the channel held
+    reach: int = 1  # as in MemoryFence, for the fences that a FENCED signal draws on
+    twin: Access | None = None  # another barrier's use in the same instruction: to know one is to know both
+    arrives: bool = False  # it lowers the pending count
+    lands: bool = False  # it counts bytes
 
 
 @dataclass(eq=False, slots=True)

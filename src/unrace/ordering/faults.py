@@ -1,9 +1,27 @@
 """What went wrong, still in terms of events."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
+from unrace.model.threads import ThreadMask
 from unrace.ordering.events import Event
 from unrace.ordering.trace import Position, Trace
+
+
+class Rule(StrEnum):
+    RACE = "race"  # two conflicting accesses are in no order
+    FENCE = "fence"  # they are in order, but in two proxies with no fence between
+    UNWRITTEN = "unwritten"  # a read comes before any write of its bytes
+    PEER_NOT_STARTED = "peer-not-started"  # a peer's memory is touched before the peer is known to run
+    BEFORE_GRID_WAIT = "before-grid-wait"  # a global access can precede griddepcontrol.wait
+    RELEASED_EARLY = "released-early"  # a flag announces a bulk store that has not landed
+    WAIT_MAY_BE_LAPPED = "wait-may-be-lapped"  # the next phase can end before a wait has passed
+    MAY_SEE_EARLIER_ROUND = "may-see-earlier-round"  # a wait can pass on an earlier phase
+    MAY_JOIN_EARLIER_ROUND = "may-join-earlier-round"  # an arrival can count towards an earlier round
+    ROUND_MAY_END_EARLY = "round-may-end-early"  # a phase can end before its bytes are expected
+    BARRIER_OVERWRITTEN = "barrier-overwritten"  # an mbarrier's bytes were used for data
+    OUTLIVES_OWNER = "outlives-owner"  # an access can outlast the CTA whose memory it touches
+    ONLY_A_COMMIT_IS_LEFT = "only-a-commit-is-left"  # the same, of a commit whose work is known to be over
 
 
 @dataclass(eq=False, slots=True)
@@ -14,13 +32,13 @@ class Fault:
     that issued `first` had seen it finish.
     """
 
-    rule: str
+    rule: Rule
     first: Event | None
     second: Event
     trace: Trace
     position: Position
-    first_mask: int = 0
-    second_mask: int = 0
+    first_mask: ThreadMask = 0
+    second_mask: ThreadMask = 0
     issuer_knows: bool = False
 
 

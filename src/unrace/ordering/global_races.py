@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from unrace.footprints.patterns import Pattern
 from unrace.model.threads import WARP, Indices
 from unrace.ordering.events import Access, Done, Event, NeedsGridWait, Observe, Signal, Space, Strength
-from unrace.ordering.faults import Fault, TooLarge
+from unrace.ordering.faults import Fault, Rule, TooLarge
 from unrace.ordering.layout import may_overlap
 from unrace.ordering.replay import find_faults
 from unrace.ordering.trace import Chunk, Position, Trace, distinct_events
 
 MAX_PIECES = 60_000_000
-_RULES = ("race", "fence", "released-early", "before-grid-wait")
+_RULES = (Rule.RACE, Rule.FENCE, Rule.RELEASED_EARLY, Rule.BEFORE_GRID_WAIT)
 _NO_BYTES = Pattern(np.zeros(1, np.int64), np.zeros(1, np.int64), 0)
 
 
@@ -116,7 +116,7 @@ class _Contested:
                 first, second = (self.accesses[index] for index in sorted((writer[at], other[at])))
                 if (first.origin, second.origin) not in seen:
                     seen.add((first.origin, second.origin))
-                    yield Fault("race", first, second, trace, Position(0, 0), first.mask, second.mask)
+                    yield Fault(Rule.RACE, first, second, trace, Position(0, 0), first.mask, second.mask)
 
     def narrowed(self, *, within_clusters: bool) -> dict[Access, Access]:
         """Each contested access, as one that touches only its contested cells, renumbered densely."""

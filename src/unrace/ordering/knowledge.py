@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from unrace.ordering.atoms import Team
 from unrace.ordering.holdings import Holdings
-from unrace.ordering.layout import Layout
+from unrace.ordering.layout import Facts, Layout
 
 Snapshot = tuple[int, ...]
 
@@ -39,7 +39,7 @@ class Knowledge:
             self.held.append()
         return self._slots[name]
 
-    def unordered(self, team: Team) -> int:
+    def unordered(self, team: Team) -> Facts:
         """The bits that some thread of the team may not know."""
         bits = self._unordered.get(team)
         if bits is None:
@@ -49,10 +49,10 @@ class Knowledge:
             bits = self._unordered[team] = self.live & ~common | self.private
         return bits | self.fresh
 
-    def known_to(self, atom: int) -> int:
+    def known_to(self, atom: int) -> Facts:
         return self.held[atom] & ~self.fresh | self.fresh & self.layout.mine[atom] & self.layout.instant
 
-    def ran(self, bits: int, team: Team) -> None:
+    def ran(self, bits: Facts, team: Team) -> None:
         self.fresh |= bits
         self._fresh_teams.add(team)
 
@@ -75,13 +75,13 @@ class Knowledge:
         self.fresh = 0
         self._fresh_teams.clear()
 
-    def joined(self, team: Team) -> int:
+    def joined(self, team: Team) -> Facts:
         bits = 0
         for atom in team:
             bits |= self.held[atom]
         return bits
 
-    def teach(self, team: Team, bits: int, own: int) -> None:
+    def teach(self, team: Team, bits: Facts, own: Facts) -> None:
         """Every thread of the team learns `bits`. `own` holds the bits of the team's own accesses."""
         for atom in team:
             self.held[atom] |= bits

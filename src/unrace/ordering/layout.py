@@ -1,9 +1,12 @@
 """Gives every fact that a thread can know a bit, so that knowledge is an integer and joining is `|`.
 
-A site is a distinct access. Each of its atoms has a bit for "its latest execution has finished". Earlier
-executions need none: they finish first. The next bit says "and a proxy fence followed" for an access in the
-generic proxy, and "it has been issued" for one in an ordered pipe. Tensor-map writes have a third, for the
-acquiring fence. Channels have tokens that say which of their rounds are known to have ended.
+A site is a distinct access. Each of its atoms has one bit in each of up to three planes. Earlier executions
+of a site need none: they finish first. Channels have tokens that say which of their rounds are known to have
+ended.
+
+Rule: two accesses conflict if one writes and they are not both strong (PTX ISA 8.7). After an ordinary
+access, one in the async proxy also needs a proxy fence (8.9.5).
+Misses: strong accesses of different sizes to one word are taken for atomic.
 """
 
 from bisect import bisect_left, bisect_right
@@ -31,6 +34,12 @@ from unrace.ordering.faults import TooLarge
 
 # Each site holds a few integers as wide as the whole layout; this keeps them within about a gigabyte.
 MAX_SITES_TIMES_BITS = 4_000_000_000
+Facts = int  # a set of this layout's bits
+# The planes, each as the distance of its bit from the first.
+FINISHED = 0  # the site's latest execution has finished
+FENCED = 1  # in the generic proxy: and a proxy fence followed
+ISSUED = 1  # in an ordered pipe, or for a bulk store: it has been issued
+MAP_ACQUIRED = 2  # for a write to a tensor map: and the acquiring fence followed the releasing one
 _ISSUE_MATTERS = (Done.PIPE, Done.BULK_WRITE)
 _STRONG = (Strength.STRONG, Strength.FLOAT_SUM)
 
@@ -43,15 +52,15 @@ class Site:
     team: Team
     first_bit: int
     stride: int
-    bits: int
-    conflicts: int = 0
+    bits: Facts
+    conflicts: Facts = 0
     has_run: bool = False
 
     def plane(self, index: int) -> int:
         """One bit for each atom, counted from `first_bit`."""
         return (((1 << self.stride * len(self.team)) - 1) // ((1 << self.stride) - 1)) << index
 
-    def bit(self, atom: int, plane: int = 0) -> int:
+    def bit(self, atom: int, plane: int = FINISHED) -> int:
         return self.first_bit + self.team.index(atom) * self.stride + plane
 
 
@@ -81,10 +90,10 @@ class Layout:
         self._in_order = list(self.sites.values())
         self._index_intervals()
         self._wanted: dict[Kind, int] = {}
-        self.instant = self.select(done=(Done.AT_ONCE,)) | self.select(done=_ISSUE_MATTERS) << 1
+        self.instant = self.select(done=(Done.AT_ONCE,)) | self.select(done=_ISSUE_MATTERS) << ISSUED
         self.control = self.tokens | self.select(role=(Role.BARRIER_USE,))
 
-    def select(self, **allowed: tuple[object, ...]) -> int:
+    def select(self, **allowed: tuple[object, ...]) -> Facts:
         """The "finished" bits of the sites whose kind has one of the given values in each given field."""
         bits = 0
         for kind, theirs in self.of_kind.items():
@@ -95,13 +104,13 @@ class Layout:
     def site_at(self, bit: int) -> Site:
         return self._in_order[bisect_right(self._first_bits, bit) - 1]
 
-    def nearby(self, access: Access) -> int:
+    def nearby(self, access: Access) -> Facts:
         """Every bit of the sites whose enclosing interval meets this access's."""
         low, high = _interval(access)
         below = self._starting_below[bisect_left(self._lows, high)]
         return below & self._ending_above[bisect_right(self._highs, low)]
 
-    def conflicts_of(self, access: Access) -> int:
+    def conflicts_of(self, access: Access) -> Facts:
         if access.kind not in self._wanted:
             self._wanted[access.kind] = self._must_precede(access.kind)
         bits = self.nearby(access) & self._wanted[access.kind]
@@ -125,7 +134,7 @@ class Layout:
             self.width += count
             if self.width * len(self.sites) > MAX_SITES_TIMES_BITS:
                 raise TooLarge
-            self.of_kind[kind] |= site.plane(0) << first
+            self.of_kind[kind] |= site.plane(FINISHED) << first
             if access.maybe:
                 self.maybe |= site.bits
         self._assign_owners()
@@ -149,17 +158,17 @@ class Layout:
         self._starting_below = [0, *accumulate((starting[low] for low in self._lows), or_)]
         self._ending_above = [0, *accumulate((ending[high] for high in reversed(self._highs)), or_)][::-1]
 
-    def _must_precede(self, later: Kind) -> int:
+    def _must_precede(self, later: Kind) -> Facts:
         bits = 0
         for earlier, theirs in self.of_kind.items():
             if not (earlier.writes or later.writes) or may_overlap(earlier.strength, later.strength):
                 continue
             if earlier.done == later.done == Done.PIPE:
-                bits |= theirs << 1
+                bits |= theirs << ISSUED
             elif later.space == earlier.space == Space.MAPS and not later.writes:
-                bits |= theirs * 0b101
+                bits |= theirs | theirs << MAP_ACQUIRED
             else:
-                bits |= theirs * 0b11 if _needs_proxy_fence(earlier, later) else theirs
+                bits |= theirs | (theirs << FENCED if _needs_proxy_fence(earlier, later) else 0)
         return bits
 
 

@@ -1,4 +1,8 @@
-"""Checks each access against everything that must precede it."""
+"""Checks each access against everything that must precede it.
+
+Rule: two accesses that share a byte, conflict and are not in causality order are a data race (PTX ISA 8.7.1).
+Misses: nothing in one trace. That one trace stands for all schedules is checked in `synchronising`.
+"""
 
 from collections.abc import Callable
 
@@ -7,12 +11,13 @@ import numpy as np
 from unrace.footprints.patterns import Pattern
 from unrace.model.threads import WARP, Indices, rounded_out
 from unrace.ordering.events import Access, Done, Event, Role, Space
+from unrace.ordering.faults import Rule
 from unrace.ordering.knowledge import Knowledge
-from unrace.ordering.layout import Site
+from unrace.ordering.layout import FINISHED, Facts, Site
 
 # Arguments: rule, first, second, their threads at fault, and whether the first's issuer saw it finish.
 # It answers whether the pair is settled and need not be reported again.
-Reporter = Callable[[str, Event | None, Event, int, int, bool], bool]
+Reporter = Callable[[Rule, Event | None, Event, int, int, bool], bool]
 # Pairs of an atom of the first access and one of the second, and whether two different threads meet there.
 Meetings = dict[tuple[int, int], bool]
 
@@ -44,7 +49,7 @@ class RaceCheck:
             and access.pattern.repeats_bytes
             and len(racing_threads(access, access)[0])
         ):
-            self.report("race", access, access, access.mask, access.mask, False)
+            self.report(Rule.RACE, access, access, access.mask, access.mask, False)
         if access.kind.writes or access.kind.role == Role.BARRIER_USE:
             setups, under = self.layout.nearby(access) & self._setups, 0
             while setups:
@@ -62,11 +67,11 @@ class RaceCheck:
         elif role != Role.BARRIER_USE:
             knowledge.overwritten |= 0 if site.access.maybe else under
         elif knowledge.overwritten & under == under:
-            self.report("barrier-overwritten", None, site.access, 0, site.access.mask, False)
+            self.report(Rule.BARRIER_OVERWRITTEN, None, site.access, 0, site.access.mask, False)
 
-    def _examine(self, site: Site, suspects: int) -> None:
+    def _examine(self, site: Site, suspects: Facts) -> None:
         layout, knowledge, access = self.layout, self.knowledge, site.access
-        known: dict[int, int] = {}
+        known: dict[int, Facts] = {}
         disjoint = 0
         while suspects.bit_length() > layout.token_count:
             earlier = layout.site_at(suspects.bit_length() - 1)
@@ -79,9 +84,9 @@ class RaceCheck:
         site.conflicts ^= site.conflicts & disjoint
         if suspects:
             site.conflicts ^= suspects
-            self.report("peer-not-started", None, access, 0, access.mask, False)
+            self.report(Rule.PEER_NOT_STARTED, None, access, 0, access.mask, False)
 
-    def _examine_pair(self, earlier: Site, site: Site, known: dict[int, int]) -> None:
+    def _examine_pair(self, earlier: Site, site: Site, known: dict[int, Facts]) -> None:
         knowledge, masks = self.knowledge, self.layout.atoms.masks
         shift, window = earlier.first_bit, earlier.bits >> earlier.first_bit
         wanted = site.conflicts >> shift & window
@@ -92,7 +97,7 @@ class RaceCheck:
             bits = earlier.plane(plane)
             if not wanted & bits:
                 continue
-            orders = plane == 0 or in_pipe
+            orders = plane == FINISHED or in_pipe
             first_mask = second_mask = 0
             if not any(theirs & bits for theirs in seen.values()):
                 first_mask, second_mask = earlier.access.mask, site.access.mask
@@ -104,16 +109,16 @@ class RaceCheck:
                         first_mask |= masks[first]
                         second_mask |= masks[second]
             if first_mask:
-                self._report_pair(earlier, site, "race" if orders else "fence", first_mask, second_mask)
+                self._report_pair(earlier, site, Rule.RACE if orders else Rule.FENCE, first_mask, second_mask)
                 return
 
-    def _report_pair(self, earlier: Site, site: Site, rule: str, first_mask: int, second_mask: int) -> None:
+    def _report_pair(self, earlier: Site, site: Site, rule: Rule, first_mask: int, second_mask: int) -> None:
         first, second = earlier.access, site.access
         issuers = [atom for atom in earlier.team if self.layout.atoms.masks[atom] & first_mask]
         issuer_knows = all(self.knowledge.known_to(atom) >> earlier.bit(atom) & 1 for atom in issuers)
         if self.report(rule, first, second, first_mask & first.mask, second_mask & second.mask, issuer_knows):
-            finished = earlier.plane(0) << earlier.first_bit
-            site.conflicts &= ~(earlier.bits ^ finished if rule == "fence" else earlier.bits)
+            finished = earlier.plane(FINISHED) << earlier.first_bit
+            site.conflicts &= ~(earlier.bits ^ finished if rule == Rule.FENCE else earlier.bits)
 
     def _meet(self, first: Access, second: Access) -> Meetings:
         distance = second.base - first.base

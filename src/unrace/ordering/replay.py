@@ -6,7 +6,7 @@ from typing import Any
 
 from unrace.ordering import events as ev
 from unrace.ordering.contents import overwritten_since, unwritten_reads
-from unrace.ordering.faults import Fault
+from unrace.ordering.faults import Fault, Rule
 from unrace.ordering.knowledge import Knowledge, Snapshot
 from unrace.ordering.layout import Layout
 from unrace.ordering.races import RaceCheck
@@ -68,7 +68,7 @@ class _Replay:
         self.states: dict[Snapshot, _State] = {}
         self.landmarks: set[Chunk] = set()
         self.faults: list[Fault] = []
-        self.reported: set[tuple[str, ev.Event | None, ev.Event]] = set()
+        self.reported: set[tuple[Rule, ev.Event | None, ev.Event]] = set()
         self.trace = Trace()
         self.chunk_index = self.event_index = 0
 
@@ -130,7 +130,7 @@ class _Replay:
             if (theirs := unseen.get(access.owner, finished)) & site.bits:
                 is_idle = access.kind.done == ev.Done.PIPE and not theirs & work & layout.mine[site.team[0]]
                 self._report(
-                    "only-a-commit-is-left" if is_idle else "outlives-owner",
+                    Rule.ONLY_A_COMMIT_IS_LEFT if is_idle else Rule.OUTLIVES_OWNER,
                     None,
                     access,
                     0,
@@ -140,7 +140,7 @@ class _Replay:
 
     def _report(
         self,
-        rule: str,
+        rule: Rule,
         first: ev.Event | None,
         second: ev.Event,
         first_mask: int,
@@ -148,7 +148,7 @@ class _Replay:
         knows: bool,
     ) -> bool:
         position = Position(self.chunk_index, self.event_index)
-        if rule == "fence":
+        if rule == Rule.FENCE:
             assert isinstance(first, ev.Access) and isinstance(second, ev.Access)
             if overwritten_since(first, second, self.trace.before(position)):
                 return False

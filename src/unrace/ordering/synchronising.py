@@ -1,4 +1,9 @@
-"""How each synchronising event moves knowledge, and the checks that rounds pair up in every schedule."""
+"""How each synchronising event moves knowledge, and the checks that rounds pair up in every schedule.
+
+Rule: an arrival synchronises with the waits on its round (PTX ISA 8.9.4), and causality is transitive (8.9.5).
+A wait names only a parity (9.7.13.15), so one trace stands for all schedules only if every arrival and wait
+is ordered into its round.
+"""
 
 from collections import defaultdict
 from functools import cache, reduce
@@ -26,7 +31,9 @@ from unrace.ordering.events import (
     Signal,
     Space,
 )
+from unrace.ordering.faults import Rule
 from unrace.ordering.knowledge import Knowledge
+from unrace.ordering.layout import FENCED, FINISHED, ISSUED
 from unrace.ordering.races import RaceCheck, Reporter
 
 _GENERIC = (Done.AT_ONCE, Done.COPY_GROUP)
@@ -60,9 +67,9 @@ class Synchroniser:
         self.loads_before_mma = cache(
             lambda group: [knowledge.slot(("loads", group, age)) for age in range(layout.queue_depth - 1)]
         )
-        self.vouched = cache(
+        self.finished_loads = cache(
             lambda atom: knowledge.slot(
-                ("vouched", layout.atoms.ctas[atom], lowest(layout.atoms.masks[atom]) // WARPGROUP)
+                ("finished loads", layout.atoms.ctas[atom], lowest(layout.atoms.masks[atom]) // WARPGROUP)
             )
         )
         self.inits = layout.select(role=(Role.BARRIER_SETUP,))
@@ -122,7 +129,9 @@ class Synchroniser:
                 progress = knowledge.joined(group) & self.layout.control
                 knowledge.teach(group, finished & self.own(group) | progress, 0)
                 if self.loads:
-                    held[self.vouched(group[0])] |= held[self.loads_before_mma(group)[max(event.keep, 0)]]
+                    held[self.finished_loads(group[0])] |= held[
+                        self.loads_before_mma(group)[max(event.keep, 0)]
+                    ]
             return
         for atom in team:
             news = finished & self.layout.mine[atom] & ~held[atom]
@@ -135,9 +144,9 @@ class Synchroniser:
         self.knowledge.settle()
         covered = self.fenceable(event.spaces) & (self.layout.maybe if event.maybe else -1)
         if event.acquires:
-            covered = (covered & self.layout.nearby(event.acquires)) << 1
+            covered = (covered & self.layout.nearby(event.acquires)) << FENCED
         for atom in self.team(event.cta, event.mask):
-            self.held[atom] |= (self.held[atom] & covered) << 1
+            self.held[atom] |= (self.held[atom] & covered) << FENCED
 
     def memory_fence(self, event: MemoryFence) -> None:
         if not self.any_relaxed:
@@ -147,7 +156,7 @@ class Synchroniser:
         for atom in self.team(event.cta, event.mask):
             for reach in range(event.reach + 1):
                 if not event.inits_only:
-                    held[atom] |= held[knowledge.slot(("glimpsed", atom, reach))]
+                    held[atom] |= held[knowledge.slot(("pending acquire", atom, reach))]
             for reach in range(event.reach + 1):
                 released = held[atom] & self.inits if event.inits_only else held[atom]
                 held[knowledge.slot(("released", atom, reach))] |= released
@@ -161,7 +170,7 @@ class Synchroniser:
             self.races.run(event.use)
         knowledge.settle()
         if event.follows_round and (late := self._lacking(team, self.layout.round_tokens[channel])):
-            self._report_round("may-join-earlier-round", event, late)
+            self._report_round(Rule.MAY_JOIN_EARLIER_ROUND, event, late)
         bits = self._published(event, team) | self._finished(event.twin)
         if channel.family == "flag" and channel.owner < 0:
             self._check_stores_landed(event, bits)
@@ -178,12 +187,12 @@ class Synchroniser:
         knowledge, held, channel = self.knowledge, self.held, event.channel
         knowledge.settle()
         opened, closed = knowledge.slot(("open", channel)), knowledge.slot(("closed", channel))
-        self._require(self.waits.get(channel, 0), held[opened], "wait-may-be-lapped", event)
+        self._require(self.waits.get(channel, 0), held[opened], Rule.WAIT_MAY_BE_LAPPED, event)
         if channel in self.openers:
             landed = knowledge.slot(("landed", channel))
             arrived = held[knowledge.slot(("arrived", channel))] | (held[landed] if event.needed_bytes else 0)
             held[landed] = 0
-            self._require(self.openers[channel], arrived, "round-may-end-early", event)
+            self._require(self.openers[channel], arrived, Rule.ROUND_MAY_END_EARLY, event)
         token = self.layout.round_tokens.get(channel, 0)
         if token:
             held.age(token)  # Whoever knew of the latest round now knows of the one before.
@@ -203,12 +212,12 @@ class Synchroniser:
         knowledge.settle()
         team = self.team(event.cta, event.mask)
         if event.follows_round and (early := self._lacking(team, self.layout.round_tokens[channel] * 0b11)):
-            self._report_round("may-see-earlier-round", event, early)
+            self._report_round(Rule.MAY_SEE_EARLIER_ROUND, event, early)
         bits = held[knowledge.slot(("open" if channel.family == "flag" else "closed", channel))]
         if not event.acquires:
             reach = int(channel.owner != event.cta)
             for atom in team:
-                held[knowledge.slot(("glimpsed", atom, reach))] |= bits
+                held[knowledge.slot(("pending acquire", atom, reach))] |= bits
             bits &= self.needs_no_release
         knowledge.teach(team, bits, self.own(team))
         if event.use:
@@ -223,9 +232,9 @@ class Synchroniser:
 
     def needs_grid_wait(self, event: NeedsGridWait) -> None:
         if early := self._lacking(self.team(event.cta, event.mask), self.layout.grid_waited):
-            self.report("before-grid-wait", None, event, 0, early, False)
+            self.report(Rule.BEFORE_GRID_WAIT, None, event, 0, early, False)
 
-    def _report_round(self, rule: str, event: Signal | Observe, threads: int) -> None:
+    def _report_round(self, rule: Rule, event: Signal | Observe, threads: int) -> None:
         if not self.infers and event.channel.family == "mbarrier":
             raise NeedsInference
         self.report(rule, None, event, 0, threads, False)
@@ -250,7 +259,7 @@ class Synchroniser:
         known, publishes = knowledge.joined(team), event.publishes
         if publishes == Publishes.EVERYTHING:
             if self.loads and event.channel.family == "mbarrier":
-                return reduce(or_, (self.held[slot] for slot in set(map(self.vouched, team))), known)
+                return reduce(or_, (self.held[slot] for slot in set(map(self.finished_loads, team))), known)
             return known
         if publishes == Publishes.FENCED:
             slots = [knowledge.slot(("released", atom, event.reach)) for atom in team]
@@ -267,7 +276,7 @@ class Synchroniser:
         return bits
 
     def _overwritten_by(self, bits: int) -> int:
-        """A finished write also vouches for what its thread had ordered before it in the same bytes."""
+        """A finished write also stands for what its thread had ordered before it in the same bytes."""
         nearby = 0
         while bits:
             site = self.layout.site_at(bits.bit_length() - 1)
@@ -277,12 +286,12 @@ class Synchroniser:
 
     def _check_stores_landed(self, event: Signal, published: int) -> None:
         stores = self.queue((Done.BULK_WRITE,))
-        issued, finished = published >> 1 & stores, published & stores
+        issued, finished = published >> ISSUED & stores, published & stores
         if issued and not finished:
             store = self.layout.site_at(issued.bit_length() - 1).access
-            self.report("released-early", store, event, store.mask, event.mask, False)
+            self.report(Rule.RELEASED_EARLY, store, event, store.mask, event.mask, False)
 
-    def _require(self, bits: int, known: int, rule: str, event: Flip) -> None:
+    def _require(self, bits: int, known: int, rule: Rule, event: Flip) -> None:
         missing = bits & self.knowledge.live & ~known
         while missing:
             site = self.layout.site_at(missing.bit_length() - 1)
@@ -302,4 +311,4 @@ class Synchroniser:
         if access is None:
             return 0
         site = self.layout.sites[access]
-        return site.plane(0) << site.first_bit
+        return site.plane(FINISHED) << site.first_bit

@@ -58,8 +58,6 @@ class Op:
     span: tuple[int, int] = field(init=False)  # its offsets in that text
     results: tuple[str, ...] = field(init=False)  # the registers that it writes
     inputs: Operands = field(init=False)  # the operands that it reads, its guard aside
-    parts: tuple[str, ...] = field(init=False)  # CHANGEOVER
-    operands: Operands = field(init=False)  # CHANGEOVER
 
     @property
     def sources(self) -> list[str]:

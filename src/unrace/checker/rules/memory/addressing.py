@@ -1,8 +1,7 @@
 """What the load and store instructions have in common: their sizes, strengths and state spaces."""
 
 from collections.abc import Iterator
-from functools import cache, partial
-from typing import NamedTuple
+from functools import partial
 
 from unrace.checker.arguments import WINDOW_SHIFT, WINDOWS
 from unrace.checker.simt.lanes import Lanes
@@ -11,46 +10,10 @@ from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Unknown, Value
 from unrace.ir import ops
 from unrace.ir.ops import Op, Order, StateSpace
-from unrace.ir.pointers import LOCAL, SHARED, space_of
-from unrace.isa.ptx.declarations import type_bytes
+from unrace.ir.pointers import LOCAL, SHARED
 from unrace.ordering.events import Strength
 
 _SPACES = {number: name for name, number in WINDOWS.items() if name != "const"}
-_STRONG = frozenset(["relaxed", "acquire", "release", "acq_rel"])
-
-
-class Shape(NamedTuple):
-    element_bytes: int
-    elements: int
-
-    @property
-    def size(self) -> int:
-        return self.element_bytes * self.elements
-
-
-@cache
-def shape_of(parts: tuple[str, ...]) -> Shape:
-    elements = next((int(part[1]) for part in parts if part in ("v2", "v4", "v8")), 1)
-    type_name = next(part for part in reversed(parts) if part[0] in "bsuf" and part[-1].isdigit())
-    return Shape(type_bytes(type_name) or 1, elements)
-
-
-@cache
-def strength_of(parts: tuple[str, ...]) -> Strength:
-    if parts[0] in ("atom", "red"):
-        is_float = any(part.startswith(("f16", "f32", "f64", "bf16")) for part in parts)
-        return Strength.FLOAT_SUM if is_float and "add" in parts else Strength.STRONG
-    return (
-        Strength.STRONG
-        if _STRONG.intersection(parts)
-        else Strength.VOLATILE
-        if "volatile" in parts
-        else Strength.WEAK
-    )
-
-
-def reaches_peers(op: Op) -> bool:
-    return "shared::cluster" in op.parts or not space_of(op)
 
 
 Addressed = ops.MemoryOp | ops.FragmentTransfer | ops.TensorMapEdit

@@ -76,7 +76,6 @@ def decode(instruction: Instruction, source_name: str) -> ops.Op:
         raise InputError(f"{place}: {instruction.opcode} has malformed modifiers or operands") from error
     op.opcode, op.guard, op.negated = instruction.opcode, instruction.guard, instruction.negated
     op.location, op.ptx_line, op.span = instruction.location, instruction.ptx_line, instruction.span
-    op.parts, op.operands = parts, operands
     written, op.inputs = _written_and_read(op, operands)
     op.results = tuple([name for name in written if type(name) is str and name != "_"])
     return op
