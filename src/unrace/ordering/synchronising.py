@@ -1,6 +1,6 @@
 """How each synchronising event moves knowledge, and the checks that rounds pair up in every schedule.
 
-Rule: an arrival synchronises with the waits on its round (PTX ISA 8.9.4), and causality is transitive (8.9.5).
+Rule: an arrival synchronises with the waits on its round, transitively (PTX ISA 8.9.4 and 8.9.5).
 A wait names only a parity (9.7.13.15), so one trace stands for all schedules only if every arrival and wait
 is ordered into its round.
 """

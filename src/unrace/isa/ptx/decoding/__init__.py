@@ -8,8 +8,7 @@ from functools import cache, partial
 
 from unrace.ir import ops
 from unrace.ir.operands import Address, Operand, Vector, items_of
-from unrace.isa.ptx import arithmetic
-from unrace.isa.ptx.decoding import barriers, control, copies, memory, tensor_cores
+from unrace.isa.ptx.decoding import arithmetic, barriers, control, copies, memory, tensor_cores
 from unrace.isa.ptx.decoding.modifiers import Binder, Modifiers, Unsupported
 from unrace.isa.ptx.syntax import Instruction
 from unrace.model.errors import InputError
