@@ -1,9 +1,12 @@
 import json
 import os
+import re
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
+import _unrace_pytest
 from tests.programs.support import FOLDER, PRELUDE, WITHOUT_TORCH, shared_cache  # noqa: F401
 
 KERNEL_TESTS = (
@@ -127,10 +130,15 @@ def test_uncomputed_numbers_neither_pass_nor_fail(run_tests, pytester):
 
 
 def test_several_targets_make_one_report(run_tests, pytester):
-    source = PRELUDE + "def test_it():\n    double[1,](a, out, 64)"
-    result = run_tests(source, "--unrace-arch=sm_80,sm_103", "--unrace-output=report.json")
+    source = PRELUDE + "def test_it():\n    double[1,](a, out, 64)\n"
+    source += "    import triton\n    assert triton.runtime.driver.active.get_current_target().arch != 80"
+    result = run_tests(
+        source, "--unrace-arch=sm_80,sm_103", "--unrace-output=report.json", "--junitxml=j.xml"
+    )
+    cases = ElementTree.parse(pytester.path / "j.xml").iter("testcase")
+    assert {case.get("name"): len(case) for case in cases} == {"test_it[sm_80]": 1, "test_it[sm_103]": 0}
     report = json.loads((pytester.path / "report.json").read_text())
-    assert result.ret == 0
+    assert result.ret == 1
     assert [(each["arch"], each["verdict"]) for each in report["results"]] == [
         ("sm_80", "clean"),
         ("sm_103", "clean"),
@@ -143,6 +151,23 @@ def test_a_launch_on_import_fails_the_session_and_a_baseline_records_findings(ru
     assert result.ret == pytest.ExitCode.TESTS_FAILED and result.by_test == {"test_it": "PASSED"}
     assert run_tests(KERNEL_TESTS, "--unrace-arch=sm_90", "--unrace-write-baseline=known.json").ret == 0
     assert len(json.loads(Path("known.json").read_text())["findings"]) == 1
+
+
+def test_a_terminated_session_writes_a_partial_report(run_tests, pytester):
+    source = PRELUDE + "def test_it():\n    square[1,](a, out, True)\n"
+    source += "def test_late():\n    import signal\n    signal.raise_signal(signal.SIGTERM)"
+    assert run_tests(source, "--unrace-arch=sm_90", "--unrace-output=report.json").ret == 2
+    report = json.loads((pytester.path / "report.json").read_text())
+    assert (report["partial"], report["verdict"], report["results"][0]["verdict"]) == (
+        True,
+        "incomplete",
+        "clean",
+    )
+
+
+def test_the_plugin_has_every_option_of_run(cli):
+    names = set(re.findall(r"^  (?:-\w, )?--([\w-]+)", cli("run", "--help").stdout, re.MULTILINE))
+    assert names - _unrace_pytest._OPTIONS.keys() == {"format", "halt", "help"}
 
 
 def test_a_session_that_launches_nothing_does_not_pass(run_tests):

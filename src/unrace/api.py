@@ -17,6 +17,7 @@ from unrace.plumbing import fields
 from unrace.plumbing.reading import PathLike
 from unrace.programs.policy import settings as project
 from unrace.programs.policy.acceptance import Policy
+from unrace.programs.policy.baseline import command_line
 from unrace.sources.inputs import Target, find_inputs, launches_of
 from unrace.sources.shapes import MakeLaunch, Shapes, launches_for
 from unrace.sources.triton.support import require_triton
@@ -74,6 +75,7 @@ def run(
     *,
     module: str | None = None,
     baseline: PathLike | Literal[False] | None = None,
+    write_baseline: PathLike | None = None,
     **options: Any,
 ) -> Report:
     """Run a script, a command or a module in a new process, and check each distinct launch.
@@ -86,8 +88,10 @@ def run(
 
     settings, controls = project.load().taking(options)
     command = [*programs.command_for(script, module), *map(str, args)]
-    policy = Policy() if baseline is False else Policy.load(baseline, settings)
-    return programs.run(command, settings, policy, must_vary=bool(options.get("vary")), **controls)
+    policy = Policy.load(baseline, settings, write_baseline)
+    report = programs.run(command, settings, policy, must_vary=bool(options.get("vary")), **controls)
+    choices = {name: options.get(name) for name in ("kernels", "exclude", "vary")}
+    return policy.conclude(report, command_line("run", [module or script, *args], choices))
 
 
 def guard(kernel: Any = None) -> Any:

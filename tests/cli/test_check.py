@@ -101,7 +101,9 @@ def test_cuda_source_is_checked_with_its_macros(cli, inputs):
     assert cli("check", "reverse.cu", "--block", "64", "-DFIXED").code == 0
 
 
-@pytest.mark.parametrize(("fault", "code"), [(ZeroDivisionError, 2), (KeyboardInterrupt, 130)])
+@pytest.mark.parametrize(
+    ("fault", "code"), [(ZeroDivisionError, 2), (EOFError, 2), (MemoryError, 2), (KeyboardInterrupt, 2)]
+)
 def test_a_crash_or_an_interrupt_never_reads_as_a_verdict(cli, inputs, monkeypatch, fault, code):
     def broken(*_, **__):
         raise fault

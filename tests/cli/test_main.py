@@ -1,7 +1,7 @@
 import pytest
 
 import unrace
-from unrace.cli import COMMANDS
+from unrace.cli.app import COMMANDS
 from unrace.model.codes import catalogue
 
 

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import triton
@@ -13,6 +14,7 @@ import unrace
 from tests.programs.support import shared_cache  # noqa: F401
 from tests.programs.tiles import square, tuned_square
 from unrace import TensorSpec
+from unrace.engine.result_cache import Checker
 from unrace.model.cards import card_for
 from unrace.plumbing.patching import Patches
 from unrace.programs.guard import Guard
@@ -75,6 +77,17 @@ def test_a_winner_is_checked_again_for_a_call_of_another_size(started):
     started.clear()
     kernel[1,](*TILES, 1024)
     assert set(started) == {True}
+
+
+@pytest.mark.parametrize(("fences", "timed"), [((2, True), {True}), ((2, False), {2})])
+def test_an_undecided_configuration_is_kept_only_if_none_is_clean(started, monkeypatch, fences, timed):
+    def check(checker, launch, real=Checker.check):
+        result = real(checker, launch)
+        return replace(result, gaps=(unrace.Gap("undecided"),)) if launch.config["FENCE"] == 2 else result
+
+    monkeypatch.setattr(Checker, "check", check)
+    unrace.guard(tuned_square(*fences))[1,](*TILES)
+    assert set(started) == timed
 
 
 def test_only_autotuned_kernels_can_be_decorated():

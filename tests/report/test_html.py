@@ -74,3 +74,8 @@ def test_a_users_text_stays_text(opened):
     page = opened(hostile_report())
     assert (page.title(), page.locator("script").count()) == ("unrace: hazard", 0)
     assert page.locator(".message").inner_text().startswith('<script>document.title="run"</script>')
+
+
+def test_findings_come_before_the_kernels():
+    page = render(mixed_report(), "html")
+    assert page.index("<h2>Findings") < page.index("<h2>Undecided") < page.index("<h2>Kernels")

@@ -92,7 +92,7 @@ def test_a_descriptor_is_a_tensor_map_where_there_is_tma():
         TensorDescriptor.from_tensor(tensor, [32, 64]) for tensor in (matrix[:, :128], matrix.clone())
     ]
     tensor_map = named(one(copy_tile, *descriptors))["source"]
-    assert tensor_map.element_type in ("f16", "bf16")
+    assert tensor_map.element_type == "f16"
     assert tensor_map == TensorMap(
         16, (64, 32), 128, (128, 256), (384,), (1, 1), buffer=Buffer("source", 0, 256 * 384)
     )

@@ -1,78 +1,35 @@
-"""The `unrace` command.
+"""The `unrace` command. Exit code 1 means a hazard, so nothing else may end the process with it."""
 
-Each sub-command is a module of this package with a function `command` and, if it needs them, Click
-`CONTEXT_SETTINGS`. Only the one that is asked for is imported.
-"""
-
+import ctypes
+import os
 import sys
+import traceback
 from collections.abc import Sequence
-from importlib import import_module
-from typing import Annotated, NoReturn
-
-import typer
-
-import unrace
-from unrace.model.errors import UnraceError
-from unrace.plumbing.crashes import own_failures
-from unrace.report.wording import printable
+from contextlib import suppress
+from typing import NoReturn
 
 EXIT_FAILURE = 2
-COMMANDS = {
-    "check": "Check kernels in PTX, CUDA C++, cubins or saved launches.",
-    "run": "Run an unchanged program and check every launch it makes.",
-    "scan": "Apply the machine-code rules to NVIDIA and AMD binaries and listings.",
-    "fix": "Insert the least synchronisation that makes the check pass.",
-    "stress": "Repeat launches on a GPU and compare their outputs bit for bit.",
-    "confirm": "Force a reported race to happen on a GPU.",
-    "explain": "Say what a finding means, with a broken and a fixed example.",
-}
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        typer.echo(f"unrace {unrace.__version__}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    """Find, show and repair races and hangs in tensor-core GPU kernels.
-
-    Exit codes: 0 clean, 1 hazard, 2 bad input or a failed tool, 3 incomplete.
-    """
-
-
-def build_app(wanted: str | None) -> typer.Typer:
-    """The application with the command `wanted` loaded; the others are only listed."""
-    app = typer.Typer(
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-    )
-    app.callback()(_root)
-    for name, summary in COMMANDS.items():
-        if name == wanted:
-            module = import_module(f"{__name__}.{name}")
-            settings = getattr(module, "CONTEXT_SETTINGS", None)
-            app.command(name, short_help=summary, context_settings=settings)(module.command)
-        else:
-            app.command(name, short_help=summary)(lambda: None)
-    return app
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:
+        _force_exit_code(EXIT_FAILURE)
     try:
-        wanted = next((argument for argument in arguments if not argument.startswith("-")), None)
-        # Python's own exit code for a crash is 1, which would read as a hazard.
-        with own_failures():
-            build_app(wanted)(arguments, prog_name="unrace")
-    except UnraceError as error:
-        typer.echo(f"error: {printable(str(error))}", err=True)
-        sys.exit(EXIT_FAILURE)
-    sys.exit(0)
+        from unrace.cli.app import run_command  # Even an import can fail, when memory is short.
+
+        code = run_command(list(sys.argv[1:] if argv is None else argv))
+    except Exception as error:
+        code = EXIT_FAILURE
+        print(f"error: unrace itself failed ({type(error).__name__}: {error})", file=sys.stderr)
+        if os.environ.get("UNRACE_TRACEBACK"):
+            traceback.print_exc()
+    if argv is None:
+        _force_exit_code(code)
+    sys.exit(code)
+
+
+def _force_exit_code(code: int) -> None:
+    """Whoever calls C's `exit` from now on, as a BLAS does with 1 when it gets no memory."""
+    with suppress(AttributeError, OSError):
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(code), None)

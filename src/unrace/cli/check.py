@@ -1,21 +1,23 @@
 """`unrace check`."""
 
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from unrace.cli import options
-from unrace.cli.adoption import BaselineOption, WriteBaselineOption, adopt
-from unrace.cli.output import finish, refuse_to_overwrite
+from unrace.cli.output import finish
 from unrace.cli.progress import progress_bar
 from unrace.engine.batches import check_all
 from unrace.engine.result_cache import Checker
-from unrace.model.errors import InputError
+from unrace.engine.workers import workers
+from unrace.model.results import Report
+from unrace.plumbing.interrupts import as_partial, interruptible
+from unrace.plumbing.overwrites import protecting, require_unread
 from unrace.programs.policy import settings as project
-from unrace.sources.inputs import read_inputs
+from unrace.programs.policy.acceptance import Policy
+from unrace.programs.policy.baseline import command_line
+from unrace.sources.inputs import Inputs, read_inputs
 from unrace.sources.overrides import LaunchOptions
 
 _FILES = "PTX, CUDA C++, a binary that carries its PTX, or a saved launch."
@@ -29,8 +31,9 @@ def command(
     jobs: Annotated[
         int | None, typer.Option("--jobs", "-j", min=1, metavar="N", help="Launches to check at once.")
     ] = None,
-    baseline: BaselineOption = None,
-    write_baseline: WriteBaselineOption = None,
+    time_budget: options.TimeBudgetOption = None,
+    baseline: options.BaselineOption = None,
+    write_baseline: options.WriteBaselineOption = None,
     format: options.FormatOption = None,
     output: options.OutputOption = None,
     strict: options.StrictOption = False,
@@ -41,15 +44,26 @@ def command(
     What the PTX states (block, cluster, target) need not be given. A pointer that is not given is a buffer of
     its own with unknown contents.
     """
-    described = launch_options.get("launch")
-    for written in (output, write_baseline):
-        refuse_to_overwrite(written, [*files, Path(described)] if described else files)
-    if baseline and write_baseline:
-        raise InputError("give --baseline or --write-baseline, not both")
-    settings = project.load().overridden(global_memory=global_memory, jobs=jobs)
-    pool = ProcessPoolExecutor(settings.jobs) if (settings.jobs or 1) > 1 else nullcontext()
-    with pool as executor, progress_bar() as progress:
-        inputs = read_inputs(files, launch_options)
-        report = check_all(inputs, Checker(inputs.cache, executor, settings.global_memory), progress)
-    report, strict = adopt(report, baseline, write_baseline, strict)
-    finish(report, format, output, strict, verbose=verbose)
+    with protecting(output, write_baseline):
+        settings = project.load().overridden(
+            global_memory=global_memory, jobs=jobs, time_budget=time_budget, strict=strict or None
+        )
+        policy, inputs = Policy.load(baseline, settings, write_baseline), Inputs()
+        try:
+            with (
+                interruptible(settings.time_budget),
+                workers(settings.jobs or 1) as pool,
+                progress_bar() as bar,
+            ):
+                inputs = read_inputs(files, launch_options)
+                require_unread(output, write_baseline)
+                report = check_all(inputs, Checker(inputs.cache, pool, settings.global_memory), bar)
+        except KeyboardInterrupt as cause:
+            report = as_partial(Report(), cause)
+        choices = {name: launch_options.get(name) for name in ("kernel", "define")}
+        report = policy.conclude(report, command_line("check", sorted(files), choices))
+        if report.verdict == "hazard" and not report.partial:
+            from unrace.repair.offers import with_offers
+
+            report = with_offers(report, inputs.launches)
+        finish(report, format, output, verbose=verbose)

@@ -7,7 +7,7 @@ import typer
 
 from unrace.api import confirm
 from unrace.cli import gpu_options, options
-from unrace.cli.output import refuse_to_overwrite
+from unrace.plumbing.overwrites import note_read, protecting, require_unread
 from unrace.report import wording
 from unrace.report.gpu_text import render_confirmations, render_json
 from unrace.sources.overrides import LaunchOptions
@@ -35,18 +35,19 @@ def command(
 
     The exit code is the check's: a finding that is not reproduced still stands.
     """
-    described = launch_options.get("launch")
-    refuse_to_overwrite(save, [file, Path(described)] if described else [file])
-    outcome = confirm(
-        file,
-        runs=runs,
-        replay=replay,
-        save=save,
-        strict=strict,
-        views=gpu_options.views(view),
-        timeout_s=timeout,
-        **launch_options,
-    )
+    with protecting(save):
+        note_read(file)
+        require_unread(save)
+        outcome = confirm(
+            file,
+            runs=runs,
+            replay=replay,
+            save=save,
+            strict=strict,
+            views=gpu_options.views(view),
+            timeout_s=timeout,
+            **launch_options,
+        )
     typer.echo(render_json(outcome) if format == "json" else render_confirmations(outcome), nl=False)
     for failure in outcome.report.failures:
         typer.echo(f"error: {wording.printable(failure)}", err=True)

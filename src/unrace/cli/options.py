@@ -40,6 +40,16 @@ StrictOption = Annotated[bool, typer.Option("--strict", help="Exit 1 on warnings
 VerboseOption = Annotated[
     bool, typer.Option("--verbose", "-v", help="Also print the checks that ran and what they assume.")
 ]
+BaselineOption = Annotated[
+    Path | None, typer.Option("--baseline", metavar="FILE", help="What is known already, and does not fail.")
+]
+WriteBaselineOption = Annotated[
+    Path | None,
+    typer.Option("--write-baseline", metavar="FILE", help="Record the findings and the coverage."),
+]
+TimeBudgetOption = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="Stop after this long, and report what there is.")
+]
 GlobalMemoryOption = Annotated[
     GlobalMemory | None,
     typer.Option(

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
-from unrace.model.errors import InputError
 from unrace.model.results import Report
 from unrace.plumbing.writing import write_text
 from unrace.report import wording
@@ -17,26 +16,18 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 
-def finish(
-    report: Report, format: str | None, output: Path | None, strict: bool, *, verbose: bool = False
-) -> NoReturn:
+def finish(report: Report, format: str | None, output: Path | None, *, verbose: bool = False) -> NoReturn:
     """Print or write `report`. Failures always reach stderr, and a report in a file leaves its text here."""
-    chosen = format or format_for(output)
-    if output and str(output) != "-":
-        _show_text(report, verbose)
-        write_text(output, render(report, chosen, verbose=verbose))
-    elif chosen == "text":
+    chosen, has_file = format or format_for(output), output and str(output) != "-"
+    if has_file or chosen == "text":
         _show_text(report, verbose)
     else:
         _write(render(report, chosen))
     for failure in report.failures:
         typer.echo(f"error: {wording.printable(failure)}", err=True)
-    raise typer.Exit(report.exit_code(strict=strict))
-
-
-def refuse_to_overwrite(output: Path | None, inputs: list[Path]) -> None:
-    if output and output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise InputError(f"{output} is an input; write the report to another file")
+    if output and has_file:
+        write_text(output, render(report, chosen, verbose=verbose))
+    raise typer.Exit(report.exit_code())
 
 
 def show(text: "Text") -> None:

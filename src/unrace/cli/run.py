@@ -1,6 +1,5 @@
 """`unrace run`."""
 
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +8,9 @@ import typer
 
 from unrace.api import run
 from unrace.cli import options
-from unrace.cli.adoption import BaselineOption, WriteBaselineOption
-from unrace.cli.output import finish, refuse_to_overwrite
+from unrace.cli.output import finish
 from unrace.cli.progress import progress_bar
-from unrace.model.errors import InputError
-from unrace.programs.policy import settings as project
-from unrace.programs.policy.acceptance import record_baseline
+from unrace.plumbing.overwrites import note_read, protecting, require_unread
 from unrace.sources.triton.selection import parse_variations
 
 # Everything after the script or the module is the program's.
@@ -70,8 +66,9 @@ def command(
     ] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")] = False,
     global_memory: options.GlobalMemoryOption = None,
-    baseline: BaselineOption = None,
-    write_baseline: WriteBaselineOption = None,
+    time_budget: options.TimeBudgetOption = None,
+    baseline: options.BaselineOption = None,
+    write_baseline: options.WriteBaselineOption = None,
     format: options.FormatOption = None,
     output: options.OutputOption = None,
     strict: options.StrictOption = False,
@@ -83,13 +80,10 @@ def command(
     Otherwise the program runs on the GPU and every launch is captured. Options go before the program.
     """
     name, *arguments = program
-    for written in (output, write_baseline):
-        refuse_to_overwrite(written, [Path(name)])
-    if baseline and write_baseline:
-        raise InputError("give --baseline or --write-baseline, not both")
     is_data_on_stdout = format not in (None, options.Format.text) and str(output or "-") == "-"
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A CI timeout still gets a report.
-    try:
+    with protecting(output, write_baseline):
+        note_read(name, *filter(None, [baseline]))
+        require_unread(output, write_baseline)
         with progress_bar() as progress:
             report = run(
                 None if as_module else name,
@@ -105,7 +99,10 @@ def command(
                 execute_seconds=execute_seconds,
                 halt=halt,
                 save=save,
-                baseline=False if write_baseline else baseline,
+                baseline=baseline,
+                write_baseline=write_baseline,
+                strict=strict or None,
+                time_budget=time_budget,
                 global_memory=global_memory.value if global_memory else None,
                 cache=not no_cache,
                 jobs=jobs,
@@ -113,8 +110,4 @@ def command(
                 stdout=sys.__stderr__ if is_data_on_stdout else None,
                 verbose=verbose,
             )
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-    if write_baseline:
-        report = record_baseline(report, write_baseline)
-    finish(report, format, output, strict or project.load().strict, verbose=verbose)
+        finish(report, format, output, verbose=verbose)

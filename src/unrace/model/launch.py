@@ -100,6 +100,7 @@ class Launch:
     config: Mapping[str, int | float | str | bool | None] = field(default_factory=dict)
     ptx_name: str = "<ptx>"
     cooperative: bool = False
+    comment: str = ""
 
     @property
     def has_grid(self) -> bool:
@@ -107,9 +108,9 @@ class Launch:
         return not isinstance(self.grid, _NoGrid)
 
     def identity(self) -> str:
-        """Equal, in any process, for launches that differ at most in their `config` labels."""
+        """Equal, in any process, for launches that differ at most in their `config` and `comment`."""
         total = hashlib.sha256()
-        for part in _spelt_out(replace(self, config={})):
+        for part in _spelt_out(replace(self, config={}, comment="")):
             total.update(len(part).to_bytes(8, "little"))
             total.update(part)
         return total.hexdigest()

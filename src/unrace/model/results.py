@@ -7,6 +7,7 @@ from typing import Literal
 from unrace.model.codes import Kind, Severity, lookup
 
 Verdict = Literal["clean", "hazard", "incomplete"]
+Status = Verdict | Literal["accepted"]
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Finding:
 
     For a race, `accesses[0]` is the access that the program means to come first. `ptx_pairs` lists the
     PTX lines of every pair of instructions behind this pair of source lines. `tolerance` names the entry of
-    docs/tolerances.md that makes it less than an error.
+    docs/tolerances.md that makes it less than an error. `accepted_by` says what in a project suppressed or
+    lowered it: a `comment`, its `baseline` or its `settings`.
     """
 
     code: str
@@ -74,6 +76,7 @@ class Finding:
     timeline: tuple[Step, ...] = ()
     waits: tuple[Wait, ...] = ()
     tolerance: str = ""
+    accepted_by: str = ""
 
     @classmethod
     def of(
@@ -108,7 +111,10 @@ class Coverage:
 
 @dataclass(frozen=True)
 class Result:
-    """The outcome for one launch, or for one kernel's machine code."""
+    """The outcome for one launch, or for one kernel's machine code.
+
+    `suppressed` and `accepted_gaps` are what a project has accepted. With `strict`, a warning is a hazard.
+    """
 
     kernel: str
     arch: str = ""
@@ -118,6 +124,8 @@ class Result:
     config: Mapping[str, int | float | str | bool | None] = field(default_factory=dict)
     source: str = ""
     suppressed: tuple[Finding, ...] = ()
+    accepted_gaps: tuple[Gap, ...] = ()
+    strict: bool = False
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -125,9 +133,16 @@ class Result:
 
     @property
     def verdict(self) -> Verdict:
-        if self.errors:
+        if self.errors or (self.strict and any(each.severity == "warning" for each in self.findings)):
             return "hazard"
         return "incomplete" if self.gaps else "clean"
+
+    @property
+    def status(self) -> Status:
+        """The verdict, but `accepted` where it is clean only because the project has accepted something."""
+        excused = [each for each in self.suppressed if each.severity != "note"]
+        is_excused = excused or self.accepted_gaps or any(each.accepted_by for each in self.findings)
+        return "accepted" if is_excused and self.verdict == "clean" else self.verdict
 
 
 def merged(result: Result, *others: Result) -> Result:
@@ -147,11 +162,15 @@ def merged(result: Result, *others: Result) -> Result:
 
 @dataclass(frozen=True)
 class Report:
-    """Several results. `failures` are inputs or programs that failed; `notes` are remarks on the run."""
+    """Several results. `failures` are inputs or programs that failed; `notes` are remarks on the run.
+
+    A `partial` run was stopped, and has only the results so far.
+    """
 
     results: tuple[Result, ...] = ()
     failures: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    partial: bool = False
 
     def __iter__(self) -> Iterator[Result]:
         return iter(self.results)
@@ -168,11 +187,16 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
-        """The worst verdict. A report that checked nothing, or has a failure, is never clean."""
+        """The worst verdict. A report that checked nothing, is partial or has a failure is never clean."""
         verdicts = {result.verdict for result in self.results}
         if "hazard" in verdicts:
             return "hazard"
-        return "clean" if verdicts == {"clean"} and not self.failures else "incomplete"
+        return "clean" if verdicts == {"clean"} and not (self.failures or self.partial) else "incomplete"
+
+    @property
+    def status(self) -> Status:
+        is_excused = any(result.status == "accepted" for result in self.results)
+        return "accepted" if is_excused and self.verdict == "clean" else self.verdict
 
     def exit_code(self, *, strict: bool = False) -> int:
         if self.failures:

@@ -9,10 +9,10 @@ from unrace.model.errors import ToolError, UnraceError
 
 
 @contextmanager
-def own_failures() -> Iterator[None]:
+def own_failures(but: type[Exception] = UnraceError) -> Iterator[None]:
     try:
         yield
-    except UnraceError:
+    except (UnraceError, but):
         raise
     except Exception as error:
         where = "; UNRACE_TRACEBACK=1 shows where"

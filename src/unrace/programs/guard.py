@@ -1,4 +1,7 @@
-"""Keeps Triton's autotuner from timing, or choosing, a configuration with a hazard."""
+"""Keeps Triton's autotuner from timing, or choosing, a configuration with a hazard.
+
+One that could not be decided is kept only if none was proved clean.
+"""
 
 import dataclasses
 import logging
@@ -8,7 +11,8 @@ from typing import Any
 
 from unrace.engine.result_cache import Checker
 from unrace.model.errors import InputError, UnraceError
-from unrace.model.results import Report, Result
+from unrace.model.launch import Launch
+from unrace.model.results import Gap, Report, Result
 from unrace.plumbing.patching import Patches
 from unrace.programs.planning import result_cache
 from unrace.programs.policy import settings as project
@@ -43,7 +47,7 @@ class Guard:
     def __init__(self) -> None:
         self._settings = project.load()
         self._selection = Selection(self._settings.kernels, self._settings.exclude)
-        self._policy = Policy.load(None, self._settings)
+        self._policy = Policy.load(None, self._settings.overridden(strict=False))
         self._cache = result_cache(self._settings)
 
     def install(self, patches: Patches) -> Patches:
@@ -74,7 +78,7 @@ class Guard:
             elif (
                 key in tuner.cache
                 and (kind, key) not in vetted
-                and not self._sift(tuner, [tuner.cache[key]], args, meta)[0]
+                and not self._is_clean(tuner, tuner.cache[key], args, meta)
             ):
                 del tuner.cache[key]
                 vetted.clear()
@@ -94,10 +98,18 @@ class Guard:
             )
         return safe
 
+    def _is_clean(self, tuner: Any, winner: Any, args: Sequence[Any], meta: Mapping[str, Any]) -> bool:
+        if not self._selection.wants(_name(tuner)):
+            return True
+        try:
+            return self._check(tuner, [winner], args, meta).verdict == "clean"
+        except UnraceError:
+            return False
+
     def _sift(
         self, tuner: Any, configs: Sequence[Any], args: Sequence[Any], meta: Mapping[str, Any]
     ) -> tuple[list[Any], list[str]]:
-        """The configurations in which no hazard was found, and why each of the others is dropped."""
+        """The configurations to time, and why each hazardous one is dropped."""
         from unrace.sources.triton.configs import label
 
         if not self._selection.wants(_name(tuner)):
@@ -107,16 +119,22 @@ class Guard:
         except UnraceError as error:  # If the call is wrong, Triton will say so itself.
             _log.warning("unrace could not check %s: %s", _name(tuner), error)
             return list(configs), []
+        clean = [result.config for result in results if result.verdict == "clean"]
         hazards = [result for result in results if result.errors]
         reasons = [f"{describe(result.kernel, result.config)}: {_reason(result)}" for result in hazards]
         for reason in reasons:
             _log.warning("unrace dropped %s", reason)
         for result in results:
             if result.verdict == "incomplete":
-                name = describe(result.kernel, result.config)
-                _log.warning("unrace kept %s, but could not check all of it: %s", name, result.gaps[0].reason)
+                name, fate = describe(result.kernel, result.config), "dropped" if clean else "kept"
+                _log.warning(
+                    "unrace %s %s, of which it could not check all: %s", fate, name, result.gaps[0].reason
+                )
         dropped = [result.config for result in hazards]
-        return [config for config in configs if label(config.all_kwargs()) not in dropped], reasons
+        labelled = [(config, label(config.all_kwargs())) for config in configs]
+        return [
+            config for config, name in labelled if (name in clean if clean else name not in dropped)
+        ], reasons
 
     def _check(
         self, tuner: Any, configs: Sequence[Any], args: Sequence[Any], meta: Mapping[str, Any]
@@ -131,10 +149,14 @@ class Guard:
             candidates, meta.get("grid"), args, given, active_card(), cache=self._cache, prune=False
         )
         checker = Checker(self._cache, global_memory=self._settings.global_memory)
-        results = (
-            dataclasses.replace(checker.check(each), source=compiled.source) for each in compiled.launches
-        )
-        return self._policy.apply(Report(tuple(results)))
+
+        def checked(launch: Launch) -> Result:
+            try:
+                return dataclasses.replace(checker.check(launch), source=compiled.source)
+            except UnraceError as error:
+                return Result(_name(tuner), gaps=(Gap(str(error)),), config=launch.config)
+
+        return self._policy.apply(Report(tuple(map(checked, compiled.launches))))
 
 
 def _name(tuner: Any) -> str:

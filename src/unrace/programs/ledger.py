@@ -13,11 +13,10 @@ from unrace.model.launch import Launch
 from unrace.model.results import Finding, Gap, Report, Result
 from unrace.plumbing.writing import write_text
 from unrace.programs import events
-from unrace.report.wording import count
+from unrace.report.wording import LISTED, listed
 from unrace.sources.saved import save_launch
 from unrace.sources.triton.configs import describe
 
-_LISTED = 8
 _LONGEST_STEM = 120
 
 
@@ -181,15 +180,6 @@ def _save(launch: Launch, folder: Path, key: str) -> None:
         save_launch(launch, folder / f"{stem}.json")
 
 
-def listed(items: Iterable[str], noun: str, what: str, *, limit: int | None = _LISTED) -> Iterator[str]:
-    """One note about `items`, if there are any."""
-    if distinct := list(dict.fromkeys(items)):
-        lines = distinct[:limit]
-        if len(lines) < len(distinct):
-            lines.append(f"and {len(distinct) - len(lines)} more")
-        yield "\n  ".join([f"{count(len(distinct), noun)} {what}:", *lines])
-
-
 def without_ptx(kernels: Iterable[str]) -> Iterator[str]:
     return listed(
         (name[:_LONGEST_STEM] for name in kernels), "kernel", "with no PTX, so not checked for races"
@@ -198,5 +188,5 @@ def without_ptx(kernels: Iterable[str]) -> Iterator[str]:
 
 def unlaunched(defined: dict[str, str], used: set[str], *, in_full: bool) -> Iterator[str]:
     names = [f"{name} ({file})" for name, file in defined.items() if name not in used]
-    hint = "" if in_full or len(names) <= _LISTED else " (--verbose lists them all)"
-    return listed(names, "kernel", f"defined but never launched{hint}", limit=None if in_full else _LISTED)
+    hint = "" if in_full or len(names) <= LISTED else " (--verbose lists them all)"
+    return listed(names, "kernel", f"defined but never launched{hint}", limit=None if in_full else LISTED)

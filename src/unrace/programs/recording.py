@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from unrace.model.errors import UnraceError
 from unrace.model.launch import GlobalMemory, Launch
+from unrace.plumbing import overwrites
 from unrace.programs import events
 from unrace.programs.recorder import Plan, Recorder
 
@@ -43,6 +44,7 @@ def start() -> None:
         return
     orders, emit = pickle.loads((spool / _ORDERS).read_bytes()), events.SpoolWriter(spool)
     installed = ExitStack()
+    overwrites.join()
 
     def before_start(launch: Launch) -> None:
         if orders.halt_by and _is_hazardous(launch, orders):

@@ -1,24 +1,25 @@
 """Running an unchanged program and checking every launch that it makes."""
 
 import dataclasses
-import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import Executor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from unrace.engine.result_cache import Checker
+from unrace.engine.workers import workers
 from unrace.model.errors import InputError
 from unrace.model.results import Report
+from unrace.plumbing.interrupts import Terminated, as_partial, interruptible
+from unrace.plumbing.overwrites import note_read
 from unrace.plumbing.reading import PathLike
 from unrace.programs import recording
 from unrace.programs.events import SpoolReader
@@ -31,7 +32,7 @@ from unrace.report.wording import count
 
 Progress = Callable[[int, int], None]
 _POLL_S = 0.05
-_GRACE_S = 2.0
+_GRACE_S = 1.5
 
 
 def run(
@@ -52,12 +53,14 @@ def run(
     """With `must_vary`, a value in `settings.vary` that no launch has is a failure."""
     imports = cuda_imports(command[0])
     targets, notes = plans(settings, prune=prune, cache=cache, is_compiled=imports is not None)
+    if imports is not None:  # What a compiled program opens cannot be seen, but what it is told to can.
+        note_read(*(word.rpartition("=")[2] for word in command))
     if halt and targets[0].arch:
         raise InputError("--halt stops a program before it hangs a GPU, and this run uses none")
-    with _workers(executor, targets[0].jobs) as executor:
+    with interruptible(settings.time_budget), workers(targets[0].jobs, executor) as executor:
         checker = Checker(targets[0].cache, executor, settings.global_memory)
         ledger = Ledger(checker, _folder(save), ptx_only=settings.ptx_only)
-        watch, failures = _Watch(ledger, checker, progress), []
+        watch, failures, stopped = _Watch(ledger, checker, progress), [], None
         try:
             for plan in targets:
                 orders = recording.Orders(plan, settings.global_memory, policy if halt else None)
@@ -69,14 +72,13 @@ def run(
                     ledger.note_idle(str(plan.arch))
             watch.finish()
             failures += _untried(settings.vary, ledger) if must_vary and not failures else ()
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as cause:
             checker.stop()
-            failures.append(f"interrupted, so these are the results so far{watch.ending()}")
+            stopped = cause
         report = ledger.report()
     notes += [*report.notes, *_closing_notes(ledger, checker, verbose)]
-    return policy.apply(
-        dataclasses.replace(report, failures=(*report.failures, *failures), notes=tuple(notes))
-    )
+    report = dataclasses.replace(report, failures=(*report.failures, *failures), notes=tuple(notes))
+    return as_partial(report, stopped, watch.ending()) if stopped else report
 
 
 class _Watch:
@@ -114,6 +116,9 @@ class _Watch:
                 while process.poll() is None:
                     self._read(spool)
                     self._work()
+            except Terminated:
+                process.send_signal(signal.SIGINT)
+                raise
             finally:
                 self._status = _end(process)
                 self._read(spool)
@@ -152,32 +157,6 @@ def _end(process: subprocess.Popen[bytes]) -> int:
             return process.wait(_GRACE_S)
     process.kill()
     return process.wait()
-
-
-@contextmanager
-def _workers(executor: Executor | None, jobs: int) -> Iterator[Executor | None]:
-    if executor or jobs == 1:
-        yield executor
-        return
-    pool = ProcessPoolExecutor(jobs, initializer=_prepare_worker)
-    try:
-        yield pool
-    finally:
-        workers = list((pool._processes or {}).values())
-        pool.shutdown(wait=False, cancel_futures=True)
-        for worker in workers:  # After an interruption, one may be deep in a long check.
-            worker.kill()
-
-
-def _prepare_worker() -> None:
-    def leave_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
 def command_for(script: PathLike | None, module: str | None) -> list[str]:

@@ -3,6 +3,7 @@
 from collections import deque
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from unrace.engine.result_cache import Checker
@@ -27,10 +28,11 @@ class Stretch:
 
 
 class Watcher:
-    def __init__(self, plan: Plan, settings: Settings) -> None:
+    def __init__(self, plan: Plan, settings: Settings, save: Path | None = None) -> None:
         self._events: deque[events.Event] = deque()  # Compiling threads add to it too.
         # On a GPU nearly every test launches some of torch's own kernels, which have no PTX.
         self._ptx_only = settings.ptx_only or not settings.strict
+        self._save = save
         self._recorder = Recorder(plan, self._events.append)
         self._checker = Checker(plan.cache, global_memory=settings.global_memory)
 
@@ -41,14 +43,15 @@ class Watcher:
         """Those of the present stretch."""
         return [event.description for event in list(self._events) if isinstance(event, events.ReadUnknown)]
 
-    def finish_stretch(self) -> Stretch:
+    def finish_stretch(self, *, check: bool = True) -> Stretch:
         """Check what was launched since the last call, repeats of earlier launches included."""
-        self._recorder.wait()
+        if check:
+            self._recorder.wait()
         self._recorder.forget()
-        ledger = Ledger(self._checker, ptx_only=self._ptx_only)
+        ledger = Ledger(self._checker, self._save, ptx_only=self._ptx_only)
         while self._events:
             ledger.take(self._events.popleft())
-        while self._checker.step():
+        while check and self._checker.step():
             pass
         return Stretch(ledger.report(), tuple(ledger.reads), tuple(ledger.binaries))
 

@@ -8,24 +8,20 @@ import pytest
 from unrace.model.results import Report
 from unrace.programs.policy.acceptance import Policy
 from unrace.programs.watching import Watcher
-from unrace.report.formats import render
+from unrace.pytest_plugin.text import report_text
 
 _NUMERIC_FAILURES = (AssertionError, ArithmeticError, pytest.fail.Exception)
 
 
-def is_failing(report: Report, strict: bool) -> bool:
+def is_failing(report: Report) -> bool:
     """What could not be checked never passes. A stretch that launched nothing has nothing to fail."""
-    return bool(report.results or report.failures) and report.exit_code(strict=strict) != 0
+    return bool(report.results or report.failures) and report.exit_code() != 0
 
 
 class Outcomes:
-    """`excuses_hazards` is for a run that records them as known."""
-
-    def __init__(self, watcher: Watcher, policy: Policy, strict: bool, *, excuses_hazards: bool) -> None:
+    def __init__(self, watcher: Watcher, policy: Policy) -> None:
         self._watcher = watcher
         self._policy = policy
-        self._strict = strict
-        self._excuses_hazards = excuses_hazards
         self._fixture_reads: dict[str, list[str]] = {}
 
     @pytest.hookimpl(wrapper=True)
@@ -54,9 +50,9 @@ class Outcomes:
         reads = [*stretch.reads, *shared]
         if reads and call.when != "teardown" and not outcome.skipped:
             _discount(outcome, item, call, reads[0])
-        is_excused = self._excuses_hazards and not report.failures and not any(each.gaps for each in report)
-        if is_failing(report, self._strict) and not is_excused:
-            _fail(outcome, render(report))
+        is_being_recorded = self._policy.record_to and not report.failures
+        if is_failing(report) and not is_being_recorded:
+            _fail(outcome, report_text(report, item.config))
         return outcome
 
 

@@ -33,11 +33,11 @@ def faults(report: Report, *, suppressed: bool = False) -> list[Group[Finding]]:
     return sorted(groups, key=lambda group: _SEVERITIES.index(group.item.severity))
 
 
-def gaps(report: Report) -> list[Group[Gap]]:
+def gaps(report: Report, *, accepted: bool = False) -> list[Group[Gap]]:
     return _grouped(
         ((result.kernel, gap.reason, gap.file, gap.line), result, gap)
         for result in report
-        for gap in result.gaps
+        for gap in (result.accepted_gaps if accepted else result.gaps)
     )
 
 

@@ -24,7 +24,7 @@ def render_html(report: Report) -> str:
     def anchor(results: Sequence[Result]) -> str:
         """The entry that explains these results' verdict."""
         verdict = worst(results)
-        return next((anchors.get(id(result), "") for result in results if result.verdict == verdict), "")
+        return next((anchors.get(id(result), "") for result in results if result.status == verdict), "")
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("unrace.report"),

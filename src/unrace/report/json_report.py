@@ -21,6 +21,8 @@ def report_to_dict(report: Report) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "verdict": report.verdict,
+        "status": report.status,
+        "partial": report.partial,
         "results": [result_to_dict(result) for result in report.results],
         "failures": list(report.failures),
         "notes": list(report.notes),
@@ -35,7 +37,7 @@ def report_from_dict(table: Mapping[str, Any]) -> Report:
 
 
 def result_to_dict(result: Result) -> dict[str, Any]:
-    table = {"kernel": result.kernel, "verdict": result.verdict, **to_json(result)}
+    table = {"kernel": result.kernel, "verdict": result.verdict, "status": result.status, **to_json(result)}
     for key, value in table["config"].items():
         if isinstance(value, float) and not math.isfinite(value):
             table["config"][key] = str(value)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unrace.model.results import Report, Result, Verdict
+from unrace.model.results import Report, Result, Status
 
 _MAX_COLUMNS = 8
 _ABSENT = "-"
@@ -28,8 +28,8 @@ class Matrix:
     rows: tuple[Row, ...]
 
 
-def worst(results: Sequence[Result]) -> Verdict:
-    return Report(tuple(results)).verdict
+def worst(results: Sequence[Result]) -> Status:
+    return Report(tuple(results)).status
 
 
 def build_matrix(results: Sequence[Result]) -> Matrix | None:

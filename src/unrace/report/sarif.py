@@ -25,10 +25,11 @@ def render_sarif(report: Report) -> str:
     results = [
         *(_fault(group, sources) for group in grouping.faults(report)),
         *(_gap(group, sources) for group in grouping.gaps(report)),
-        *(
-            _fault(group, sources) | {"suppressions": [{"kind": "external"}]}
-            for group in grouping.faults(report, suppressed=True)
-        ),
+    ]
+    # GitHub ignores SARIF's `suppressions` and would raise an alert for each, so these are no results.
+    accepted = [
+        *(_fault(group, sources) for group in grouping.faults(report, suppressed=True)),
+        *(_gap(group, sources) for group in grouping.gaps(report, accepted=True)),
     ]
     rules = sorted({result["ruleId"] for result in results})
     notices = [("error", failure) for failure in report.failures] + [("note", note) for note in report.notes]
@@ -39,14 +40,14 @@ def render_sarif(report: Report) -> str:
         "originalUriBaseIds": {_ROOT: {"uri": Path.cwd().as_uri().rstrip("/") + "/"}},
         "invocations": [
             {
-                "executionSuccessful": not report.failures,
+                "executionSuccessful": not (report.failures or report.partial),
                 "toolExecutionNotifications": [
                     {"level": level, "message": _message(text)} for level, text in notices
                 ],
             }
         ],
         "results": results,
-        "properties": {"verdict": report.verdict},
+        "properties": {"verdict": report.status, "partial": report.partial, "accepted": accepted},
     }
     return json.dumps({"$schema": _SCHEMA_URI, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 

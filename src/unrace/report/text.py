@@ -18,6 +18,7 @@ STYLES = {
     "warning": "bold yellow",
     "incomplete": "bold yellow",
     "note": "bold cyan",
+    "accepted": "yellow",
     "clean": "green",
 }
 _PROSE_COLUMNS = 100
@@ -31,6 +32,7 @@ def render_text(report: Report, *, verbose: bool = False, failures: bool = True)
         *(_finding(group, sources, verbose) for group in grouping.faults(report)),
         *(_gap(group, sources) for group in grouping.gaps(report)),
         (_labelled("error", failure) for failure in report.failures if failures),
+        _accepted(report, sources) if verbose else (),
         _verdicts(report, verbose),
         _closing(report, verbose),
     ]
@@ -91,6 +93,10 @@ def _finding(group: Group[Finding], sources: Sources, verbose: bool) -> Iterator
         yield _line(("  timeline:", "bold"))
         yield from _timeline(finding, origin, sources)
     yield _launches(group.results)
+    if finding.tolerance:
+        yield _line(("  tolerated: ", "bold"), finding.tolerance)
+    if finding.accepted_by:
+        yield _line(("  lowered: ", "bold"), "an error, but for the project's settings")
     if finding.help:
         yield _line(("  help: ", "bold"), finding.help)
 
@@ -121,6 +127,15 @@ def _gap(group: Group[Gap], sources: Sources) -> Iterator[Text]:
     if gap.ptx_line not in (0, gap.line):
         yield _line((f"      PTX line {gap.ptx_line}", "dim"))
     yield _launches(group.results)
+
+
+def _accepted(report: Report, sources: Sources) -> Iterator[Text]:
+    for fault in grouping.faults(report, suppressed=True):
+        finding, origin = fault.item, fault.results[0].source
+        places = ", ".join(sources.place(each.file, each.line, origin) for each in finding.accesses)
+        yield _labelled("accepted", f"{places} (by {finding.accepted_by or 'the project'})", finding.code)
+    for gap in grouping.gaps(report, accepted=True):
+        yield _labelled("accepted", gap.item.reason, "incomplete")
 
 
 def _quote(file: str, line: int, origin: str, sources: Sources) -> Text:
@@ -197,5 +212,5 @@ def _closing(report: Report, verbose: bool) -> Iterator[Text]:
             yield _line((f"{label}: {line}", "dim"))
     for note in report.notes:
         yield _line(("note", STYLES["note"]), f": {note}")
-    if len(report) != 1 or report.failures or report[0].suppressed:
-        yield _line((report.verdict, STYLES[report.verdict]), f": {wording.outcome(report)}")
+    if len(report) != 1 or report.failures or report.partial or report.status == "accepted":
+        yield _line((report.status, STYLES[report.status]), f": {wording.outcome(report)}")

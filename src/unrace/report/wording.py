@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from unrace.model.results import Access, Coverage, Report, Result
@@ -11,6 +11,7 @@ from unrace.plumbing.names import function_name
 from unrace.report.grouping import fault_key
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+LISTED = 8
 _SHOWN_RANGES = 6
 _LONGEST_MANGLED_NAME = 80
 
@@ -29,8 +30,17 @@ def kernel_name(name: str) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    suffix = "" if number == 1 else "es" if noun.endswith(("ch", "ss")) else "s"
-    return f"{number} {noun}{suffix}"
+    plural = noun + "es" if noun.endswith(("ch", "ss")) else re.sub(r"(?<=r)y$", "ie", noun) + "s"
+    return f"{number} {noun if number == 1 else plural}"
+
+
+def listed(items: Iterable[str], noun: str, what: str, *, limit: int | None = LISTED) -> Iterator[str]:
+    """One note about `items`, if there are any."""
+    if distinct := list(dict.fromkeys(items)):
+        lines = distinct[:limit]
+        if len(lines) < len(distinct):
+            lines.append(f"and {len(distinct) - len(lines)} more")
+        yield "\n  ".join([f"{count(len(distinct), noun)} {what}:", *lines])
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
@@ -86,13 +96,13 @@ def without_near_repeats(lines: Iterable[str]) -> list[str]:
 
 def tally(results: Iterable[Result]) -> str:
     """`12 hazard, 12 clean`."""
-    verdicts = Counter(result.verdict for result in results)
+    verdicts = Counter(result.status for result in results)
     return ", ".join(
-        f"{verdicts[name]} {name}" for name in ("hazard", "incomplete", "clean") if verdicts[name]
+        f"{verdicts[name]} {name}" for name in ("hazard", "incomplete", "accepted", "clean") if verdicts[name]
     )
 
 
-def warnings(results: Iterable[Result]) -> str:
+def warnings(results: Sequence[Result]) -> str:
     """So that `clean` is not read as "nothing to look at"."""
     found = {
         fault_key(result, each)
@@ -100,7 +110,8 @@ def warnings(results: Iterable[Result]) -> str:
         for each in result.findings
         if each.severity == "warning"
     }
-    return count(len(found), "warning") if found else ""
+    strictly = ", failing under --strict" * any(result.strict for result in results)
+    return count(len(found), "warning") + strictly if found else ""
 
 
 def outcome(report: Report) -> str:
@@ -108,6 +119,10 @@ def outcome(report: Report) -> str:
     parts = [f"{len(report)} checked ({tally(report)})" if report.results else "nothing was checked"]
     if suppressed := sum(len(result.suppressed) for result in report):
         parts.append(f"{count(suppressed, 'finding')} suppressed")
+    if accepted := sum(len(result.accepted_gaps) for result in report):
+        parts.append(f"{count(accepted, 'gap')} accepted")
+    if report.partial:
+        parts.append("partial")
     if report.failures:
         parts.append(count(len(report.failures), "failure"))
     return ", ".join(parts)

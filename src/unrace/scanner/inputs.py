@@ -15,6 +15,7 @@ from unrace.isa.ptx.parser import MAX_TEXT_BYTES, parse
 from unrace.model.errors import InputError, UnraceError
 from unrace.model.results import Report, Result
 from unrace.plumbing import fields
+from unrace.plumbing.interrupts import as_partial
 from unrace.plumbing.reading import PathLike, decode
 from unrace.scanner import code_objects as binaries
 from unrace.scanner import listings
@@ -51,9 +52,13 @@ def scan(
     assemblers = sources.choose_assemblers([os.fspath(each) for each in _listed(ptxas)])
     target = re.sub(r"^(sm_\d+)[af]$", r"\1", fields.arch(arch)) if arch else None
     scanner = _Scanner(_Choice(target, kernel or "", assemblers), executor)
-    for path in map(Path, given):
-        scanner.scan_path(path, include, define)
-    return scanner.report()
+    try:
+        for path in map(Path, given):
+            scanner.scan_path(path, include, define)
+        return scanner.report()
+    except KeyboardInterrupt as cause:
+        scanner.pending.clear()
+        return as_partial(scanner.report() if scanner.outcomes else Report(), cause)
 
 
 def _listed(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:

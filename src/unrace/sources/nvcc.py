@@ -9,6 +9,7 @@ from pathlib import Path
 from unrace.binaries import tools
 from unrace.model.errors import InputError, ToolError
 from unrace.plumbing import fields
+from unrace.plumbing.overwrites import note_read
 from unrace.plumbing.reading import PathLike, read_text
 
 DEFAULT_ARCH = "sm_90"
@@ -68,6 +69,7 @@ def _with_nvcc(
         flags += [f"-D{macro}" for macro in define if _PLAIN.fullmatch(macro)]
         prelude = [f"#define {macro.replace('=', ' ', 1)}" for macro in define if not _PLAIN.fullmatch(macro)]
         copy, output = Path(scratch, "unrace-source.cu"), Path(scratch, "module.ptx")
+        headers = Path(scratch, "headers.d")
         copy.write_text("\n".join([*prelude, "#line 1", source]), encoding="utf-8")
         true_names = {str(copy): str(path.absolute())}
         true_names |= {f"{alias}/": f"{folder}/" for alias, folder in zip(aliases, folders, strict=True)}
@@ -79,13 +81,14 @@ def _with_nvcc(
             "--extended-lambda",
             *flags,
             copy,
-            "-o",
-            output,
+            *("-o", output, "-MD", "-MF", headers),
         ]
         try:
             tools.run([str(word) for word in command], timeout_s=COMPILE_LIMIT_SECONDS)
         except ToolError as error:
             raise ToolError(f"cannot compile {path}: {_renamed(str(error), true_names)}") from None
+        listing = headers.read_text(encoding="utf-8", errors="surrogateescape")
+        note_read(*(name.replace("\\ ", " ") for name in re.findall(r"(?:\\ |\S)+", listing)))
         quoted = {alias: name.replace("\\", "\\\\").replace('"', '\\"') for alias, name in true_names.items()}
         return _renamed(output.read_text(encoding="utf-8", errors="replace"), quoted)
 

@@ -1,6 +1,7 @@
 """What a user says about a launch, from options, keywords or a saved launch, and how it is laid over one."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ class LaunchOptions(TypedDict, total=False):
     dependent_launch: bool | None
     cooperative: bool | None
     config: Mapping[str, Any] | None
+    comment: str | None
     launch: PathLike | None
     include: Sequence[PathLike] | None
     define: Sequence[str] | None
@@ -51,6 +53,7 @@ def normalise(options: Mapping[str, Any], folder: Path = Path()) -> LaunchOption
         "dependent_launch": fields.boolean,
         "cooperative": fields.boolean,
         "config": _config,
+        "comment": lambda value: value if isinstance(value, str) else json.dumps(value),
         "launch": lambda value: _path(value, folder),
         "include": lambda value: _paths(value, folder),
         "define": fields.strings,

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -22,7 +22,7 @@ from unrace.sources.overrides import LaunchOptions, merge, normalise
 
 SCHEMA = 1
 _CODE_KEYS = ("ptx", "file", "ptx_name")
-_ENTRY_KEYS = (*_CODE_KEYS, "comment", *(key for key in LaunchOptions.__annotations__ if key != "launch"))
+_ENTRY_KEYS = (*_CODE_KEYS, *(key for key in LaunchOptions.__annotations__ if key != "launch"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,19 @@ class Entry:
 
 def save_launch(launch: Launch, path: PathLike) -> None:
     """Write `launch`, PTX included, so that `unrace check` can read it on any machine."""
-    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in launch_to_dict(launch).items())
+    save_launches([launch], path)
+
+
+def save_launches(launches: Sequence[Launch], path: PathLike) -> None:
+    """They must share their PTX, which is written once."""
+    tables = [launch_to_dict(launch) for launch in launches]
+    shared = {
+        key: value for key, value in tables[0].items() if all(each.get(key) == value for each in tables)
+    }
+    if len(tables) > 1:
+        own = [{key: value for key, value in each.items() if key not in shared} for each in tables]
+        shared = {"schema": SCHEMA, "launches": own, **shared}
+    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in shared.items())
     write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
@@ -134,7 +146,7 @@ def _entry(shared: dict[str, Any], own: dict[str, Any], path: PathLike) -> Entry
     if "ptx" in code and "file" in code:
         raise InputError('give "ptx" or "file", not both')
     lower, upper = (
-        normalise({key: value for key, value in table.items() if key not in (*_CODE_KEYS, "comment")}, folder)
+        normalise({key: value for key, value in table.items() if key not in _CODE_KEYS}, folder)
         for table in (shared, own)
     )
     if "ptx" in code and "grid" not in shared | own:  # Files that unrace wrote leave out a grid of one CTA.

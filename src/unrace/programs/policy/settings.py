@@ -9,6 +9,7 @@ from typing import Annotated, Any, get_args
 import msgspec
 
 from unrace.model.cards import cards_for
+from unrace.model.codes import lookup
 from unrace.model.errors import InputError
 from unrace.model.launch import GlobalMemory
 from unrace.plumbing import fields
@@ -27,6 +28,8 @@ class Settings(msgspec.Struct, frozen=True, rename="kebab"):
     execute_seconds: Annotated[float, msgspec.Meta(ge=0)] = 60.0
     strict: bool = False
     jobs: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    time_budget: Annotated[float, msgspec.Meta(gt=0, le=1e7)] | None = None
+    severity: Mapping[str, str] = {}
     baseline: Path | None = None
     cache_dir: Path | None = None
 
@@ -95,10 +98,16 @@ def _vary(value: Any) -> dict[str, tuple[Any, ...]]:
     return varied
 
 
+def _severities(value: Any) -> dict[str, str]:
+    levels = ("error", "warning", "note", "ignore")
+    return {lookup(code).name: fields.choice(level, levels) for code, level in fields.table(value).items()}
+
+
 _SHORT_FORMS: dict[str, Callable[[Any], Any]] = {
     "arch": lambda value: [card.arch for card in cards_for(value)],
     "kernels": _one_or_more,
     "exclude": _one_or_more,
     "vary": _vary,
+    "severity": _severities,
     "global_memory": lambda value: fields.choice(value, get_args(GlobalMemory)),
 }

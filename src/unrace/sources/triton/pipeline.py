@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,9 +64,7 @@ class Pipeline:
 
     def build(self, source: Any, backend: Any, options: Any) -> Build:
         variables = get_cache_invalidating_env_vars()
-        # Triton's own key leaves out the file's name, which reports take from the PTX.
-        file = source.fn.fn.__code__.co_filename
-        key = digest("triton", __version__, file, get_cache_key(source, backend, options, variables))
+        key = digest(source.fn.fn.__code__.co_filename, get_cache_key(source, backend, options, variables))
         if key not in self._builds:
             self._builds[key] = self._prepare(key, source, backend, options, variables)
         return self._builds[key]
@@ -76,31 +73,28 @@ class Pipeline:
         if self._threads:
             self._threads.shutdown(cancel_futures=cancel)
 
-    def _prepare(self, key: str, source: Any, backend: Any, options: Any, variables: dict[str, str]) -> Build:
-        entry = self._cache.get(key)
-        parsed = [] if entry else [_front_end(source, backend, options)]
-        if entry:
-            writes = Writes(tuple(entry["writes"]["tensors"]), entry["writes"]["indirect"])
-        else:
-            writes = find_writes(parsed[0][0])
-            self._cache.put(key, {"writes": asdict(writes)})
+    def _prepare(
+        self, call: str, source: Any, backend: Any, options: Any, variables: dict[str, str]
+    ) -> Build:
+        # Triton's own key misses constants read through a module or a constexpr function, and the files of
+        # helpers. The front end's output has them all, so it runs every time.
+        module, context = _front_end(source, backend, options)
+        key = digest("triton", __version__, call, module.str())
         metadata = {"hash": key, **options.__dict__, **variables, "triton_version": triton.__version__}
 
-        def lower(module: Any, context: Any) -> Compiled:
+        def lower() -> Compiled:
             compiled = _lower(module, source, backend, options, metadata, context)
             if not metadata.get("ir_override"):  # The key does not cover that file.
-                self._cache.put(digest(key, "compiled"), asdict(compiled))
+                self._cache.put(key, asdict(compiled))
             return compiled
 
         def start() -> Future[Compiled]:
-            if kept := self._cache.get(digest(key, "compiled")):
+            if kept := self._cache.get(key):
                 return _now(lambda: Compiled(**kept))
             self._on_compile()
-            return self._submit(
-                partial(lower, *(parsed.pop() if parsed else _front_end(source, backend, options)))
-            )
+            return self._submit(lower)
 
-        return Build(key, writes, start)
+        return Build(key, find_writes(module), start)
 
     def _submit(self, work: Callable[[], Compiled]) -> Future[Compiled]:
         # Threads do not survive a fork, and none starts once the interpreter is shutting down.
