@@ -110,4 +110,4 @@ def test_a_long_mangled_name_is_cut_to_its_scopes_and_a_checksum():
         kernel_name(f"_ZN7cutlass13device_kernelIN{'4cute' * 20}ELi{n}EEEvT_") for n in (64, 128)
     )
     assert first != second and first.startswith("cutlass::device_kernel<...> #")
-    assert kernel_name("_Z7reversePf") == "_Z7reversePf"
+    assert kernel_name("_Z7reversePf") == "reverse(float*)"

@@ -15,6 +15,8 @@ def demangled(symbol: str) -> str:
 
 def function_name(symbol: str) -> tuple[str, bool]:
     """`ops::gemm`, with no return type, template arguments or parameters; and whether it is a template."""
+    if not symbol.startswith("_Z"):
+        return symbol, False
     head = re.match(r"(?:void )?([^<(]*)(<?)", demangled(symbol).replace("(anonymous namespace)::", ""))
     assert head
     return head[1], bool(head[2])

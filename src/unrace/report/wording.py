@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from unrace.model.results import Access, Coverage, Report, Result
-from unrace.plumbing.names import function_name
+from unrace.plumbing.names import demangled, function_name
 from unrace.report.grouping import fault_key
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 LISTED = 8
 _SHOWN_RANGES = 6
-_LONGEST_MANGLED_NAME = 80
+_LONGEST_NAME = 80
 
 
 def printable(text: str) -> str:
@@ -22,10 +22,11 @@ def printable(text: str) -> str:
 
 
 def kernel_name(name: str) -> str:
-    """A C++ template's mangled name can fill a screen. Its instances are told apart by a checksum."""
+    """Demangled. A template's name can fill a screen; then its instances are told apart by a checksum."""
     scoped, is_template = function_name(name)
-    if scoped == name or len(name) <= _LONGEST_MANGLED_NAME:
-        return name
+    spelt = demangled(name).removeprefix("void ")
+    if scoped == name or len(spelt) <= _LONGEST_NAME:
+        return spelt
     return f"{scoped}{'<...>' * is_template} #{zlib.crc32(name.encode(errors='replace')) >> 8:06x}"
 
 

@@ -8,11 +8,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from unrace.model.errors import InputError
+from unrace.plumbing.names import function_name
 
 
 @dataclass(frozen=True)
 class Selection:
-    """`kernels` and `exclude` hold names or glob patterns; no `kernels` means all.
+    """`kernels` and `exclude` hold names or glob patterns, mangled or not; no `kernels` means all.
 
     `vary` gives more values to try for a tuning parameter. Without `prune`, autotuners prune nothing.
     """
@@ -23,9 +24,11 @@ class Selection:
     prune: bool = True
 
     def wants(self, kernel: str) -> bool:
-        if any(fnmatchcase(kernel, pattern) for pattern in self.exclude):
-            return False
-        return not self.kernels or any(fnmatchcase(kernel, pattern) for pattern in self.kernels)
+        def matches(patterns: tuple[str, ...]) -> bool:
+            names = (kernel, function_name(kernel)[0])
+            return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+        return not matches(self.exclude) and (not self.kernels or matches(self.kernels))
 
     def variations(self, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """`given` itself, then every other mix of its values with the varied ones."""
