@@ -65,7 +65,9 @@ def test_only_a_load_of_the_same_queue_may_overwrite(first, second, is_safe):
 
 def test_the_report_names_the_wait_that_would_do():
     (finding,) = amd(".Lloop:", USE, GLOBAL, STORE, STORE, "s_cbranch_scc1 .Lloop").findings
-    assert finding.accesses[1].detail.endswith("reads v3 with no `s_waitcnt vmcnt(2)` before it")
+    assert finding.accesses[1].detail.endswith(
+        "reads v3 with no `s_waitcnt vmcnt(2)` before it (CDNA guides, 4.4)"
+    )
 
 
 @pytest.mark.parametrize(
@@ -128,3 +130,24 @@ def test_a_deep_pipeline_may_end_with_a_spare_load_in_flight():
 
 def test_coverage_says_that_addresses_are_not_analysed():
     assert "addresses in LDS were not analysed" in amd().coverage.skipped[0]
+
+
+@pytest.mark.parametrize(
+    ("load", "distance", "severity"), [(LDS, 127, "error"), (LDS, 128, "warning"), (GLOBAL, 1000, "error")]
+)
+def test_only_a_use_long_after_an_lds_read_rests_on_timing(load, distance, severity):
+    result = amd(load, *["v_mov_b32_e32 v20, 0"] * distance, USE)
+    assert found(result) == [("missing-waitcnt", severity, 0, distance + 1)]
+
+
+def test_a_use_that_needs_two_branches_to_agree_is_undecided():
+    skipped_wait = ["s_cbranch_scc1 .Lwaited", DRAIN, ".Lwaited:"]
+    assert amd(GLOBAL, *skipped_wait, USE).verdict == "hazard"
+    result = amd(GLOBAL, *skipped_wait, "s_cbranch_scc1 .Lend", USE, ".Lend:")
+    assert (result.verdict, [each.severity for each in result.findings]) == ("incomplete", ["warning"])
+
+
+def test_writes_left_pending_at_several_barriers_are_taken_for_a_pipeline():
+    stage = [WRITE, "s_barrier", READ, "s_waitcnt lgkmcnt(0)"]
+    assert [each.severity for each in amd(*stage).findings] == ["error"]
+    assert [each.severity for each in amd(*stage, "s_barrier", *stage).findings] == ["warning"] * 2

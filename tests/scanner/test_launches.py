@@ -87,7 +87,7 @@ def test_a_binary_without_ptx_is_scanned():
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_a_triton_kernel_for_amd_is_clean_until_its_waits_go(arch):
     listing = samples.triton_matmul(arch)["amdgcn"]
-    assert judge(Launch(listing, "matmul", arch)).verdict == "clean"
+    assert judge(Launch(listing, "matmul", arch)).verdict == "incomplete"
     broken = judge_amd(listing.replace("s_waitcnt", "; s_waitcnt"), "matmul", arch)
     assert kinds(broken) >= {("missing-waitcnt", "error"), ("lds-pending-at-barrier", "error")}
     assert broken.errors[0].accesses[0].file.endswith("triton_corpus.py")

@@ -11,12 +11,12 @@ The fixed point ignores predicates; `predicates.feasible` can thin its answer af
 import heapq
 import sys
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from unrace.ir.machine_program import Program
+from unrace.ir.machine_program import AnyInstruction, Program
 
 EVERYTHING = -1  # as a set of touches, meets every other; as a wait's operand, retires operations of any age
 
@@ -65,6 +65,27 @@ def overlaps(program: Program, track: Track) -> list[Overlap]:
                 queued.add(successor)
                 heapq.heappush(queue, successor)
     return [Overlap(first, second, age) for (first, second), age in solver.found.items()]
+
+
+def within(
+    program: Program[AnyInstruction],
+    track: Track,
+    cost: Callable[[AnyInstruction], int],
+    limit: int,
+    first: int,
+) -> set[int]:
+    """What can run while `first` is in flight, after instructions that cost less than `limit` in all."""
+    cheapest: dict[tuple[int, int], int] = {}
+    stack = [(index, track.ticks[first], 0) for index in program.successors(first)]
+    while stack:
+        index, age, spent = stack.pop()
+        if spent < cheapest.get((index, age), limit) and age <= min(
+            track.waits.get(index, age), track.horizon
+        ):
+            cheapest[index, age] = spent
+            age, spent = age + track.ticks[index], spent + cost(program.instructions[index])
+            stack += ((following, age, spent) for following in program.successors(index))
+    return {index for index, _ in cheapest}
 
 
 def _join(known: Ages, arriving: Ages) -> bool:

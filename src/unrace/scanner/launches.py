@@ -48,8 +48,11 @@ def judge_amd(listing: str, kernel: str, arch: str) -> Result:
     if kernel not in (result.kernel for result in results):
         raise InputError(f"the AMDGCN listing has no kernel {kernel!r}")
     own = next(result for result in results if result.kernel == kernel)
+    unchecked = Result(kernel, gaps=(Gap("the addresses of an AMD launch are not checked"),))
     return merged(
-        own, *(result for result in results if f"{result.kernel}@" in listing and result is not own)
+        own,
+        unchecked,
+        *(result for result in results if f"{result.kernel}@" in listing and result is not own),
     )
 
 

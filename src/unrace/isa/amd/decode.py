@@ -8,11 +8,16 @@ from unrace.ir.machine_program import Instruction, span
 from unrace.isa.amd import opcodes
 from unrace.isa.amd.opcodes import Kind
 
-REGISTER_COUNT = 640
+REGISTER_COUNT = 704
 _BANKS = {"v": (0, 256), "a": (256, 256), "acc": (256, 256), "s": (512, 106), "ttmp": (624, 16)}
 VECTOR = span(0, 512)
 VCC, EXEC, M0 = span(618, 2), span(620, 2), span(622)
 SCALAR = span(512, 128)
+HARDWARE = span(640, 64)  # those of s_setreg, by their number
+MODE = span(641)
+_HARDWARE_NAMES = {"MODE": 1, "STATUS": 2, "TRAPSTS": 3}
+_HARDWARE_FIELD = re.compile(r"hwreg\((?:HW_REG_)?(\w+)(?:\s*,\s*(\d+)\s*,\s*(\d+))?")
+_VSKIP_BIT = 28
 _NAMED = {
     **{"vcc": VCC, "vcc_lo": span(618), "vcc_hi": span(619)},
     **{"exec": EXEC, "exec_lo": span(620), "exec_hi": span(621), "m0": M0},
@@ -36,7 +41,8 @@ class AmdInstruction(Instruction):
     """`kind` holds `Kind` flags, and `slots` is how many wait states the instruction counts for.
 
     `special` is the operand that has rules of its own: an MFMA's C, a lane select, a carry, a wide store's
-    data. A wait has `vm_keeps` or `lgkm_keeps`, the number of operations that it leaves in flight.
+    data, the source that DPP moves between lanes, or the mode that holds VSKIP.
+    A wait has `vm_keeps` or `lgkm_keeps`, the number of operations that it leaves in flight.
     """
 
     kind: int = 0
@@ -48,6 +54,8 @@ class AmdInstruction(Instruction):
 
 def names(registers: int) -> str:
     """The first run of registers in the set, as the assembler spells it."""
+    if registers & HARDWARE:
+        return "a hardware register"
     for name, bits in _NAMED.items():
         if registers == bits:
             return name
@@ -83,7 +91,8 @@ def decode(text: str) -> AmdInstruction:
     kind, results = opcodes.classify(opcode)
     instruction = AmdInstruction(opcode, text, 0, 0, None, (), True, "", kind)
     try:
-        if kind & _PLAIN == kind != 0 and results < 2 and "_" not in operands:  # four lines in five
+        is_plain = results < 2 and "_" not in operands and "z" not in operands
+        if kind & _PLAIN == kind != 0 and is_plain:  # four lines in five
             result, _, sources = operands.partition(",")
             instruction.writes = _registers(result) if results else 0
             for each in (sources if results else operands).split(","):
@@ -94,6 +103,8 @@ def decode(text: str) -> AmdInstruction:
             _read_operands(instruction, operands, results)
         else:
             raise ValueError("it is not an instruction of this target")
+        if kind & Kind.HARDWARE_REGISTER:
+            _read_hardware_register(instruction, operands)
     except ValueError as error:
         instruction.unknown = str(error)
     return instruction
@@ -151,6 +162,26 @@ def _read_vector(instruction: AmdInstruction, operands: str, registers: list[int
         instruction.writes |= EXEC
     if "_" in operands and not kind & Kind.MFMA:
         instruction.kind |= _modifier_kinds(instruction, operands)
+    if instruction.kind & Kind.DPP and not kind & Kind.DOT:
+        instruction.special |= next((each for each in registers[1:] if each & VECTOR), 0)
+    for flag, mask in (("vccz", VCC), ("execz", EXEC)):
+        if flag in operands:
+            instruction.kind, instruction.reads = instruction.kind | Kind.ZERO_FLAG, instruction.reads | mask
+
+
+def _read_hardware_register(instruction: AmdInstruction, operands: str) -> None:
+    if instruction.opcode.startswith(("s_rfe", "s_setvskip")):
+        is_return = instruction.opcode.startswith("s_rfe")
+        instruction.reads |= span(640 + _HARDWARE_NAMES["TRAPSTS"]) * is_return
+        instruction.writes |= MODE * (not is_return)
+    elif field := _HARDWARE_FIELD.search(operands):
+        name, first, size = field[1], int(field[2] or 0), int(field[3] or 32)
+        register = span(640 + (int(name) & 63 if name.isdigit() else _HARDWARE_NAMES.get(name, 0)))
+        if instruction.opcode.startswith("s_getreg"):
+            instruction.reads |= register
+        else:
+            instruction.writes |= register
+            instruction.special = register & MODE if first <= _VSKIP_BIT < first + size else 0
 
 
 def _modifier_kinds(instruction: AmdInstruction, operands: str) -> int:
@@ -163,6 +194,8 @@ def _modifier_kinds(instruction: AmdInstruction, operands: str) -> int:
     halves = selected[1].replace(" ", "").split(",")
     if instruction.kind & Kind.PACKED_F32:
         return Kind.CROSSED if "1" in halves else 0
+    if instruction.kind & Kind.MERGES and "_cvt_" in instruction.opcode and "1" in halves[2:]:
+        return Kind.PARTIAL  # op_sel[3:2] picks the byte
     # Outside the packed and mixed forms, the last entry selects the half of the result.
     return Kind.PARTIAL if halves[-1] == "1" and not opcodes.selects_only_sources(instruction.opcode) else 0
 

@@ -38,6 +38,9 @@ class Kind:
     PACKED_F32 = 1 << 25
     CROSSED = 1 << 26  # packed, with its low lane fed from a high register
     INDEXING = 1 << 27  # makes the next instructions name VGPRs by a run-time offset
+    MERGES = 1 << 28  # keeps the part of its destination that it does not write
+    HARDWARE_REGISTER = 1 << 29
+    ZERO_FLAG = 1 << 30  # has vccz or execz as an operand
 
 
 _VMEM = "(?:t?buffer|global|scratch|flat)"
@@ -59,7 +62,7 @@ _UNITS = (
     (r"s_(?:(?:buffer_|scratch_)?load|mem(?:real)?time)", Kind.SMEM, 1),
     (r"s_(?:(?:buffer_|scratch_)?(?:store|atomic)|dcache|atc_probe)", Kind.SMEM, 0),
     (r"s_(?:nop$|waitcnt$|c?branch|endpgm|setpc|swappc|call_|rfe|code_end)", Kind.CONTROL, 0),
-    (r"s_(?:cmpk?_|bitcmp|setreg|setvskip|set_gpr_idx|barrier|sendmsg)", Kind.SALU, 0),
+    (r"s_(?:cmpk?_|bitcmp|set|barrier|sendmsg|sleep|wakeup|trap|icache)", Kind.SALU, 0),
     (r"s_", Kind.SALU, 1),
 )
 # Every row that matches adds its flags.
@@ -78,7 +81,9 @@ _TRAITS = (
     (r"v_(?:cndmask|addc_|subb_|subbrev_)", Kind.CARRY),
     (r"v_div_fmas", Kind.DIV_FMAS),
     (r"v_(?:fma|mad)_mixhi", Kind.PARTIAL),
-    (rf"{_VMEM}_store_(?:dwordx[34]|format_xyz)", Kind.WIDE_STORE),
+    (r"v_cvt_(?:scalef32_)?(?:pk_|sr_|sr_pk_)(?:[fb][fp]8|fp4)_|v_(?:fma|mad)_mix(?:hi|lo)", Kind.MERGES),
+    (r"s_(?:[gs]etreg|setvskip|rfe)", Kind.HARDWARE_REGISTER),
+    (rf"{_VMEM}_(?:store_(?:dwordx[34]|format_xyz)|atomic_f?cmpswap_x2)", Kind.WIDE_STORE),
     (r"s_(?:sendmsg|movrel)|ds_\w+_addtid|buffer_store_lds", Kind.READS_M0),
     (r"s_set_gpr_idx_on", Kind.INDEXING),
     (r"v_cmpx", Kind.WRITES_EXEC),

@@ -3,16 +3,28 @@
 Vector-memory operations retire in order, stores included, and so do LDS operations among themselves: a wait
 for N leaves the newest N. Scalar and flat loads return in any order, so only a wait for zero covers them. A
 wave stalls when a counter is full, which retires the oldest operation with no wait at all.
+
+Two kinds of use are only warnings. One comes so long after an LDS read that it rests on timing, as in AMD's
+own assembly kernels; global memory has no such bound. The other needs several scalar branches to go one way,
+which they may never do together, and so leaves the scan incomplete.
 """
 
 from collections.abc import Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
-from unrace.isa.amd.decode import names
+from unrace.isa.amd.decode import AmdInstruction, names
 from unrace.isa.amd.listing import AmdProgram
 from unrace.isa.amd.opcodes import MAX_LGKMCNT, MAX_VMCNT, Kind
-from unrace.scanner.dataflow import EVERYTHING, Overlap, Track, overlaps
+from unrace.scanner.dataflow import EVERYTHING, Overlap, Track, overlaps, within
 from unrace.scanner.summary import Violation
+
+_LONG_AFTER_LDS = 128  # wait states, which take 512 cycles or more: several times what an LDS read takes
+_MANY_BRANCHES = 2
+_RESTS_ON_TIMING = f"an LDS read is used with no wait, though at least {_LONG_AFTER_LDS} instructions later"
+RESTS_ON_BRANCHES = (
+    "a register is used before its load is waited for, if several branches can go this way together"
+)
 
 
 class Queue(NamedTuple):
@@ -73,9 +85,27 @@ def violations(counters: Counters) -> Iterator[Violation]:
         if queue.depth:  # a later load of the same queue may overwrite the register: it lands later
             for index in loads:
                 touches[index] = code[index].reads
-        holds = {index: program.no_access(code[index].writes) for index in loads}
-        for pair in overlaps(program, counters.track(queue, holds, touches)):
-            yield _violation(program, queue, pair)
+        track = counters.track(
+            queue, {index: program.no_access(code[index].writes) for index in loads}, touches
+        )
+        direct = cache(partial(within, program, track, _decisions, _MANY_BRANCHES))
+        near = cache(partial(within, program, track, _issue_slots, _LONG_AFTER_LDS))
+        for pair in overlaps(program, track):
+            found = _violation(program, queue, pair)
+            if queue is LDS and pair.second not in near(pair.first):
+                yield found._replace(severity="warning", message=_RESTS_ON_TIMING)
+            elif pair.second not in direct(pair.first):
+                yield found._replace(severity="warning", message=RESTS_ON_BRANCHES)
+            else:
+                yield found
+
+
+def _decisions(instruction: AmdInstruction) -> int:
+    return instruction.opcode.startswith(("s_cbranch_scc", "s_cbranch_vcc"))
+
+
+def _issue_slots(instruction: AmdInstruction) -> int:
+    return instruction.slots
 
 
 def covering_wait(queue: Queue, pair: Overlap) -> str:
@@ -92,5 +122,5 @@ def _violation(program: AmdProgram, queue: Queue, pair: Overlap) -> Violation:
         pair.first,
         f"loads {names(loaded)}",
         pair.second,
-        f"{action} with no {wait} before it",
+        f"{action} with no {wait} before it (CDNA guides, 4.4)",
     )

@@ -1,8 +1,8 @@
 """LDS traffic around `s_barrier`, which drains no counter (CDNA3 and CDNA4 guides, sections 4.3 and 9.1.9).
 
 Addresses are not analysed. Pipelined kernels rightly leave one buffer's traffic in flight across a barrier
-while they use another, so an error needs a sign that no other buffer is meant. A kernel that leaves reads or
-loads in flight at several barriers is taken for such a pipeline, and gets warnings.
+while they use another, so an error needs a sign that no other buffer is meant. A kernel that leaves traffic
+of one kind in flight at several barriers is taken for such a pipeline, and gets warnings.
 """
 
 from bisect import bisect
@@ -57,9 +57,11 @@ class _Traffic:
         return min(following, key=lambda index: (index < barrier, index), default=None)
 
     def pending_writes(self) -> Iterator[Violation]:
-        for pair in _youngest(self._in_flight(LDS, self.writes, self.barriers)):
+        pairs = _youngest(self._in_flight(LDS, self.writes, self.barriers))
+        is_pipeline = len({pair.first for pair in pairs}) > 1 and bool(self.counters.waits["lgkmcnt"])
+        for pair in pairs:
             rival = self._next(pair.second, self.reads)
-            yield self._pending(pair, "writes", rival, is_certain=rival is not None)
+            yield self._pending(pair, "writes", rival, is_certain=rival is not None and not is_pipeline)
 
     def pending_reads(self) -> Iterator[Violation]:
         pairs = _youngest(self._in_flight(LDS, self.reads - self.writes, self.barriers))

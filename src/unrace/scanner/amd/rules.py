@@ -46,6 +46,9 @@ def _check(program: AmdProgram, arch: str) -> Result:
         if program.instructions[each.second].kind & Kind.INDEXING:
             reasons[each.second] = "it picks a register at run time while some are in flight"
     found = [each for each in found if each.second not in reasons]
+    for each in found:
+        if each.message == counters.RESTS_ON_BRANCHES:
+            reasons[each.second] = "whether a load is still in flight depends on values that branches compare"
     return summary.result(program, arch, found, reasons, _COVERAGE[arch])
 
 

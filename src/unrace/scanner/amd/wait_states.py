@@ -1,24 +1,33 @@
 """Dependencies that the hardware does not check: enough instructions have to stand between the two ends.
 
 The table is section 4.5 of the CDNA3 and CDNA4 ISA guides; those after an MFMA are in `mfma`. `s_nop N`
-counts N + 1. The rows on `s_setreg`, `vccz` and `execz` are not checked.
+counts N + 1. Where only LLVM's hazard recogniser asks for a wait, its absence is a note.
 """
 
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from unrace.isa.amd.decode import EXEC, M0, SCALAR, VCC, VECTOR, AmdInstruction, names
+from unrace.isa.amd.decode import EXEC, HARDWARE, M0, MODE, SCALAR, VCC, VECTOR, AmdInstruction, names
 from unrace.isa.amd.listing import AmdProgram
 from unrace.isa.amd.opcodes import LONGEST_WAIT, Kind
 from unrace.model.codes import Severity
 from unrace.scanner.amd import mfma
-from unrace.scanner.dataflow import Overlap, Track, overlaps
+from unrace.scanner.dataflow import EVERYTHING, Overlap, Track, overlaps
 from unrace.scanner.summary import Violation
 
 _SENSITIVE = Kind.MFMA | Kind.DPP | Kind.PERMLANE | Kind.LANE  # to a VALU's writes of VGPRs or of EXEC
-_RARE = Kind.MFMA | Kind.TRANSCENDENTAL | Kind.PARTIAL | Kind.DOT | Kind.WIDE_STORE
+_RARE = (
+    Kind.MFMA
+    | Kind.MERGES
+    | Kind.TRANSCENDENTAL
+    | Kind.PARTIAL
+    | Kind.DOT
+    | Kind.WIDE_STORE
+    | Kind.HARDWARE_REGISTER
+)
 _VECTOR_ALU = Kind.VALU | Kind.MFMA
+_GUIDES = {"gfx942": ("CDNA3", "7.5"), "gfx950": ("CDNA4", "7.6")}
 
 Shared = Callable[[AmdInstruction, AmdInstruction], int]
 
@@ -35,6 +44,24 @@ def _special(first: AmdInstruction, second: AmdInstruction) -> int:
     return first.writes & second.special & SCALAR
 
 
+def _moved(first: AmdInstruction, second: AmdInstruction) -> int:
+    return first.writes & second.special & VECTOR
+
+
+def _overwritten(first: AmdInstruction, second: AmdInstruction) -> int:
+    return first.writes & second.writes & VECTOR
+
+
+def _same_hardware_register(first: AmdInstruction, second: AmdInstruction) -> int:
+    is_setreg = first.opcode.startswith("s_setreg") and second.opcode.startswith("s_setreg")
+    used = second.writes if is_setreg else 0 if second.kind & Kind.CONTROL else second.reads
+    return first.writes & used & HARDWARE
+
+
+def _vskip(first: AmdInstruction, second: AmdInstruction) -> int:
+    return first.special & MODE
+
+
 def _constant(first: AmdInstruction, second: AmdInstruction) -> int:
     return first.writes & second.reads & SCALAR & ~second.special
 
@@ -47,6 +74,10 @@ def _dot_result(first: AmdInstruction, second: AmdInstruction) -> int:
     if first.opcode == second.opcode:
         return first.writes & second.reads & ~second.special
     return first.writes & (second.reads | (0 if second.kind & Kind.MFMA else second.writes))
+
+
+def _small_float(first: AmdInstruction, second: AmdInstruction) -> int:
+    return first.writes & (second.reads | second.writes) if "_fp4_" in first.opcode else 0
 
 
 def _stored(first: AmdInstruction, second: AmdInstruction) -> int:
@@ -67,7 +98,9 @@ class _Rule(NamedTuple):
 
 _RULES = (
     _Rule(Kind.VALU, Kind.MFMA, _read(VECTOR), 2),
-    _Rule(Kind.VALU, Kind.DPP | Kind.PERMLANE, _read(VECTOR), 2),
+    _Rule(Kind.VALU, Kind.DPP, _moved, 2),
+    _Rule(Kind.VALU, Kind.PERMLANE, _read(VECTOR), 2),
+    _Rule(Kind.VALU, Kind.ZERO_FLAG, _read(VCC | EXEC), 5),
     _Rule(Kind.VALU, Kind.READ_LANE, _read(VECTOR), 1),
     _Rule(Kind.VALU, Kind.VMEM, _read(SCALAR), 5),
     _Rule(Kind.VALU, Kind.LANE, _special, 4),
@@ -77,10 +110,18 @@ _RULES = (
     _Rule(Kind.VALU, Kind.MFMA | Kind.LANE | Kind.PERMLANE, _exec, 4),
     _Rule(Kind.TRANSCENDENTAL, Kind.VALU, _forwarded, 1),
     _Rule(Kind.PARTIAL, Kind.VALU, _read(VECTOR), 1),
+    _Rule(Kind.PARTIAL, Kind.MERGES | Kind.PARTIAL, _overwritten, 1),
     _Rule(Kind.DOT, _VECTOR_ALU | Kind.VMEM | Kind.DS, _dot_result, 3),
     _Rule(Kind.WIDE_STORE, Kind.VALU, _stored, 2),
     _Rule(Kind.SALU, Kind.READS_M0, _listed_use_of_m0, 1),
-    # LLVM keeps these two. The guides do not ask for them, and AMD's own assembly kernels do without.
+    _Rule(Kind.HARDWARE_REGISTER, Kind.HARDWARE_REGISTER, _same_hardware_register, 2),
+    _Rule(Kind.HARDWARE_REGISTER, Kind.CONTROL, _read(HARDWARE), 1),
+    _Rule(Kind.HARDWARE_REGISTER, _VECTOR_ALU | Kind.VMEM | Kind.DS, _vskip, 2),
+    # LLVM keeps these. The guides do not ask for them, and AMD's own assembly kernels do without.
+    _Rule(Kind.VALU, Kind.DPP, _read(VECTOR), 2, "note"),  # an operand that stays in its lane
+    _Rule(Kind.VALU, Kind.VMEM, _exec, 5, "note"),
+    _Rule(Kind.PARTIAL, Kind.VALU, _overwritten, 1, "note"),
+    _Rule(Kind.MERGES, Kind.VALU, _small_float, 1, "note"),
     _Rule(Kind.VALU, Kind.CARRY, _special, 2, "note"),
     _Rule(Kind.SALU, Kind.LOAD_TO_LDS, _read(M0), 1, "note"),
 )
@@ -115,7 +156,7 @@ def violations(program: AmdProgram, arch: str) -> Iterator[Violation]:
         for pair in overlaps(program, track):
             broken = need(code[pair.first], code[pair.second], arch, pair.age - 1)
             if broken and not _is_superseded(program, pair, broken):
-                yield _violation(program, pair, broken._replace(severity=_severity(code, pair, broken)))
+                yield _violation(program, arch, pair, broken._replace(severity=_severity(code, pair, broken)))
 
 
 def _is_superseded(program: AmdProgram, pair: Overlap, broken: Need) -> bool:
@@ -164,10 +205,16 @@ def _tracks(program: AmdProgram, arch: str) -> Iterator[Track]:
             matrix[index] = no_access(each.writes) | no_write(each.special)
         else:
             rare[index] = no_write(each.special) if each.kind & Kind.WIDE_STORE else no_access(each.writes)
+            rare[index] |= EVERYTHING if each.special & MODE else 0
     if matrix:
         yield Track(matrix, _touches_of_results(program, arch, [*matrix]), slots, horizon=LONGEST_WAIT)
     yield Track(rare, program.touches, slots, horizon=3)
-    exposed = [each.reads | EXEC if each.kind & _SENSITIVE else each.reads & SCALAR for each in code]
+    exposed = [
+        each.reads | EXEC
+        if each.kind & _SENSITIVE
+        else each.reads & SCALAR | EXEC * bool(each.kind & Kind.VMEM)
+        for each in code
+    ]
     yield Track(vector, exposed, slots, horizon=5)
 
 
@@ -188,11 +235,15 @@ def _touches_of_results(program: AmdProgram, arch: str, mfmas: list[int]) -> lis
     return touches
 
 
-def _violation(program: AmdProgram, pair: Overlap, broken: Need) -> Violation:
+def _violation(program: AmdProgram, arch: str, pair: Overlap, broken: Need) -> Violation:
     first, second = program.instructions[pair.first], program.instructions[pair.second]
     registers, between = names(broken.registers), pair.age - 1
     action = "overwrites" if broken.registers & second.writes & ~second.reads else "uses"
-    who = "that LLVM would leave; the guide asks for none" if broken.severity == "note" else "that it needs"
+    guide, after_mfma = _GUIDES[arch]
+    section = after_mfma if (first.kind | second.kind) & (Kind.MFMA | Kind.DOT) else "4.5"
+    who = f"that it needs ({guide} guide, {section})"
+    if broken.severity == "note":
+        who = "that LLVM would leave; the guide asks for none"
     return Violation(
         "missing-wait-states",
         pair.first,
