@@ -43,6 +43,8 @@ class Variable:
     is_array: bool = False
     is_pointer: bool = False
     initial: bytes | None = None
+    # An initializer that holds addresses, as written for each element: only the loader knows its bytes.
+    symbolic: tuple[str, ...] = ()
 
 
 def items_of(operand: Operand) -> tuple[Operand, ...]:

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from unrace.ir.arithmetic.lanes import F32, F64, U8, U16, U32, U64, DType, Lanes
@@ -23,9 +21,8 @@ _MANY_LANES = 4096
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """`number` is the NumPy type with this encoding. `nan` is the code that an instruction gives for a NaN."""
+    """`codes` holds a value's bits. `nan` is the code that an instruction gives for a NaN."""
 
-    number: Any
     codes: DType
     bits: int
     fraction_bits: int
@@ -33,11 +30,25 @@ class Format:
     largest: float
     nan: int
 
+    @property
+    def number(self) -> DType:
+        """What its values are computed in."""
+        return F64 if self.bits == 64 else F32
+
     @cached_property
     def _values(self) -> Lanes:
+        """Not through ml_dtypes, which takes longer to import than a small check takes to run."""
         codes = np.arange(1 << 8 * self.codes.itemsize) & (1 << self.bits) - 1
-        with np.errstate(invalid="ignore"):
-            return codes.astype(self.codes).view(self.number).astype(F32)
+        if self is UE8M0:
+            return np.where(codes == self.nan, np.nan, np.ldexp(1.0, codes % 255 - 127)).astype(F32)
+        negative, magnitude = np.divmod(codes, 1 << (7 if self.bits == 7 else self.bits - 1))
+        exponent, fraction = np.divmod(magnitude, 1 << self.fraction_bits)
+        significand = fraction + (exponent > 0) * (1 << self.fraction_bits)
+        values = np.ldexp(
+            1.0 * significand, np.maximum(exponent - 1, 0) + self.least_exponent - self.fraction_bits
+        )
+        values = np.where(values <= self.largest, values, np.where(fraction, np.nan, np.inf))
+        return np.where(negative, -values, values).astype(F32)
 
     def decode(self, codes: Lanes) -> Lanes:
         """As float32, for the formats of 16 bits and fewer."""
@@ -47,8 +58,13 @@ class Format:
 
     def encode(self, values: Lanes) -> Lanes:
         """float32 values, rounded to nearest even. A format with no infinity needs them clamped first."""
-        if self is BF16 or (self is F16 and values.size < _MANY_LANES) or self is UE8M0:
-            codes = np.asarray(values).astype(self.number).view(self.codes)
+        if self is BF16:
+            bits = values.view(U32)
+            codes = (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(U16)
+        elif self is UE8M0:
+            codes = (values.view(U32) >> 23).astype(U8)
+        elif self is F16 and values.size < _MANY_LANES:
+            codes = values.astype(np.float16).view(U16)
         else:
             codes = self._encode_by_adding(values)
         is_nan = values != values
@@ -94,23 +110,23 @@ def odd_sum(a: Lanes, b: Lanes) -> Lanes:
     return np.where(moves, np.nextafter(total, np.copysign(np.inf, lost)), total)
 
 
-F16 = Format(np.float16, U16, 16, 10, -14, 65504.0, 0x7FFF)
-BF16 = Format(ml_dtypes.bfloat16, U16, 16, 7, -126, (2 - 2.0**-7) * 2.0**127, 0x7FFF)
-TF32 = Format(F32, U32, 32, 10, -126, (2 - 2.0**-10) * 2.0**127, 0x7FFFE000)
-SINGLE = Format(F32, U32, 32, 23, -126, float(np.finfo(F32).max), 0x7FFFFFFF)
-DOUBLE = Format(F64, U64, 64, 52, -1022, float(np.finfo(F64).max), 0xFFF8 << 48)
-UE8M0 = Format(ml_dtypes.float8_e8m0fnu, U8, 8, 0, -127, 2.0**127, 0xFF)
+F16 = Format(U16, 16, 10, -14, 65504.0, 0x7FFF)
+BF16 = Format(U16, 16, 7, -126, (2 - 2.0**-7) * 2.0**127, 0x7FFF)
+TF32 = Format(U32, 32, 10, -126, (2 - 2.0**-10) * 2.0**127, 0x7FFFE000)
+SINGLE = Format(U32, 32, 23, -126, float(np.finfo(F32).max), 0x7FFFFFFF)
+DOUBLE = Format(U64, 64, 52, -1022, float(np.finfo(F64).max), 0xFFF8 << 48)
+UE8M0 = Format(U8, 8, 0, -127, 2.0**127, 0xFF)
 FORMATS = {
     "f16": F16,
     "bf16": BF16,
     "tf32": TF32,
     "f32": SINGLE,
     "f64": DOUBLE,
-    "e4m3": Format(ml_dtypes.float8_e4m3fn, U8, 8, 3, -6, 448.0, 0x7F),
-    "e5m2": Format(ml_dtypes.float8_e5m2, U8, 8, 2, -14, 57344.0, 0x7F),
-    "e2m3": Format(ml_dtypes.float6_e2m3fn, U8, 6, 3, 0, 7.5, 0x1F),
-    "e3m2": Format(ml_dtypes.float6_e3m2fn, U8, 6, 2, -2, 28.0, 0x1F),
-    "e2m1": Format(ml_dtypes.float4_e2m1fn, U8, 4, 1, 0, 6.0, 0x7),
-    "ue4m3": Format(ml_dtypes.float8_e4m3fn, U8, 7, 3, -6, 448.0, 0x7F),
+    "e4m3": Format(U8, 8, 3, -6, 448.0, 0x7F),
+    "e5m2": Format(U8, 8, 2, -14, 57344.0, 0x7F),
+    "e2m3": Format(U8, 6, 3, 0, 7.5, 0x1F),
+    "e3m2": Format(U8, 6, 2, -2, 28.0, 0x1F),
+    "e2m1": Format(U8, 4, 1, 0, 6.0, 0x7),
+    "ue4m3": Format(U8, 7, 3, -6, 448.0, 0x7F),
     "ue8m0": UE8M0,
 }

@@ -37,6 +37,7 @@ def parse_variables(text: str, *, expand_registers: bool = False) -> list[Variab
     stated = re.search(r"\.align\s+(\w+)", qualifiers[0])
     align = max(1, parse_constant(stated[1]) if stated and "ptr" not in words else element_bytes)
     initial = _initial_bytes(initializer, element) if initializer else None
+    symbolic = tuple(re.sub(r"[{}\s]", "", initializer).split(",")) if initializer and initial is None else ()
     variables = []
     for declarator in head[qualifiers.end() :].split(","):
         match = _DECLARATOR.fullmatch(declarator)
@@ -45,10 +46,12 @@ def parse_variables(text: str, *, expand_registers: bool = False) -> list[Variab
         size_bytes = element_bytes
         for length in re.findall(r"\[([^\]]*)\]", match[3]):
             size_bytes *= max(0, parse_constant(length.strip())) if length.strip() else 0
-        size_bytes = size_bytes or len(initial or b"")
+        size_bytes = size_bytes or len(initial or b"") or len(symbolic) * element_bytes
         count = min(int(match[2]), _MAX_SCOPED_REGISTERS) if match[2] and expand_registers else 0
         variables += [
-            Variable(name, space, element, size_bytes, align, bool(match[3]), "ptr" in words, initial)
+            Variable(
+                name, space, element, size_bytes, align, bool(match[3]), "ptr" in words, initial, symbolic
+            )
             for name in [f"{match[1]}{index}" for index in range(count)] or [match[1]]
         ]
     return variables
