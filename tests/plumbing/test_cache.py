@@ -34,11 +34,11 @@ def test_a_pickle_in_the_store_is_not_loaded(tmp_path):
     assert Cache(tmp_path).get(KEY) is None
 
 
-def test_a_damaged_index_only_misses(tmp_path):
+def test_a_damaged_index_is_replaced(tmp_path):
     (tmp_path / LAYOUT).mkdir()
     (tmp_path / LAYOUT / "cache.db").write_text("not a database" * 100)
     Cache(tmp_path).put(KEY, 1)
-    assert Cache(tmp_path).get(KEY) is None
+    assert Cache(tmp_path).get(KEY) == 1
 
 
 def test_concurrent_writers_never_show_half_an_entry(tmp_path):

@@ -5,10 +5,11 @@ Whatever cannot be read back is a miss, and a store that cannot be written only 
 
 import hashlib
 import os
+import shutil
 import sqlite3
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +67,19 @@ class _BytesOnly(diskcache.Disk):
 @lru_cache(maxsize=4)
 def _store(cache: Cache) -> diskcache.Cache:
     assert cache.folder
-    return diskcache.Cache(
-        cache.folder / LAYOUT,
+    folder = cache.folder / LAYOUT
+    open_store = partial(
+        diskcache.Cache,
+        folder,
         timeout=5,
         disk=_BytesOnly,
         size_limit=cache.limit_bytes,
         eviction_policy="least-recently-used",
     )
+    try:
+        return open_store()
+    except sqlite3.OperationalError:  # It is locked or read-only, not damaged.
+        raise
+    except sqlite3.DatabaseError:
+        shutil.rmtree(folder)
+        return open_store()

@@ -1,13 +1,17 @@
 """Being terminated, or running out of time, unwinds like Ctrl-C, so that a run can report what it has."""
 
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from unrace.model.errors import InputError
 from unrace.model.results import Report
+
+_QUIET_SECONDS = 10
 
 
 class Terminated(KeyboardInterrupt):
@@ -20,23 +24,26 @@ class OutOfTime(Terminated):
 
 @contextmanager
 def interruptible(budget_seconds: float | None = None) -> Iterator[None]:
-    """Raise `Terminated` at the first SIGTERM or SIGHUP, and `OutOfTime` once the budget is spent.
+    """Raise `Terminated` at SIGTERM or SIGHUP, and `OutOfTime` once the budget is spent.
 
-    Later signals do nothing, since the run is writing its report by then.
+    A signal that soon follows another does nothing, since the run is writing its report by then.
     """
     if threading.current_thread() is not threading.main_thread():
         if budget_seconds:
             raise InputError("a time budget works only in the main thread")
         yield
         return
-    main, pending = threading.get_ident(), [Terminated()]
+    main, cause, quiet_until = threading.get_ident(), Terminated(), 0.0
 
     def stop(*_: object) -> None:
-        if pending:
-            raise pending.pop()
+        nonlocal quiet_until
+        if time.monotonic() >= quiet_until:
+            quiet_until = time.monotonic() + _QUIET_SECONDS
+            raise cause
 
     def expire() -> None:
-        pending[:] = [OutOfTime(budget_seconds)] * len(pending)
+        nonlocal cause
+        cause = OutOfTime(budget_seconds)
         signal.pthread_kill(main, signal.SIGTERM)
 
     # Under nohup SIGHUP is ignored, and stays so.
@@ -49,7 +56,7 @@ def interruptible(budget_seconds: float | None = None) -> Iterator[None]:
             timer.start()
         yield
     finally:
-        pending.clear()
+        quiet_until = math.inf
         timer.cancel()
         if timer.is_alive():
             timer.join()

@@ -14,7 +14,7 @@ Record = TypeVar("Record")
 _IN_WORDS = {
     "array": "a list",
     "bool": "true or false",
-    "float": "a number",
+    "float": "a decimal number",
     "int": "a whole number",
     "null": "nothing",
     "object": "an object",

@@ -10,7 +10,7 @@ from unrace.sources.triton.support import default_jobs
 
 
 def result_cache(settings: Settings) -> Cache:
-    return Cache(default_folder(settings.cache_dir))
+    return Cache(default_folder(settings.cache_dir), settings.cache_size)
 
 
 def plans(

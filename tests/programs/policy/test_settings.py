@@ -47,7 +47,7 @@ def test_the_search_ends_at_the_repository(tmp_path):
         ("kernels = [1]", "kernels: expected a string"),
         ('severity = { hnag = "note" }', "did you mean hang"),
         ('severity = { hang = "fatal" }', "expected error, warning, note or ignore"),
-        ("time-budget = 0", "time-budget: expected a number"),
+        ("time-budget = 0", "time-budget: expected a decimal number"),
         ("vary = 4", "vary: expected a table"),
         ("baseline = true", "baseline: expected a string"),
         ("strict = ", "not valid TOML"),

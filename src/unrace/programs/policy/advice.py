@@ -6,6 +6,7 @@ docs/scorecard.md has the measurements behind `_FIXED_IN`.
 """
 
 import ast
+import re
 from dataclasses import replace
 
 from unrace.model.results import Finding, Result
@@ -38,7 +39,7 @@ _IN_GLUON = {
     "missing-proxy-fence": "call `fence_async_shared()` after the stores",
     "missing-proxy-fence-after-copy": "call `fence_async_shared()` after the wait for the copy",
     "missing-proxy-fence-after-read": "call `fence_async_shared()` before the buffer is released",
-    "operand-overwritten": "wait for the operation, then put a CTA barrier before the buffer is refilled",
+    "operand-overwritten": "wait for the operation, then put a CTA barrier before the refill (Triton 3.9.0 adds it)",
 }
 _COMPILER_MANAGED = (
     *("wgmma", "tcgen05", "mbarrier", "bar", "ldmatrix", "stmatrix", "cp.async", "tensormap"),
@@ -87,7 +88,9 @@ def _language(finding: Finding, result: Result, lines: SourceLines) -> str:
     decorators = " ".join(
         ast.unparse(each) for function in functions if function for each in function.decorator_list
     )
-    return next((name for name in ("gluon", "triton") if f"{name}.jit" in decorators), "")
+    if "gluon.jit" in decorators:
+        return "gluon"
+    return "triton" if re.search(r"(?<![\w.])(triton\.)?jit\b", decorators) else ""
 
 
 def _installed_triton(result: Result) -> str:

@@ -13,6 +13,7 @@ from unrace.model.codes import lookup
 from unrace.model.errors import InputError
 from unrace.model.launch import GlobalMemory
 from unrace.plumbing import fields
+from unrace.plumbing.cache import DEFAULT_LIMIT_BYTES
 from unrace.plumbing.reading import read_bytes, read_text
 from unrace.plumbing.records import convert
 
@@ -32,6 +33,7 @@ class Settings(msgspec.Struct, frozen=True, rename="kebab"):
     severity: Mapping[str, str] = {}
     baseline: Path | None = None
     cache_dir: Path | None = None
+    cache_size: int = DEFAULT_LIMIT_BYTES
 
     def overridden(self, **given: Any) -> "Settings":
         """With each value that is not None checked and put in place of the present one."""
@@ -108,6 +110,7 @@ _SHORT_FORMS: dict[str, Callable[[Any], Any]] = {
     "kernels": _one_or_more,
     "exclude": _one_or_more,
     "vary": _vary,
+    "cache_size": fields.byte_count,
     "severity": _severities,
     "global_memory": lambda value: fields.choice(value, get_args(GlobalMemory)),
 }
