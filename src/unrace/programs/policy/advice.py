@@ -39,7 +39,7 @@ _IN_GLUON = {
     "missing-proxy-fence": "call `fence_async_shared()` after the stores",
     "missing-proxy-fence-after-copy": "call `fence_async_shared()` after the wait for the copy",
     "missing-proxy-fence-after-read": "call `fence_async_shared()` before the buffer is released",
-    "operand-overwritten": "wait for the operation, then put a CTA barrier before the refill (Triton 3.9.0 adds it)",
+    "operand-overwritten": "put a CTA barrier between the wait and the refill, as Triton 3.9.0 does",
 }
 _COMPILER_MANAGED = (
     *("wgmma", "tcgen05", "mbarrier", "bar", "ldmatrix", "stmatrix", "cp.async", "tensormap"),
