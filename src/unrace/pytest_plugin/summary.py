@@ -104,6 +104,8 @@ class Summary:
         """The launches of the test that was cut short are listed, and there is no time to check them."""
         self.stopped_by = excinfo.value
         self.add(self._watcher.finish_stretch(check=False).as_json())
+        if not hasattr(self._config, "workeroutput") and PART_VARIABLE not in os.environ:
+            self.conclude()  # xdist may now wait for its workers for longer than CI waits for us.
 
     def pytest_collection_finish(self) -> None:
         """Launches made on import belong to no test, and fail only the session."""
