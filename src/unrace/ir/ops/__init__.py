@@ -5,3 +5,4 @@ from unrace.ir.ops.base import *  # noqa: F403
 from unrace.ir.ops.copies import *  # noqa: F403
 from unrace.ir.ops.memory import *  # noqa: F403
 from unrace.ir.ops.tensor_cores import *  # noqa: F403
+from unrace.ir.ops.waves import *  # noqa: F403

@@ -17,6 +17,7 @@ class Queue(Enum):
     WGMMA = auto()
     TENSOR_LOADS = auto()
     TENSOR_STORES = auto()
+    LDS = auto()  # AMD's reads and writes of shared memory; its loads into it are COPIES
 
 
 @dataclass(eq=False, slots=True)
@@ -43,6 +44,7 @@ class AsyncCopy(Op):
     source: Address
     size_bytes: int
     limit: Operand | None
+    lockstep: int = 0  # as in MemoryOp
 
 
 @dataclass(eq=False, slots=True)

@@ -1,6 +1,6 @@
 """Operations that touch memory before the thread goes on, and the fences that order them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from unrace.ir.operands import Address, Operand
 from unrace.ir.ops.base import Op, Operands, Order, Scope, StateSpace
@@ -18,6 +18,9 @@ class MemoryOp(Op):
     element_bytes: int
     elements: int
     address: Address
+    # On AMD: the lanes of a wave, whose accesses take effect in program order and need no alignment.
+    lockstep: int = field(default=0, kw_only=True)
+    queued: bool = field(default=False, kw_only=True)  # in flight until a Drain of Queue.LDS
 
     @property
     def size_bytes(self) -> int:

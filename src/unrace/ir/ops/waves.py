@@ -1,0 +1,38 @@
+"""What the 64 lanes of an AMD wave do together."""
+
+from dataclasses import dataclass
+
+from unrace.ir.operands import Operand
+from unrace.ir.ops.base import Op, Operands
+
+WAVE = 64
+
+
+@dataclass(eq=False, slots=True)
+class Ballot(Op):
+    """Every lane gets 64 bits: the predicate of each lane of its wave."""
+
+    destination: Operand
+    predicate: Operand
+
+
+@dataclass(eq=False, slots=True)
+class LaneRead(Op):
+    """Each lane gets the `value` of lane `lane` of its wave."""
+
+    destination: Operand
+    value: Operand
+    lane: Operand
+
+
+@dataclass(eq=False, slots=True)
+class WaveMma(Op):
+    """An MFMA: each lane gets its part of what the wave computes from all its lanes' `arguments`."""
+
+    destinations: Operands
+    arguments: Operands
+
+
+@dataclass(eq=False, slots=True)
+class WaveMeet(Op):
+    """What one lane knows to have finished, its whole wave knows."""
