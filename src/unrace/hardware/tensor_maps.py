@@ -31,6 +31,7 @@ FIELDS = {
     "global_dim": (64, 4),
     "global_stride": (96, 8),
 }
+ELEMENT_TYPES = "u8 u16 u32 s32 u64 s64 f16 f32 f32.ftz f64 bf16 tf32 tf32.ftz b4 b4.padded b6.padded".split()  # noqa: SIM905
 _ELEMENT_BITS = (8, 16, 32, 32, 64, 64, 16, 32, 32, 64, 16, 32, 32, 4, 4, 6)
 _FLOATS = range(6, 13)
 _PADDED = (14, 15)
@@ -94,6 +95,7 @@ def encode(tensor_map: TensorMap, address: int) -> Iterator[tuple[int, int, int]
         "rank": [rank - 1],
         "elemtype": [_element_type(tensor_map)],
         "swizzle_mode": [_SWIZZLE_BYTES.index(tensor_map.swizzle_bytes)],
+        "fill_mode": [tensor_map.nan_fill],
         "box_dim": tensor_map.box,
         "element_stride": tensor_map.element_strides or [1] * rank,
         "global_address": [address],
@@ -108,5 +110,7 @@ def encode(tensor_map: TensorMap, address: int) -> Iterator[tuple[int, int, int]
 def _element_type(tensor_map: TensorMap) -> int:
     if tensor_map.element_bits < 8:
         return 15 if tensor_map.element_bits == 6 else 14 if tensor_map.padded else 13
+    if tensor_map.element_type in ELEMENT_TYPES:
+        return ELEMENT_TYPES.index(tensor_map.element_type)
     candidates = [index for index, bits in enumerate(_ELEMENT_BITS) if bits == tensor_map.element_bits]
     return next((index for index in candidates if (index in _FLOATS) == tensor_map.is_float), candidates[0])

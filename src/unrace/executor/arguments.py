@@ -1,0 +1,176 @@
+"""Gives every variable of a launch an address, and packs its parameters."""
+
+import re
+import struct
+from collections.abc import Mapping
+
+import numpy as np
+
+from unrace.executor.memory import Bytes, DeviceMemory, allocate
+from unrace.hardware import tensor_maps
+from unrace.ir.operands import Variable
+from unrace.ir.program import Program
+from unrace.isa.ptx.declarations import type_bytes
+from unrace.isa.ptx.operands import NAME, parse_constant
+from unrace.isa.ptx.parser import parse
+from unrace.model import cards, targets
+from unrace.model.errors import InputError
+from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
+
+_ADDRESS = re.compile(rf"(?:(?P<mask>0[xX]\w+)\()?(?:generic\()?(?P<name>{NAME})\)?(?P<offset>[-+]\d+)?\)?")
+_FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
+
+
+def tensor_map_bytes(tensor_map: TensorMap, address: int) -> bytes:
+    """A tensor map as kernels find it in memory. `address` is that of the tensor's first element."""
+    encoded = bytearray(tensor_maps.MAP_BYTES)
+    for offset, size, value in tensor_maps.encode(tensor_map, address):
+        encoded[offset : offset + size] = (value % 256**size).to_bytes(size, "little")
+    return bytes(encoded)
+
+
+def module_variables(ptx: str, ptx_name: str = "<ptx>") -> dict[str, Bytes]:
+    """Fresh storage for a module's variables in global and constant memory. Keep it between launches."""
+    return _storage(parse(ptx, ptx_name).variables)
+
+
+def _storage(variables: Mapping[str, Variable]) -> dict[str, Bytes]:
+    storage = {
+        name: allocate(variable.size_bytes, variable.initial)
+        for name, variable in variables.items()
+        if variable.space in ("global", "const")
+    }
+    for name, array in storage.items():
+        size = type_bytes(variables[name].type)
+        values = (_linked(text, storage) % 256**size for text in variables[name].symbolic)
+        data = b"".join(value.to_bytes(size, "little") for value in values)[: array.size]
+        array[: len(data)] = np.frombuffer(data, np.uint8)
+    return storage
+
+
+def _linked(text: str, storage: Mapping[str, Bytes]) -> int:
+    """One element of an initializer: a number, or an address, or the byte of it that a mask picks."""
+    match = _ADDRESS.fullmatch(text)
+    if match is None:
+        return parse_constant(text)
+    address = storage[match["name"]].ctypes.data if match["name"] in storage else 0
+    mask = int(match["mask"], 16) if match["mask"] else -1
+    return (address + int(match["offset"] or 0) & mask) // (mask & -mask)
+
+
+class Arguments:
+    """`addresses` places each variable in its own state space."""
+
+    def __init__(
+        self, launch: Launch, program: Program, memory: DeviceMemory, variables: dict[str, Bytes] | None
+    ) -> None:
+        self.launch, self.program, self.memory = launch, program, memory
+        self.addresses: dict[str, int] = {}
+        self.labels = [
+            (launch.arg_names[position : position + 1] or ("",))[0] or param.name
+            for position, param in enumerate(program.params)
+        ]
+        self.params = allocate(_aligned(self._place(program.params, 0), 128))
+        self.shared_bytes = self._place_shared()
+        self.local_bytes = _aligned(self._place(self._in("local"), 0), 16)
+        self._place_globals({} if variables is None else variables)
+        self._store_all()
+
+    def _in(self, space: str) -> list[Variable]:
+        return [variable for variable in self.program.variables.values() if variable.space == space]
+
+    def _place(self, variables: list[Variable], end: int) -> int:
+        for variable in variables:
+            self.addresses[variable.name] = _aligned(end, variable.align)
+            end = self.addresses[variable.name] + variable.size_bytes
+        return end
+
+    def _place_shared(self) -> int:
+        dynamic = [variable for variable in self._in("shared") if not variable.size_bytes]
+        end = self._place([each for each in self._in("shared") if each.size_bytes], targets.SHARED_START)
+        start = _aligned(end, max([16, *(variable.align for variable in dynamic)]))
+        self.addresses |= {variable.name: start for variable in dynamic}
+        arch, smem = self.launch.arch or "", self.launch.smem
+        asked, limit = end - targets.SHARED_START + (smem or 0), cards.nearest_card(arch).smem_bytes
+        if asked > limit:
+            raise InputError(
+                f"the launch needs {asked} bytes of shared memory, and {arch} gives a CTA {limit}"
+            )
+        if dynamic and smem is None:
+            return targets.SHARED_START + limit
+        return start + smem if smem else end
+
+    def _place_globals(self, kept: dict[str, Bytes]) -> None:
+        used = self._in("global") + self._in("const")
+        if any(variable.name not in kept for variable in used):
+            declared = parse(self.launch.ptx, self.launch.ptx_name).variables | self.program.variables
+            kept.update(_storage(declared) | kept)
+        for name, array in kept.items():
+            self.addresses[name] = self.memory.add(f"the variable {name}", array)
+
+    def _store_all(self) -> None:
+        params, given = self.program.params, {str(key): value for key, value in self.launch.args.items()}
+        for position, (param, label) in enumerate(zip(params, self.labels, strict=True)):
+            values = [
+                given.pop(key) for key in dict.fromkeys((str(position), param.name, label)) if key in given
+            ]
+            if values:
+                self._store(param, label, values[-1])
+            elif self._is_read(param):
+                raise InputError(
+                    f"{self.program.name} cannot be executed without parameter {position} ({label})"
+                )
+        if given:
+            raise InputError(f"{self.program.name} has no parameter {next(iter(given))!r}")
+
+    def _is_read(self, param: Variable) -> bool:
+        return any(param.name in op.sources for op in self.program.body)
+
+    def _store(self, param: Variable, label: str, value: Argument) -> None:
+        if isinstance(value, int | float):
+            pieces = [(0, _scalar_bytes(value, param, label))]
+        elif isinstance(value, TensorMap) and param.size_bytes == 8:
+            home = allocate(tensor_maps.MAP_BYTES, self._field_bytes(value, label))
+            pieces = [(0, self.memory.add(f"the tensor map {label}", home).to_bytes(8, "little"))]
+        else:
+            whole = value if isinstance(value, Struct) else Struct(fields={0: value})
+            pieces = [(0, whole.data)] + [
+                (start, self._field_bytes(field, f"{label}+{start}" if start else label))
+                for start, field in whole.fields.items()
+            ]
+        for start, data in pieces:
+            if not 0 <= start <= param.size_bytes - len(data):
+                raise InputError(f"parameter {label} takes {param.size_bytes} bytes, and was given more")
+            self.params[self.addresses[param.name] + start :][: len(data)] = np.frombuffer(data, np.uint8)
+
+    def _field_bytes(self, field: Buffer | TensorMap, label: str) -> bytes:
+        if isinstance(field, TensorMap):
+            return tensor_map_bytes(field, self._pointer(field.buffer, label))
+        return self._pointer(field, label).to_bytes(8, "little")
+
+    def _pointer(self, buffer: Buffer, label: str) -> int:
+        """A buffer with no storage gets a copy of its data; with no data either, any access to it
+        is stray.
+        """
+        name = buffer.name or label
+        if name not in self.memory.named:
+            size = 0 if buffer.data is None else max(buffer.size_bytes or 0, len(buffer.data))
+            self.memory.add(name, allocate(size, buffer.data))
+        return self.memory.named[name].address + buffer.offset
+
+
+def _scalar_bytes(value: int | float, param: Variable, label: str) -> bytes:
+    if isinstance(value, float) and param.type[0] in "su" and value.is_integer():
+        value = int(value)
+    try:
+        if param.type[0] == "f" or (isinstance(value, float) and param.type[0] == "b"):
+            return struct.pack(_FLOAT_FORMATS[param.size_bytes], value)
+        if isinstance(value, int):
+            return value.to_bytes(param.size_bytes, "little", signed=value < 0)
+    except (KeyError, OverflowError, struct.error):
+        pass
+    raise InputError(f"parameter {label} is a {param.type}, so it cannot hold {value}")
+
+
+def _aligned(offset: int, alignment: int) -> int:
+    return -(-offset // alignment) * alignment

@@ -1,0 +1,48 @@
+"""Why a launch was not run to its end. Its outputs may then be half written."""
+
+from typing import Literal
+
+from unrace.ir.ops import Op
+from unrace.model.errors import UnraceError
+
+
+class Stopped(UnraceError):
+    """`file` and `line` are in the user's source, where the PTX has a line table."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason, self.file, self.line, self.ptx_line, self.opcode = reason, "", 0, 0, ""
+
+    def at(self, op: Op) -> "Stopped":
+        if not self.opcode:
+            (self.file, self.line), self.ptx_line, self.opcode = op.location, op.ptx_line, op.opcode
+        return self
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.opcode}: {self.reason}" if self.opcode else self.reason
+
+
+class Undefined(Stopped):
+    """The launch reached something that has no definition here. The kernel is probably not at fault."""
+
+
+class Fault(Stopped):
+    """The kernel did what a GPU does not survive."""
+
+    def __init__(self, reason: str, kind: Literal["stray", "hang", "misuse"] = "misuse") -> None:
+        super().__init__(reason)
+        self.kind = kind
+
+
+class Trapped(Stopped):
+    """The kernel ran `trap`, or failed an assertion."""
+
+
+class TooLong(Stopped):
+    """With `at_least`, no CTAs had finished at the limit, so the estimate is only a lower bound."""
+
+    def __init__(self, estimate_seconds: float, at_least: bool = False) -> None:
+        about = "more than" if at_least else "about"
+        super().__init__(f"executing this launch on the CPU would take {about} {estimate_seconds:,.3g} s")
+        self.estimate_seconds, self.at_least = estimate_seconds, at_least
+        self.args = (estimate_seconds, at_least)
