@@ -62,7 +62,8 @@ class _Recording:
             launch = event.launch
             self._launches.append(launch)
             if launch.ptx not in self._seconds:
-                if not launch.kernel.startswith("kernel_cutlass"):  # The CuTe DSL has run ptxas itself.
+                # The CuTe DSL has run ptxas itself, and AMD code needs none.
+                if not (launch.kernel.startswith("kernel_cutlass") or launch.arch.startswith("gfx")):
                     assemble(launch.ptx)
                 self._seconds[launch.ptx] = cpu_seconds() - self._start
             self._start = cpu_seconds()

@@ -1,0 +1,1 @@
+"""unrace against the exhaustive oracle of `tests/oracle`."""

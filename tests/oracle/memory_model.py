@@ -1,0 +1,147 @@
+"""Section 8 of the PTX manual, word by word of memory, for one execution that grows a step at a time.
+
+It departs from the manual in three ways. Two plain stores of one value do not race. Coherence order is the
+order of execution, and no load reads a later store. The order of `fence.sc` limits the values that loads can
+return, but excuses no race.
+"""
+
+from typing import NamedTuple
+
+CTA, CLUSTER, GPU = range(3)
+GLOBAL = -1  # the owner of a place in global memory; a CTA owns its shared memory
+
+
+class Fault(Exception):
+    def __init__(self, kind, *lines):
+        super().__init__(f"{kind} at line {' and '.join(map(str, lines))}")
+        self.kind, self.lines = kind, lines
+
+
+class Past(NamedTuple):
+    """Sets of accesses, a bit for each.
+
+    `ordered` precede this point in causality order (8.9.5). For `fenced`, an async-proxy fence lies on the
+    way (8.6). No load may return a value older than a write in `seen` (8.10.5, 8.10.6).
+    """
+
+    ordered: int = 0
+    fenced: int = 0
+    seen: int = 0
+
+    def __or__(self, other):
+        return Past(self.ordered | other.ordered, self.fenced | other.fenced, self.seen | other.seen)
+
+    @classmethod
+    def of(cls, bits):
+        return cls(bits, 0, bits)
+
+
+class Site(NamedTuple):
+    """Where an operation runs, and its scope: None if it is weak."""
+
+    cta: int
+    cluster: int
+    scope: int | None
+
+    def is_morally_strong_with(self, other):
+        """8.7: both are strong, and each one's scope includes the other's thread."""
+        distance = CTA if self.cta == other.cta else CLUSTER if self.cluster == other.cluster else GPU
+        return None not in (self.scope, other.scope) and min(self.scope, other.scope) >= distance
+
+
+class Access(NamedTuple):
+    """`stored` is the value of a plain store."""
+
+    bit: int
+    line: int
+    site: Site
+    writes: bool
+    in_async_proxy: bool = False
+    stored: int | None = None
+
+
+class Release(NamedTuple):
+    """The first operation of a release pattern (8.8), and what precedes it."""
+
+    site: Site
+    past: Past
+
+
+class Write(NamedTuple):
+    """`chain` holds the writes that precede its readers in observation order (8.9.2)."""
+
+    value: int
+    access: Access
+    chain: int = 0
+    releases: frozenset = frozenset()
+
+
+class Word(NamedTuple):
+    """The accesses that a new one may race with, and the writes in coherence order."""
+
+    accesses: frozenset
+    writes: tuple
+
+    def touched(self, access, past, *, reads_need_proxy_fence=True):
+        """8.7.1: conflicting accesses race unless they are ordered or morally strong."""
+        for earlier in self.accesses:
+            if earlier.bit == access.bit or not (earlier.writes or access.writes):
+                continue
+            if not earlier.bit & past.ordered:
+                is_same_store = access.stored is not None and access.stored == earlier.stored
+                if not (is_same_store or access.site.is_morally_strong_with(earlier.site)):
+                    raise Fault("race", earlier.line, access.line)
+            elif access.in_async_proxy > earlier.in_async_proxy:
+                needs_fence = earlier.writes or reads_need_proxy_fence
+                if needs_fence and not earlier.bit & past.fenced:
+                    raise Fault("missing proxy fence", earlier.line, access.line)
+        # Whatever races with an access that a weak write follows, races with that write too.
+        covered = past.ordered if access.writes and access.site.scope is None else 0
+        kept = (each for each in self.accesses if not each.bit & covered)
+        return Word(frozenset((*kept, access)), self.writes)
+
+    def readable(self, past):
+        """A strong load may return any write from the latest that it has seen on."""
+        seen = [index for index, write in enumerate(self.writes) if write.access.bit & past.seen]
+        return self.writes[max(seen, default=0) :]
+
+    def written(self, write):
+        if write.access.site.scope is None:
+            return Word(self.accesses, (write,))
+        others = (each for each in self.writes if each.access.bit != write.access.bit)
+        return Word(self.accesses, (*others, write))
+
+
+UNTOUCHED = Word(frozenset(), (Write(0, Access(0, 0, Site(GLOBAL, GLOBAL, None), True)),))
+
+
+class View(NamedTuple):
+    """A thread's past, and its half-made patterns (8.8), each with its place: None for a fence."""
+
+    past: Past = Past()
+    begun_releases: frozenset = frozenset()
+    begun_acquires: frozenset = frozenset()
+
+    def learn(self, past):
+        return View(self.past | past, self.begun_releases, self.begun_acquires)
+
+    def release(self, site, place=None):
+        others = (each for each in self.begun_releases if (each[0], each[1].site) != (place, site))
+        return self._replace(begun_releases=frozenset((*others, (place, Release(site, self.past)))))
+
+    def releases_at(self, place):
+        """The release patterns that a strong write to this place completes."""
+        return frozenset(release for at, release in self.begun_releases if at in (None, place))
+
+    def observe(self, place, releases):
+        return self._replace(begun_acquires=self.begun_acquires | {(place, each) for each in releases})
+
+    def acquire(self, site, place=None):
+        """8.9.4: the first operation of the release and the last of the acquire must be morally strong."""
+        past, left = self.past, []
+        for at, release in self.begun_acquires:
+            if place in (None, at) and site.is_morally_strong_with(release.site):
+                past |= release.past
+            else:
+                left.append((at, release))
+        return View(past, self.begun_releases, frozenset(left))
