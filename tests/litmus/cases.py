@@ -148,7 +148,10 @@ CASES = [
         "red-does-not-acquire",
         "8.11.1",
         RACE,
-        (WRITE + RELEASE + put("relaxed.gpu", "[z]"), ADD + "fence.acquire.gpu;" + READ),
+        (
+            WRITE + RELEASE + put("relaxed.gpu", "[z]"),
+            on("relaxed.gpu", "[z]") + ADD + "fence.acquire.gpu;" + READ,
+        ),
     ),
     Litmus("morally-strong-atomics", "8.10.3", NONE, (INCREMENT("sys"), INCREMENT("gpu"))),
     Litmus("atomics-out-of-scope", "8.10.3", RACE, (INCREMENT("cta"), INCREMENT("gpu"))),
