@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.scorecard.collect import RELEASES, SOURCES
 from benchmarks.scorecard.tables import Scorecard
 
-PARTS = ("corpus", "verdicts", "faults", "mutants", "sentryward", "gpu")
+PARTS = ("corpus", "verdicts", "faults", "mutants", "footprints", "sentryward", "gpu")
 
 
 def compile_corpus(folder: Path) -> None:

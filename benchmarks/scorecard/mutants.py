@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.scorecard.checks import Journal, Outcome, check
 from benchmarks.scorecard.corpus import Case
+from benchmarks.scorecard.footprint_mutations import footprint_mutations
 from benchmarks.scorecard.mutations import Mutation, mutations
 from unrace import Launch, load_launch
 
@@ -32,10 +33,14 @@ def sample(launch: Launch, seed: str, per_kind: int) -> list[Mutation]:
     return [mutation for group in by_kind.values() for mutation in group[:per_kind]]
 
 
-def of_case(folder: Path, case: Case, journal: Journal, per_kind: int) -> Iterator[Mutant]:
+def of_case(
+    folder: Path, case: Case, journal: Journal, per_kind: int, *, footprints: bool = False
+) -> Iterator[Mutant]:
+    """Its mutants of synchronisation, or of `footprints`."""
     launch = load_launch(case.path(folder))
     original = journal.get(case.key, lambda: check(launch))
-    for mutation in sample(launch, case.key, per_kind) if original.verdict == "clean" else ():
+    chosen = footprint_mutations(launch) if footprints else sample(launch, case.key, per_kind)
+    for mutation in chosen if original.verdict == "clean" else ():
         name, mutated = f"{case.key}: {mutation}", mutation.applied(launch)
         outcome = journal.get(name, lambda mutated=mutated: check(mutated))
         if outcome.verdict != "clean":

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from statistics import median
 
-from benchmarks.scorecard import corpus, mutants, on_gpu, sentryward
+from benchmarks.scorecard import corpus, footprint_mutations, mutants, on_gpu, sentryward
 from benchmarks.scorecard.checks import Journal, Outcome, check
 from benchmarks.scorecard.collect import RELEASES, SOURCES
 from benchmarks.scorecard.gpu_workers import bounded
@@ -90,9 +90,15 @@ class Scorecard:
         return [*counts, median(seconds), max(seconds), median(ratios)]
 
     def mutants(self) -> None:
-        fates: dict[str, Counter[str]] = {kind: Counter() for kind in (*KINDS, "all")}
+        self._mutants(KINDS, footprints=False)
+
+    def footprints(self) -> None:
+        self._mutants(footprint_mutations.KINDS, footprints=True)
+
+    def _mutants(self, kinds: Iterable[str], *, footprints: bool) -> None:
+        fates: dict[str, Counter[str]] = {kind: Counter() for kind in (*kinds, "all")}
         for case in mutants.subjects(self.cases):
-            for mutant in mutants.of_case(self.folder, case, self.journal, per_kind=1):
+            for mutant in mutants.of_case(self.folder, case, self.journal, per_kind=1, footprints=footprints):
                 for kind in (mutant.kind, "all"):
                     fates[kind][mutant.fate] += 1
         rows = ((kind, each.total(), *(each[fate] for fate in FATES)) for kind, each in fates.items())
