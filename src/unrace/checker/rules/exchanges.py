@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from unrace.checker.rules.convergence.member_masks import Meetings
 from unrace.checker.rules.functions import integer_function
 from unrace.checker.rules.registers import lower_opaque
 from unrace.checker.simt.lanes import Lanes
@@ -34,9 +35,9 @@ def lower_exchange(lowering: Lowering, op: ops.Exchange) -> None:
     slots = [lowering.read(operand) for operand in (*op.arguments, members)]
     if op.kind == "active_mask":
         lowering.machine.assume("activemask sees every thread that took the same branches")
-    whole_warp = op.kind != "elect" and op.members in (WARP_MASK, -1)
+    lowering.machine.unit(Meetings).valued.add(op)
     table = pool.memo((op.kind, op.mode, op.operation), lambda: function)
-    lowering.define_each(op.destinations, table, LANES, *slots, collective=WARP if whole_warp else 0)
+    lowering.define_each(op.destinations, table, LANES, *slots)
 
 
 class _Warps:
@@ -60,7 +61,7 @@ class _Warps:
             return value, valid
         if isinstance(value, Unknown) and sameness_of(source) >= Sameness.WARP:
             return self.pool.with_sameness[value, Sameness.WARP], valid
-        return self.pool.apply(_pick, value, source, self.own_lane), valid
+        return self.pool.apply(from_lanes, value, source, self.own_lane), valid
 
     def vote(self, lanes: Lanes, predicate: Value, members: Value) -> tuple[Value]:
         voters = self.pool.apply(operator.and_, self._ballot(lanes.predicate), members)
@@ -79,7 +80,8 @@ class _Warps:
 
         def equal_lanes(values: Any, mask: Any, lane: Array) -> Any:
             return (
-                sum((_pick(values, at, lane) == values).astype(np.uint64) << at for at in range(WARP)) & mask
+                sum((from_lanes(values, at, lane) == values).astype(np.uint64) << at for at in range(WARP))
+                & mask
             )
 
         same = self.pool.apply(equal_lanes, value, voters, self.own_lane)
@@ -97,10 +99,12 @@ class _Warps:
             def take(so_far: Any, step: int) -> Any:
                 at = lane + step & WARP - 1
                 return np.where(
-                    np.asarray(mask, np.uint64) >> at & 1, combine(so_far, _pick(values, at, lane)), so_far
+                    np.asarray(mask, np.uint64) >> at & 1,
+                    combine(so_far, from_lanes(values, at, lane)),
+                    so_far,
                 )
 
-            return functools.reduce(take, range(1, WARP), _pick(values, lane, lane))
+            return functools.reduce(take, range(1, WARP), from_lanes(values, lane, lane))
 
         return (self.pool.apply(total, value, voters, self.own_lane),)
 
@@ -116,7 +120,7 @@ class _Warps:
         return self.pool.apply(ballot, predicate, self.own_lane)
 
 
-def _pick(values: Any, source: Any, lane: Any) -> Array:
+def from_lanes(values: Any, source: Any, lane: Any) -> Array:
     """Each thread gets the value of lane `source` of its own warp."""
     thread = np.arange(np.size(lane))[None, :]
     source = np.minimum(thread // WARP * WARP + np.asarray(source).astype(np.int64) % WARP, thread.size - 1)

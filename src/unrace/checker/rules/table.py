@@ -21,9 +21,9 @@ from unrace.checker.rules.barriers import (
     named,
     register_moves,
     waits,
-    warp,
     work_stealing,
 )
+from unrace.checker.rules.convergence import aligned, member_masks
 from unrace.checker.rules.memory import fences, loads, matrices, stores
 from unrace.checker.slicing.lowering import Lowering
 from unrace.ir import ops
@@ -55,7 +55,8 @@ EFFECTS: dict[type[ops.Op], Rule | None] = {
     ops.AsyncProxyFence: fences.lower_proxy_fence,
     ops.TensorMapFence: fences.lower_map_fence,
     ops.NamedBarrier: named.lower_barrier,
-    ops.WarpBarrier: warp.lower_warp_barrier,
+    ops.WarpBarrier: member_masks.lower_masked,
+    ops.Exchange: member_masks.lower_masked,
     ops.ClusterArrive: cluster.lower_cluster_barrier,
     ops.ClusterWait: cluster.lower_cluster_barrier,
     ops.MbarrierInit: mbarriers.lower_setup,
@@ -85,7 +86,7 @@ EFFECTS: dict[type[ops.Op], Rule | None] = {
     ops.Call: calls.lower_call,
     ops.Unknown: _lower_unknown,
     # These touch only registers.
-    **dict.fromkeys((ops.Compute, ops.Move, ops.Exchange, ops.WarpMma, ops.Transpose, ops.QueryCancel)),
+    **dict.fromkeys((ops.Compute, ops.Move, ops.WarpMma, ops.Transpose, ops.QueryCancel)),
     **dict.fromkeys((ops.Hint, ops.Opaque, ops.LaunchDependents)),
     # The slice follows these where they control an effect.
     **dict.fromkeys((ops.Branch, ops.Exit, ops.Trap)),
@@ -100,7 +101,8 @@ RESULTS: dict[type[ops.Op], Rule] = {
 
 
 def effects(lowering: Lowering) -> Iterator[tuple[int, Rule]]:
-    """Each position that may have an effect, with its rule."""
+    """Each position that may have an effect, with its rule. The check of its lanes comes first."""
+    yield from ((position, aligned.lower_aligned) for position, _ in lowering.program.find(*aligned.ALIGNED))
     for kind, positions in lowering.program.by_type.items():
         if rule := EFFECTS[kind]:
             yield from ((position, rule) for position in positions)

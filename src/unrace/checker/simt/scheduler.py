@@ -12,9 +12,9 @@ from typing import NamedTuple
 from unrace.checker.outcomes import Endless, OutOfSteps, Undecided
 from unrace.checker.simt.machine import Cta, Machine
 from unrace.checker.simt.segments import LANES, Group, Join, Segment, Shortcut, live_registers
-from unrace.checker.values import Memo
+from unrace.checker.values import Memo, Unknown
 from unrace.ir.ops import Op
-from unrace.model.threads import ones, rounded_out
+from unrace.model.threads import WARP, ones, rounded_out
 
 MAX_ITERATIONS = 500_000
 _BATCHES_PER_CHUNK = 12
@@ -32,6 +32,15 @@ class Obstacle(NamedTuple):
     missing: str
     awaited: tuple[tuple[int, int], ...] = ()
     rank: int = 2
+
+
+class Split(NamedTuple):
+    """A guard on unknown data, under whose `outcome` the threads now run. The rest go to block `other`."""
+
+    op: Op
+    guard: Unknown
+    outcome: bool
+    other: int | None
 
 
 class Scheduler:
@@ -53,10 +62,11 @@ class Scheduler:
     def reset(self) -> None:
         self.ready: deque[Group] = deque()
         self.blocked: dict[Group, tuple[Op, Callable[[], Obstacle]]] = {}
+        self.splits: list[Split] = []
         self.iterations = 0
         self.changes = 0
         self._holding: dict[Join, None] = {}
-        self._gathering: dict[tuple[Cta, Segment], tuple[Group, int]] = {}
+        self._gathering: dict[tuple[Cta, Segment], Group] = {}
         self._elements = self.machine.pool.elements
         for segment in self.segments:
             segment.visits, segment.shortcut = 0, None
@@ -123,15 +133,28 @@ class Scheduler:
         other.registers[LANES], group.registers[LANES] = lanes.only(mask), lanes.only(lanes.mask ^ mask)
         return other
 
-    def diverge(self, group: Group, sides: list[tuple[int, Segment]], join: Segment) -> Segment:
-        """Sends each set of threads its own way. The group goes on as the first."""
+    def diverge(
+        self, group: Group, sides: list[tuple[int, Segment]], join: Segment, *, in_loop: bool = False
+    ) -> Segment:
+        """Sends each set of threads its own way. The group goes on as the first that does not just exit."""
         if not group.joins or group.joins[-1].segment is not join:
             group.joins += (Join(join, group.lanes.mask),)
-        for mask, segment in reversed(sides[1:]):
+        if in_loop or not join.only_exits:
+            group.joins[-1].parted |= group.lanes.mask
+        first, *others = sorted(sides, key=lambda side: side[1].only_exits)
+        for mask, segment in reversed(others):
             other = self.split(group, mask)
             other.segment = segment
-            self.ready.appendleft(other)
-        return sides[0][1]
+            if segment.only_exits:
+                self.exit(other, segment)
+            else:
+                self.ready.appendleft(other)
+        return first[1]
+
+    def parted_from(self, group: Group) -> int:
+        """The other lanes of these warps that a branch has sent round this place."""
+        parted = reduce(or_, (join.parted for join in group.joins), 0)
+        return parted & rounded_out(group.lanes.mask, WARP) & ~group.lanes.mask
 
     def merge(self, group: Group, other: Group, segment: Segment) -> None:
         """`group` takes in `other`. Both stand at the start of `segment`."""
@@ -151,18 +174,18 @@ class Scheduler:
         if group.lanes.maybe:
             return segment.next
         if waiting := self._gathering.pop((group.cta, segment.again), None):
-            self.merge(group, waiting[0], segment.again)
+            self.merge(group, waiting, segment.again)
         mask = group.lanes.mask
         early = rounded_out(rounded_out(mask, width) & group.cta.live & ~mask, width) & mask
         if early:
-            self._gathering[group.cta, segment.again] = self.split(group, early), width
+            self._gathering[group.cta, segment.again] = self.split(group, early)
         return None if early == mask else segment.next
 
     def exit(self, group: Group, _: Segment) -> None:
         group.cta.live &= ~group.lanes.mask
         self._leave(group, list(group.joins))
         for cta, segment in [key for key in self._gathering if key[0] is group.cta]:
-            waiting, _width = self._gathering.pop((cta, segment))
+            waiting = self._gathering.pop((cta, segment))
             waiting.segment = segment
             self.ready.append(waiting)
         for hook in self.exit_hooks:
@@ -197,11 +220,10 @@ class Scheduler:
         self.ready.append(group)
 
     def _give_up_gathering(self) -> bool:
+        """The instruction that needed the rest reports their absence."""
         if not self._gathering:
             return False
-        (_, segment), (group, width) = self._gathering.popitem()
-        unit = "warp" if width == 32 else "warpgroup"
-        self.machine.gap(segment.op, f"only part of a {unit} reaches an instruction that needs all of it")
+        (_, segment), group = self._gathering.popitem()
         group.segment = segment.next
         self.ready.append(group)
         return True

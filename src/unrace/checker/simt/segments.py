@@ -39,6 +39,7 @@ class Segment:
     finish_reads: int = 0
     cost: int = 1
     starts_iteration: bool = False
+    only_exits: bool = False
     visits: int = 0
     shortcut: "Shortcut | None" = None
 
@@ -81,6 +82,7 @@ class Join:
     segment: Segment
     awaited: int
     arrived: list["Group"] = field(default_factory=list)
+    parted: int = 0  # the threads that a branch divided, unless all that it did was to let some exit
 
 
 @dataclass(eq=False, slots=True)

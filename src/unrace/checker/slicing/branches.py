@@ -5,6 +5,7 @@ from operator import itemgetter
 
 from unrace.checker.outcomes import Undecided
 from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.scheduler import Split
 from unrace.checker.simt.segments import LANES, Group, Registers, Segment
 from unrace.checker.slicing.lowering import Effect, Item, Lowering
 from unrace.checker.values import Sameness, Unknown, Value, unknown_from
@@ -37,7 +38,7 @@ class Branch:
             return self._follow_unknown(group, plan)
         if group.lanes.maybe:
             return self._run_each_side(group, plan, None)
-        return self.scheduler.diverge(group, plan, self.join)
+        return self.scheduler.diverge(group, plan, self.join, in_loop=self.repeats)
 
     @cached_property
     def join(self) -> Segment:
@@ -50,6 +51,11 @@ class Branch:
         return max(
             (e for at, e in self.lowering.effects.items() if block_of[at] in region), default=Effect.NONE
         )
+
+    @cached_property
+    def converges(self) -> bool:
+        """Whether anything between here and the join needs its lanes together."""
+        return any(item.converges for item in self._items)
 
     def _plan(self, lanes: Lanes, guard: Value, index: Value) -> Segment | Sides | Unknown:
         targets = self.flow.targets[self.block]
@@ -76,10 +82,11 @@ class Branch:
 
     def _follow_unknown(self, group: Group, guard: Unknown) -> Segment | None:
         machine, lanes, registers = self.machine, group.lanes, group.registers
-        if self.effect == Effect.NONE:
+        if self.effect == Effect.NONE and not self.converges:
             self._forget_written(registers, guard)
             return self.join
-        machine.ask_for(guard)
+        if self.effect != Effect.NONE:
+            machine.ask_for(guard)
         passed, taken = self.flow.targets[self.block]
         sides = [
             (machine.possibly(lanes, guard, side != self.op.negated), self.entries[target])
@@ -91,7 +98,9 @@ class Branch:
             return self.scheduler.diverge(
                 group, [side for side in (undecided, *certain) if side[0]], self.join
             )
-        if self.effect == Effect.LOCAL and (self.is_in_loop or not machine.can_guess(guard, lanes)):
+        if self.effect < Effect.LOCAL or (
+            self.effect == Effect.LOCAL and (self.is_in_loop or not machine.can_guess(guard, lanes))
+        ):
             return self._run_each_side(group, sides, guard)
         leaves = not self.flow.reach([taken], lambda block: block != self.flow.joins[self.block]) & {
             self.block
@@ -137,14 +146,18 @@ class Branch:
             self._forget_written(registers, guard)
         if self._exploring > _MAX_NESTED_GUESSES:
             raise Undecided(self.op, "a loop under a branch on unknown data divides its threads too often")
-        ends = []
+        ends, splits, depth = [], self.scheduler.splits, len(self.scheduler.splits)
         self._exploring += 1
         try:
-            for mask, segment in sides:
+            for taken, (mask, segment) in enumerate(sides):
+                if guard:
+                    other = self.flow.targets[self.block][1 - taken]
+                    splits.append(Split(self.op, guard, bool(taken) != self.op.negated, other))
                 side = Group(group.cta, registers.copy(), segment)
                 side.registers[LANES] = group.lanes.only(mask).doubted()
                 self.scheduler.advance(side, segment, self.join)
                 ends.append((side.lanes.predicate, side.registers))
+                del splits[depth:]
         finally:
             self._exploring -= 1
         for slot in self.scheduler.live[self.join]:

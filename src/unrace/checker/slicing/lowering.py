@@ -47,6 +47,7 @@ class Item:
     collective: int = 0
     meets: bool = False
     overwrites: bool = False
+    converges: bool = False  # it checks that lanes are together, so no branch around it may be skipped
 
 
 class Lowering:

@@ -6,6 +6,7 @@ from operator import itemgetter
 
 from unrace.checker.outcomes import Undecided
 from unrace.checker.rules import table
+from unrace.checker.rules.convergence.undefined_lanes import follow_undefined_lanes
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.rules.memory.stores import follow_stores
 from unrace.checker.simt.lanes import Lanes
@@ -14,6 +15,7 @@ from unrace.checker.simt.segments import LANES, Finish, Group, Segment
 from unrace.checker.slicing.branches import Branch
 from unrace.checker.slicing.lowering import Item, Lowering
 from unrace.checker.values import Action
+from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.model.errors import InputError
 from unrace.ordering.events import Meet
@@ -32,6 +34,7 @@ class Slice:
         for position, rule in table.effects(lowering):
             if flow.block_of[position] not in flow.trapping:
                 self._lower(rule, position, result=False)
+        self._guarded(partial(follow_undefined_lanes, lowering))
         self.loops = [
             block for block, after in enumerate(flow.successors) if min(after, default=block + 1) <= block
         ]
@@ -80,9 +83,18 @@ class Slice:
     def _add_branch(self, block: int) -> None:
         self.branches[block] = Branch(self.lowering, block, self.entries)
 
+    def _only_exits(self, block: int) -> bool:
+        flow, seen = self.flow, set()
+        while block not in seen and len(flow.positions(block)) == len(flow.successors[block]) == 1:
+            if not isinstance(flow.last(block), ops.Branch | ops.Exit):
+                return False
+            seen.add(block)
+            block = flow.successors[block][0]
+        return block == flow.exit
+
     def _assemble(self) -> Segment:
         flow, entries, scheduler = self.flow, self.entries, self.lowering.scheduler
-        entries[flow.exit] = Segment(finish=scheduler.exit)
+        entries[flow.exit] = Segment(finish=scheduler.exit, only_exits=True)
         if 0 in flow.trapping:
             return Segment(
                 finish=_undecided(self.lowering.program.body[0], "the kernel does nothing but trap")
@@ -93,6 +105,7 @@ class Slice:
             block = stack.pop()
             if block not in entries:
                 entries[block] = Segment(self.lowering.program.body[flow.starts[block]])
+                entries[block].only_exits = self._only_exits(block)
                 skipped = len(flow.successors[block]) > 1 and block not in self.branches
                 following[block] = [flow.joins[block]] if skipped else flow.successors[block]
                 stack += [*following[block], *([flow.joins[block]] if block in self.branches else [])]

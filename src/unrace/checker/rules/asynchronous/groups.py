@@ -6,11 +6,11 @@ threads that run it.
 It can miss: nothing. A wait that keeps more than MAX_PENDING_GROUPS is taken to retire none.
 """
 
+from unrace.checker.rules.convergence.aligned import QUEUE_WIDTHS
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.ir import ops
 from unrace.ir.ops import Queue
-from unrace.model.threads import WARP, WARPGROUP
 from unrace.ordering.events import Commit, Done, Drain, Event
 
 MAX_PENDING_GROUPS = 64
@@ -23,12 +23,11 @@ _ACCESSES = {
     Queue.TENSOR_LOADS: (Done.TENSOR_LOAD,),
     Queue.TENSOR_STORES: (Done.TENSOR_STORE,),
 }
-_RUN_TOGETHER = {Queue.WGMMA: WARPGROUP, Queue.TENSOR_LOADS: WARP, Queue.TENSOR_STORES: WARP}
 
 
 def lower_commit(lowering: Lowering, op: ops.Commit | ops.Drain) -> None:
     """A group that may or may not be committed changes what every later wait covers, so it is no guess."""
-    machine, together = lowering.machine, _RUN_TOGETHER.get(op.queue, 0)
+    machine, together = lowering.machine, QUEUE_WIDTHS.get(op.queue, 0)
     if together and machine.sees_global:
         return
     lowering.emit(
@@ -39,7 +38,7 @@ def lower_commit(lowering: Lowering, op: ops.Commit | ops.Drain) -> None:
 
 
 def lower_drain(lowering: Lowering, op: ops.Drain) -> None:
-    machine, together = lowering.machine, _RUN_TOGETHER.get(op.queue, 0)
+    machine, together = lowering.machine, QUEUE_WIDTHS.get(op.queue, 0)
     if together and machine.sees_global:
         return
     keep = _EVERYTHING if op.uncommitted else op.keep

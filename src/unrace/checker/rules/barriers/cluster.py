@@ -3,12 +3,13 @@
 An arrival releases what its thread has seen, and the wait acquires it. A relaxed arrival hands on only what a
 fence before it covered. Accesses between a thread's arrival and its wait are not ordered by the round.
 
-It can miss: the barrier also makes a warp's lanes wait for one another, which is not modelled.
+It can miss: without `.aligned` the barrier also makes a warp's lanes wait for one another.
 """
 
 from dataclasses import dataclass, field
 from functools import partial
 
+from unrace.checker.rules.barriers.named import DIVERGENT
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Cta, Machine
 from unrace.checker.simt.scheduler import Obstacle, Scheduler
@@ -16,6 +17,7 @@ from unrace.checker.simt.segments import Group, Segment
 from unrace.checker.slicing.lowering import Lowering
 from unrace.hardware.cluster_barrier import ClusterBarrier
 from unrace.ir import ops
+from unrace.model.threads import WARP, rounded_out
 from unrace.ordering.events import Channel, Flip, Observe, Publishes, Signal
 
 
@@ -86,9 +88,17 @@ def lower_cluster_barrier(lowering: Lowering, op: ops.ClusterArrive | ops.Cluste
         lanes = plans[key(group.registers)]
         if not lanes:
             return segment.next
+        if op.aligned and not lanes.fills[WARP]:
+            _check_alignment(lowering, op, group, lanes)
         if isinstance(op, ops.ClusterWait):
             return barriers.wait(op, group, lanes, segment)
         barriers.arrive(op, group.cta, lanes)
         return segment.next
 
-    lowering.stop(finish, reads)
+    lowering.stop(finish, reads, collective=WARP if op.aligned else 0)
+
+
+def _check_alignment(lowering: Lowering, op: ops.Op, group: Group, lanes: Lanes) -> None:
+    absent = rounded_out(lanes.mask, WARP) & ~lanes.mask
+    if absent & (group.cta.live | lowering.scheduler.parted_from(group)):
+        lowering.machine.misuse(DIVERGENT, "some lanes of a warp branch round this barrier", op, lanes)

@@ -2,7 +2,8 @@
 
 Every arrival releases what its threads have seen, and those that wait acquire it. A barrier finishes no
 asynchronous work. The run pairs arrivals in one way only, so an arrival that could fall into the round before
-is marked for the ordering pass to prove that it cannot.
+is marked for the ordering pass to prove that it cannot. The lanes of a warp must reach an aligned barrier at
+one instruction.
 
 It can miss: `.aligned` is worded for the whole CTA, but CUTLASS's warps meet from different instructions, so
 that is allowed.
@@ -25,6 +26,8 @@ from unrace.hardware.named_barrier import NamedBarrier, operand_problem, reduced
 from unrace.ir import ops
 from unrace.model.threads import WARP, WARP_MASK, rounded_out, warps_of
 from unrace.ordering.events import Channel, Event, Flip, Observe, Publishes, Signal
+
+DIVERGENT = "divergent-barrier"
 
 
 class Site(NamedTuple):
@@ -127,7 +130,21 @@ class Barriers:
             barrier.stragglers = [
                 arrival for arrival in barrier.stragglers if not arrival.group.lanes.mask & threads
             ]
+            self._check_alignment(party)
             self._count(barrier, party)
+
+    def _check_alignment(self, party: list[Arrival]) -> None:
+        """`party` holds the live lanes of one warp. Those that simply exited early are no fault."""
+        machine, here = self.machine, sum(arrival.group.lanes.mask for arrival in party)
+        for group, (op, _, _), _, _ in (arrival for arrival in party if arrival.site.op.aligned):
+            if other := next((arrival for arrival in party if arrival.site.op is not op), None):
+                problem = "the lanes of a warp wait at different barrier instructions"
+                machine.misuse(
+                    DIVERGENT, problem, op, group.lanes, machine.party(other.site.op, other.group.lanes)
+                )
+            elif self.scheduler.parted_from(group) & ~here:
+                machine.misuse(DIVERGENT, "some lanes of a warp branch round this barrier", op, group.lanes)
+            return
 
     def _split(self, barrier: Barrier, arrival: Arrival, threads: int) -> Arrival:
         part = arrival._replace(group=self.scheduler.split(arrival.group, arrival.group.lanes.mask & threads))

@@ -1,28 +1,59 @@
 """setmaxnreg: warps trade registers through their CTA's pool (PTX ISA 9.7.19.5).
 
-An increase blocks until other warps have given up enough, so it can hang. It orders no memory.
+An increase blocks until other warps have given up enough, so it can hang. It orders no memory. All the
+warps of a warpgroup must move together, and neither grow to fewer registers nor shrink to more.
 
-It can miss: the count at launch comes from the PTX's directives, not from an option given to ptxas.
+It can miss: the count at launch comes from the PTX's directives, not from an option given to ptxas. The
+warps of a warpgroup may run different setmaxnreg instructions, as FlashAttention-4's do.
 """
 
 from collections import defaultdict
 
-from unrace.checker.simt.machine import Machine
-from unrace.checker.simt.scheduler import Obstacle
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Cta, Machine
+from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import Group, Segment
 from unrace.checker.slicing.lowering import Lowering
 from unrace.hardware.register_pool import RegisterPool, registers_at_launch
 from unrace.ir import ops
-from unrace.model.threads import WARP, warps_of
+from unrace.model.threads import WARP, WARPGROUP
+
+MISUSE = "register-misuse"
 
 
 class RegisterMoves:
     def __init__(self, machine: Machine) -> None:
-        self.at_launch = registers_at_launch(machine.kernel.program.directives, machine.kernel.threads)
+        self.machine, program = machine, machine.kernel.program
+        largest = max(op.count for _, op in program.find(ops.SetRegisters))
+        self.at_launch = registers_at_launch(program.directives, largest)
+        # DeepGEMM has one lane give up registers that no warp waits for.
+        self.partial_code = MISUSE if largest > self.at_launch else "partial-register-move"
+        machine.unit(Scheduler).exit_hooks.append(self._check_warpgroups)
 
     def reset(self) -> None:
         self.pools: dict[int, RegisterPool] = defaultdict(lambda: RegisterPool(self.at_launch))
         self.waiting: list[Group] = []
+        self._made: dict[tuple[int, int], list[ops.Op]] = defaultdict(list)  # by CTA and warp
+
+    def move(self, op: ops.SetRegisters, lanes: Lanes) -> bool:
+        """False if the warp must wait."""
+        pool, warp = self.pools[lanes.cta], lanes.first // WARP
+        if problem := pool.problem(warp, op.count, grows=op.increases):
+            self.machine.misuse(MISUSE, problem, op, lanes)
+        if not lanes.fills[WARP]:
+            self.machine.misuse(self.partial_code, "only some lanes of a warp move its registers", op, lanes)
+        if moved := pool.move(warp, op.count, grows=op.increases):
+            self._made[lanes.cta, warp].append(op)
+        return moved
+
+    def _check_warpgroups(self, cta: Cta) -> None:
+        everyone = self.machine.lanes.get(cta.index, self.machine.lanes.everyone)
+        for warpgroup in () if cta.live else everyone.units(WARPGROUP):
+            made = {warp: self._made[cta.index, warp.first // WARP] for warp in warpgroup.units(WARP)}
+            fewest, busiest = min(map(len, made.values())), max(made, key=lambda warp: len(made[warp]))
+            if len(made[busiest]) > fewest:
+                problem = "only some warps of a warpgroup move their registers"
+                self.machine.misuse(self.partial_code, problem, made[busiest][-1], busiest)
 
 
 def lower_register_move(lowering: Lowering, op: ops.SetRegisters) -> None:
@@ -35,7 +66,7 @@ def lower_register_move(lowering: Lowering, op: ops.SetRegisters) -> None:
     def finish(group: Group, segment: Segment) -> Segment | None:
         lanes, stuck = plans[key(group.registers)], 0
         for warp in lanes.units(WARP) if lanes else ():
-            if not moves.pools[warp.cta].move(warps_of(warp.mask)[0], op.count, grows=op.increases):
+            if not moves.move(op, warp):
                 stuck |= warp.mask
         if not op.increases:
             scheduler.wake(moves.waiting)
@@ -48,4 +79,4 @@ def lower_register_move(lowering: Lowering, op: ops.SetRegisters) -> None:
         moves.waiting.append(group)
         return None
 
-    lowering.stop(finish, reads)
+    lowering.stop(finish, reads, collective=WARP)
