@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unrace.checker.simt.lanes import Lanes
-from unrace.checker.values import Array, Known, Pool, Varying
+from unrace.checker.values import Known, Pool, Varying
+from unrace.checker.varying import ZERO, Tiled
 
-_MAX_SPLIT = 4
 _ELEMENTS_WORTH_A_RESTART = 500_000
 _SPARSE = 4
 
@@ -40,30 +40,26 @@ class Class:
     def example(self, value: Known) -> Known:
         """The first cluster's value, for something on which the others need not agree."""
         if isinstance(value, Varying) and value.by_cluster:
-            return self.pool.of(value.array[self.row : self.row + 1])
+            return self.pool.of(value.of_clusters(slice(self.row, self.row + 1)))
         return value
 
-    def sort_out(self, arrays: list[Array]) -> int | None:
-        """Keeps the clusters that agree with the first in these, unless that makes many more classes."""
+    def start_over_if_sparse(self) -> None:
         if self.pool.elements > self._patience and self.alive.sum() * _SPARSE <= len(self.alive):
             raise Sparse
-        if not arrays:
-            return None
-        living = np.hstack([array[self.alive] for array in arrays])
-        digests = living @ np.arange(1, 2 * living.shape[1], 2, dtype=np.uint64)
-        if len(np.unique(digests)) > _MAX_SPLIT:
-            return None
-        self.alive[self.alive] = (living == living[0]).all(axis=1)
-        return self.row
 
     def agree(self, value: Known, lanes: Lanes) -> Known:
         """The value in these threads: an integer if they all have the same."""
-        if isinstance(value, int):
+        if isinstance(value, int) or (lanes.is_everyone and not value.by_cluster):
             return value
-        array = value.array if lanes.is_everyone or not value.by_thread else value.at(lanes.threads)
-        row = array[self.row if value.by_cluster else 0]
         if value.by_cluster:
-            self.alive &= (array == row).all(axis=1)
-        elif lanes.is_everyone:
-            return value
-        return int(row[0]) if len(row) == 1 or (row == row[0]).all() else self.example(value)
+            firsts = value.at(lanes.first)
+            self.alive &= firsts == firsts[min(self.row, len(firsts) - 1)]
+        if isinstance(value, Tiled) and value.kinds is not ZERO:
+            rows = value.rows.array[:, lanes.threads]
+            steps, kinds = rows - rows[:, :1], value.kinds.array
+            self.alive &= (steps == steps[kinds[self.row]]).all(axis=1)[kinds]
+        example = self.example(value)
+        if isinstance(example, int):
+            return example
+        row = example.array[0, lanes.threads]
+        return int(row[0]) if (row == row[0]).all() else example

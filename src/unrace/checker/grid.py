@@ -12,13 +12,14 @@ from unrace.checker.kernel import Kernel, coordinates
 from unrace.checker.outcomes import OutOfSteps, Run, Widen
 from unrace.checker.rules.asynchronous.tiles import Duplicate, Tiles
 from unrace.checker.runner import Runner
-from unrace.checker.values import MAX_ELEMENTS, TooWide
+from unrace.checker.varying import MAX_ELEMENTS, TooWide
 from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.model.cards import nearest_card
 
 MAX_STEPS = 100_000_000
 MAX_GUESSED_PATHS = 64
+_MAX_ROWS = 1 << 18  # clusters in one array
 _STEPS_TO_START_A_RUN = 20_000
 
 
@@ -38,7 +39,7 @@ class Exploration:
 def explore(kernel: Kernel, *, shortcuts: bool) -> Exploration:
     """Without `shortcuts` every cluster is a class of its own."""
     tracked: frozenset[Op] = frozenset()
-    rows, budget = MAX_ELEMENTS if shortcuts else 1, MAX_STEPS
+    rows, budget = _MAX_ROWS if shortcuts else 1, MAX_STEPS
     while True:
         runner = Runner(kernel, tracked, budget, sees_global=False)
         try:

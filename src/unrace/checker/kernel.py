@@ -31,7 +31,7 @@ class Kernel:
         self.is_dependent = launch.dependent_launch or ops.GridWait in self.program.by_type
         self.flow = Flow(self.program)
         self.pointers = Pointers(self.program)
-        self.pool = Pool(self.threads)
+        self.pool = Pool()
         self.patterns = Patterns()
         self.arguments = Arguments(launch, self.program, self.pointers, self.pool)
 

@@ -3,7 +3,7 @@
 Equal values are one object, so an instruction that meets the same operands again is a dictionary lookup.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -11,32 +11,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unrace.checker.varying import (
+    MASK64,
+    MAX_ELEMENTS,
+    ZERO,
+    ZERO_ROW,
+    Array,
+    Part,
+    Tiled,
+    TooWide,
+    Varying,
+    distinct,
+    signed,
+)
 from unrace.ir.ops import Op
-from unrace.model.threads import WARP
+from unrace.model.threads import WARP, Indices
 
-Array = NDArray[Any]  # always uint64; NumPy's stubs lose that in arithmetic with Python integers
-MASK64 = (1 << 64) - 1
-MAX_ELEMENTS = 1 << 19
 _MAX_MEMO_ENTRIES = 1 << 14
-_MAX_POOL_BYTES = 64 << 20
+_MAX_POOL_BYTES = 96 << 20
 _MAX_SOURCES = 16
-
-
-class Varying:
-    """`array` has a row for each cluster and a column for each thread, or just one where all agree.
-
-    With several rows it has just a warp's columns if every warp has the same, so read it through `at`.
-    """
-
-    __slots__ = ("array", "by_cluster", "by_thread")
-
-    def __init__(self, array: Array) -> None:
-        self.array = array
-        self.by_cluster = array.shape[0] > 1
-        self.by_thread = array.shape[1] > 1
-
-    def at(self, threads: Any) -> Array:
-        return self.array[:, threads % self.array.shape[1]]
 
 
 class Sameness(IntEnum):
@@ -77,10 +70,6 @@ Value = int | Varying | Unknown
 UNDEFINED = Unknown(frozenset([Source("a register that nothing has written")]), Sameness.CTA)
 
 
-class TooWide(Exception):
-    """A value varies by both thread and cluster, and there are too many clusters to hold it."""
-
-
 class Memo(dict[Any, Any]):
     """`memo[a, b]` is `compute(a, b)`, computed once."""
 
@@ -94,22 +83,6 @@ class Memo(dict[Any, Any]):
         if len(self) > _MAX_MEMO_ENTRIES:
             self.clear()
         self[key] = value
-        return value
-
-
-class _PoolMemo(Memo):
-    """A result that holds only for the class being run is forgotten when the next run begins."""
-
-    __slots__ = ("pool",)
-
-    def __init__(self, compute: Callable[..., Any], pool: "Pool") -> None:
-        self.compute, self.pool = compute, pool
-
-    def __missing__(self, key: Any) -> Any:
-        before = self.pool.narrowings
-        value = Memo.__missing__(self, key)
-        if self.pool.narrowings != before:
-            self.pool.passing.append((self, key))
         return value
 
 
@@ -128,38 +101,30 @@ class Action:
 class Pool:
     """Makes values, and holds the memos that refer to them. It forgets everything when it grows too large."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._values: dict[tuple[bytes, int], Known] = {}
+    def __init__(self) -> None:
+        self._values: dict[tuple[Any, ...], Known] = {}
+        self._parts: dict[tuple[bytes, tuple[int, ...]], Part] = {}
         self._memos: dict[Any, Memo] = {}
         self._bytes = 0
-        self._sort_out: Callable[[list[Array]], int | None] = lambda _: None
-        self.elements = 0
-        self.narrowings = 0
-        self.passing: list[tuple[Memo, Any]] = []
+        self.elements = 0  # how many numbers have been computed, as a measure of work
+        self.before_costly_work: Callable[[], None] = lambda: None
         self.with_sameness = self.memo("sameness", lambda: _with_sameness)
+        self._lifted = self.memo("lift", lambda: self._lift)
+        self._part_sums = self.memo("part sum", lambda: lambda a, b: self._part(a.array + b.array))
+        self._part_multiples = self.memo("part multiple", lambda: lambda a, by: self._part(a.array * by))
 
     def of(self, array: NDArray[Any]) -> Known:
         if array.dtype != np.uint64:
             array = array.astype(np.uint64)
         if array.shape[0] > 1 and array.shape[1] > 1:
-            if (array == array[:1]).all():
-                array = array[:1].copy()
-            elif (array == array[:, :1]).all():
-                array = array[:, :1].copy()
-            elif _repeats_each_warp(array):
-                array = array[:, :WARP].copy()
-        if array.shape[0] == 1 and 1 < array.shape[1] < self._threads:
-            array = np.tile(array, self._threads // WARP)
+            return self._from_table(array[:, 0], np.arange(len(array)), array, 64)
         data = array.tobytes()
         self.elements += array.size
         value = self._values.get((data, array.shape[0]))
         if value is None:
             if data == data[:8] * array.size:
                 return int(array[0, 0])
-            self._bytes += len(data) + 400
-            if self._bytes > _MAX_POOL_BYTES:
-                self._forget()
+            self._grow(len(data))
             stored = np.frombuffer(data, np.uint64).reshape(array.shape)
             value = self._values[data, array.shape[0]] = Varying(stored)
         return value
@@ -171,26 +136,24 @@ class Pool:
                 break
         else:
             return int(function(*operands))
-        arguments: list[Any] = []
-        rows = columns = 1
-        for operand in operands:
-            if isinstance(operand, Varying):
-                arguments.append(operand.array)
-                rows = operand.array.shape[0] if operand.by_cluster else rows
-                columns = max(columns, operand.array.shape[1])
-            elif isinstance(operand, Unknown):
-                return unknown_from(operands)
-            else:
-                arguments.append(operand)
-        if rows > 1 and columns > 1:
-            arguments = self._fitted(arguments, rows)
+        known = [operand for operand in operands if not isinstance(operand, Unknown)]
+        if len(known) < len(operands):
+            return unknown_from(operands)
+        if is_mixed(known):
+            lifted = [
+                self.lift(operand) for operand in known if isinstance(operand, Varying) and operand.by_cluster
+            ]
+            keys = [part.array for each in lifted for part in (each.base, each.kinds)]
+            which, table = self._examples(function, known, keys)
+            return self._from_table(table[which, 0], which, table, 64)
+        arguments = [operand.array if isinstance(operand, Varying) else operand for operand in known]
         result = function(*arguments)
         return self.of(result) if isinstance(result, np.ndarray) else int(result)
 
     def memo(self, name: Any, make: Callable[[], Callable[..., Any]]) -> Memo:
         """The memo of this name, shared by every instruction that computes the same."""
         if name not in self._memos:
-            self._memos[name] = _PoolMemo(make(), self)
+            self._memos[name] = Memo(make())
         return self._memos[name]
 
     def choose(self, condition: Value, chosen: Value, other: Value) -> Value:
@@ -198,40 +161,146 @@ class Pool:
             return chosen if condition else other
         if chosen is other or other is UNDEFINED:
             return chosen
-        return other if chosen is UNDEFINED else self.apply(where, condition, chosen, other)
+        if chosen is UNDEFINED:
+            return other
+        if isinstance(condition, Unknown) or isinstance(chosen, Unknown) or isinstance(other, Unknown):
+            return self.apply(where, condition, chosen, other)
+        return self._choose_known(condition, chosen, other)
 
-    def begin_run(self, sort_out: Callable[[list[Array]], int | None]) -> None:
-        """`sort_out` may narrow the class until some arrays agree in it, and then gives its first row."""
-        self._sort_out = sort_out
-        while self.passing:
-            memo, key = self.passing.pop()
-            memo.pop(key, None)
+    def lift(self, value: Known, bits: int | None = None) -> Tiled:
+        """Any value in parts, modulo 2**`bits`."""
+        if type(value) is Tiled and bits in (None, value.bits):
+            return value
+        if isinstance(value, int):
+            sign = 1 << (bits or 64) - 1
+            return Tiled((value & 2 * sign - 1 ^ sign) - sign, ZERO, ZERO, ZERO_ROW, bits or 64)
+        lifted: Tiled = self._lifted[value, bits or 64]
+        return lifted
 
-    def _fitted(self, arguments: list[Any], rows: int) -> list[Any]:
-        """Keeps one warp's columns, or one cluster's row, where that is enough."""
-        arrays = [each for each in arguments if isinstance(each, np.ndarray)]
-        is_narrow = all(_repeats_each_warp(each) for each in arrays if each.shape[1] > 1)
-        row = self._sort_out([] if is_narrow else [each for each in arrays if len(each) > 1])
-        columns = np.arange(WARP if is_narrow else self._threads)
-        if row is None and rows * len(columns) > MAX_ELEMENTS:
+    def unwrapped(self, value: Tiled, is_signed: bool, bits: int) -> Tiled | None:
+        """The same numbers, `bits` wide. None unless the parts add up to them with no wrapping."""
+        size = 1 << value.bits
+        least = -size // 2 * is_signed
+        shift = (value.low - least) // size * size
+        if value.high - shift >= least + size:
+            return None
+        return Tiled(value.offset - shift, value.base, value.kinds, value.rows, bits)
+
+    def scaled(self, value: Tiled, factor: int) -> Tiled:
+        factor = (factor + (1 << 63) & MASK64) - (1 << 63)
+        base, rows = (self._part_multiples[part, factor] for part in (value.base, value.rows))
+        return Tiled(
+            value.offset * factor, base, value.kinds if rows is not ZERO_ROW else ZERO, rows, value.bits
+        )
+
+    def sum(self, a: Tiled, b: Tiled) -> Known:
+        base = a.base if b.base is ZERO else b.base if a.base is ZERO else self._part_sums[a.base, b.base]
+        if a.kinds is not b.kinds and ZERO not in (a.kinds, b.kinds):
+            return self.by_key(lambda x, y: x + y, (a, b), (a.kinds.array, b.kinds.array), a.bits)
+        rows = (
+            a.rows
+            if b.rows is ZERO_ROW
+            else b.rows
+            if a.rows is ZERO_ROW
+            else self._part_sums[a.rows, b.rows]
+        )
+        kinds = ZERO if rows is ZERO_ROW else b.kinds if a.kinds is ZERO else a.kinds
+        return self.settled(Tiled(a.offset + b.offset, base, kinds, rows, a.bits))
+
+    def settled(self, value: Tiled) -> Known:
+        """The one object for this value, in its simplest form."""
+        if not (value.by_cluster and value.by_thread):
+            return self.of(value.at(np.zeros(1, np.int64)) if value.by_cluster else value.array)
+        sign = 1 << value.bits - 1
+        key = (value.offset & 2 * sign - 1 ^ sign) - sign, value.base, value.kinds, value.rows, value.bits
+        if key not in self._values:
+            self._grow(0)
+            self._values[key] = Tiled(*key)
+        return self._values[key]
+
+    def by_key(
+        self, function: Callable[..., Any], operands: Sequence[Known], keys: Sequence[Indices], bits: int
+    ) -> Known:
+        """In clusters with equal keys, the results must differ by one constant, modulo 2**`bits`."""
+        which, table = self._examples(function, operands, keys)
+        columns = (each.at(np.zeros(1, np.int64)) if isinstance(each, Varying) else each for each in operands)
+        return self._from_table(np.asarray(function(*columns), np.uint64).reshape(-1), which, table, bits)
+
+    def _examples(
+        self, function: Callable[..., Any], operands: Sequence[Known], keys: Sequence[Indices]
+    ) -> tuple[Indices, Array]:
+        """The results in one cluster for each key, and which of those each cluster has."""
+        self.before_costly_work()
+        rows, which = distinct(*keys)
+        threads = max(each.of_clusters(slice(1)).shape[1] for each in operands if isinstance(each, Varying))
+        if len(rows) * threads > MAX_ELEMENTS:
             raise TooWide
-        self.narrowings += row is not None
+        table = function(
+            *(each.of_clusters(rows) if isinstance(each, Varying) else each for each in operands)
+        )
+        return which, np.broadcast_to(np.asarray(table, np.uint64), (len(rows), threads))
 
-        def fit(array: Array) -> Array:
-            array = array if row is None or len(array) == 1 else array[row : row + 1]
-            return array if array.shape[1] in (1, len(columns)) else array[:, columns % array.shape[1]]
+    def _choose_known(self, condition: Known, chosen: Known, other: Known) -> Value:
+        if not is_mixed((condition, chosen, other)):
+            return self.apply(where, condition, chosen, other)
+        bits = min([64, *(each.bits for each in (chosen, other) if type(each) is Tiled)])
+        flags, a, b = self.lift(condition), self.lift(chosen, bits), self.lift(other, bits)
+        is_divided = (flags.rows.array != flags.rows.array[:, :1]).any(axis=1)[flags.kinds.array]
+        gap = np.where(is_divided, a.base.array - b.base.array, 0)
+        keys = flags.base.array, flags.kinds.array, a.kinds.array, b.kinds.array, gap
+        return self.by_key(where, (condition, chosen, other), keys, bits)
 
-        return [fit(each) if isinstance(each, np.ndarray) else each for each in arguments]
+    def _from_table(self, firsts: Array, which: Indices, table: Array, bits: int) -> Known:
+        """Each cluster has the row of `table` that `which` names, moved to begin with its `firsts`."""
+        steps = signed(table - table[:, :1], bits)
+        self.elements += steps.size
+        numbers: dict[bytes, int] = {}
+        numbers[steps[which[0]].tobytes()] = 0
+        kinds = np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in steps])
+        rows = np.frombuffer(b"".join(numbers), np.int64).reshape(len(numbers), -1)
+        base = signed(firsts, bits)
+        parts = self._part(base - base[0]), self._part(kinds[which]), self._part(rows)
+        return self.settled(Tiled(int(base[0]), *parts, bits))
 
-    def _forget(self) -> None:
-        self._values.clear()
-        self._bytes = 0
-        for memo in self._memos.values():
-            memo.clear()
+    def _lift(self, value: Varying, bits: int) -> Tiled:
+        if type(value) is Tiled:
+            if bits <= value.bits:
+                return Tiled(value.offset, value.base, value.kinds, value.rows, bits)
+            widened = self.unwrapped(value, False, bits)
+            return widened or self.lift(self.apply(lambda same: same, value), bits)  # type: ignore[arg-type]
+        numbers = signed(value.array, bits)
+        first = int(numbers[0, 0])
+        if value.by_cluster:
+            return Tiled(first, self._part(numbers[:, 0] - first), ZERO, ZERO_ROW, bits)
+        return Tiled(first, ZERO, ZERO, self._part(numbers - first), bits)
+
+    def _part(self, array: Indices) -> Part:
+        self.elements += array.size
+        key = array.tobytes(), array.shape
+        if key not in self._parts:
+            if not array.any():
+                return ZERO if array.ndim == 1 else ZERO_ROW
+            self._grow(len(key[0]))
+            self._parts[key] = Part(np.frombuffer(key[0], np.int64).reshape(array.shape))
+        return self._parts[key]
+
+    def _grow(self, size_bytes: int) -> None:
+        self._bytes += size_bytes + 400
+        if self._bytes > _MAX_POOL_BYTES:
+            self._bytes = 0
+            self._parts.clear()
+            for table in (self._values, *self._memos.values()):
+                table.clear()
 
 
-def _repeats_each_warp(array: Array) -> bool:
-    return array.shape[1] % WARP == 0 and bool((array[:, WARP:] == array[:, :-WARP]).all())
+def is_mixed(operands: Iterable[Value]) -> bool:
+    """Whether, taken together, they vary both by cluster and by thread."""
+    by_cluster = by_thread = False
+    for operand in operands:
+        if isinstance(operand, Varying):
+            by_cluster |= operand.by_cluster
+            by_thread |= operand.by_thread
+    return by_cluster and by_thread
 
 
 def where(condition: Any, chosen: Any, other: Any) -> Any:
@@ -245,13 +314,11 @@ def sameness_of(value: Value) -> Sameness:
         return value.sameness
     if isinstance(value, int) or not value.by_thread:
         return Sameness.CTA
-    array = value.array
-    whole_warps = array.shape[1] % 32 == 0 and array.shape[0] == 1
-    return (
-        Sameness.WARP
-        if whole_warps and (array.reshape(-1, 32) == array[0, ::32, None]).all()
-        else Sameness.NONE
+    array = value.rows.array if type(value) is Tiled else value.array
+    is_by_warp = (
+        array.shape[1] % WARP == 0 and (array.reshape(-1, WARP) == array[:, ::WARP].reshape(-1, 1)).all()
     )
+    return Sameness.WARP if is_by_warp else Sameness.NONE
 
 
 def unknown_from(operands: Iterable[Value]) -> Unknown:

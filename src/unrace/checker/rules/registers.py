@@ -17,6 +17,7 @@ from unrace.checker.rules.functions import (
     float_function,
     integer_function,
 )
+from unrace.checker.rules.tiled_arithmetic import applied
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.segments import LANES
 from unrace.checker.slicing.lowering import Effect, Lowering
@@ -29,7 +30,6 @@ from unrace.checker.values import (
     Source,
     Unknown,
     Value,
-    Varying,
     unknown_from,
 )
 from unrace.ir import integers as arithmetic
@@ -156,7 +156,7 @@ def _lower_function(lowering: Lowering, op: ops.Compute, function: Function | No
     else:
         if lowering.first_time((op.operation, len(slots))):
             function(*[1] * len(slots))  # raises if the operands do not fit
-        table = pool.memo(op.operation, lambda: partial(pool.apply, function))
+        table = pool.memo(op.operation, lambda: applied(pool, op.operation, function))
     lowering.define(op.destinations[0], table, *slots)
 
 
@@ -217,7 +217,7 @@ def _lower_comparison(lowering: Lowering, op: ops.Compute) -> None:
     if compare is None or not (types[-1] in INTEGER_BITS or _is_short(lowering.program, op)):
         lower_opaque(lowering, op, "a comparison of floats")
         return
-    table = pool.memo(op.operation, lambda: partial(pool.apply, compare))
+    table = pool.memo(op.operation, lambda: applied(pool, op.operation, compare))
     slots = [lowering.read(operand) for operand in op.arguments[:2]]
     logic = next((name for name in modifiers if name in LOGIC), None)
     if len(op.destinations) == 1 and not logic:
@@ -237,11 +237,6 @@ def _logic(lowering: Lowering, name: str) -> Memo:
     operation, machine, pool = LOGIC[name], lowering.machine, lowering.pool
 
     def combine(lanes: Lanes, first: Value, second: Value) -> Value:
-        if isinstance(first, Varying) and isinstance(second, Varying) and first.by_thread != second.by_thread:
-            # Sorting the clusters now is far cheaper than a flag for each thread of each.
-            first, second = (
-                flag if flag.by_thread else machine.agree[flag, lanes] for flag in (first, second)
-            )
         if name == "xor" or not (isinstance(first, Unknown) or isinstance(second, Unknown)):
             return pool.apply(operation, first, second)
         for known, other in ((first, second), (second, first)):

@@ -47,7 +47,7 @@ class RunMemo(Memo):
         reports = self.machine.reports
         value = super().__missing__(key)
         for part in key if type(key) is tuple else (key,):
-            if type(part) is Unknown or (type(part) is Varying and part.by_cluster):
+            if type(part) is Unknown or (isinstance(part, Varying) and part.by_cluster):
                 reports = -1
         if reports != self.machine.reports:
             self.passing.append(key)
@@ -88,7 +88,7 @@ class Machine:
         self.group, self._plan = group, plan
         self._guesses: dict[Unknown, bool] = {}
         self._guessed_sources: set[Source] = set()
-        self.pool.begin_run(group.sort_out)
+        self.pool.before_costly_work = group.start_over_if_sparse
         self.pending.clear()
         self.ctas.clear()
         self.run = Run(Trace(self._chunks, pending=self.pending))

@@ -18,6 +18,7 @@ from unrace.checker.simt.scheduler import Scheduler
 from unrace.checker.simt.segments import LANES, Finish, Registers
 from unrace.checker.special_registers import is_special, special_register
 from unrace.checker.values import MASK64, UNDEFINED, Action, Known, Unknown, Value
+from unrace.checker.varying import Tiled, Varying
 from unrace.ir.operands import Address, Operand
 from unrace.ir.ops import Op
 from unrace.model.targets import RANK_SHIFT
@@ -220,8 +221,7 @@ class Lowering:
     def select(self, lanes: Lanes, condition: Value, chosen: Value, other: Value) -> Value:
         """Threads that are not running must not make the result unknown."""
         if not isinstance(condition, int | Unknown) and not lanes.is_everyone and condition.by_thread:
-            seen = condition.at(lanes.threads)
-            condition = 1 if seen.all() else condition if seen.any() else 0
+            condition = _narrowed(condition, lanes)
         return self.pool.choose(condition, chosen, other)
 
     def negate(self, predicate: Value) -> Value:
@@ -243,6 +243,16 @@ class Lowering:
                 self.per_cta[slot] = lambda _, rank: rank << RANK_SHIFT | offset
         elif is_special(name):
             self.per_cta[slot] = lambda cluster, rank: special_register(kernel, name, cluster, rank)
+
+
+def _narrowed(predicate: Varying, lanes: Lanes) -> Known:
+    """A constant, if it is one in these threads."""
+    if isinstance(predicate, Tiled):
+        rows = predicate.rows.array[:, lanes.threads]
+        if (rows != rows[:, :1]).any():
+            return predicate
+    seen = predicate.at(lanes.first if predicate.by_cluster else lanes.threads)
+    return 1 if seen.all() else predicate if seen.any() else 0
 
 
 def _picker(index: int) -> Callable[..., Any]:
