@@ -17,7 +17,7 @@ from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
 # A generic address has its window in the top bits. Global memory is window 0, with a stretch for each buffer.
 WINDOW_SHIFT = 60
 WINDOWS = {"global": 0, "const": 0, "shared": 1, "local": 2, "param": 3}
-BUFFER_SHIFT = 44
+BUFFER_SHIFT = 40  # AMD's buffer descriptors keep 48 bits of an address
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
 _MAX_PARAM_BYTES = 1 << 15
 

@@ -11,9 +11,7 @@ from unrace.ir import ops
 from unrace.ir.flow import Flow
 from unrace.ir.operands import Address
 from unrace.ir.pointers import LOADED, PARAM, Pointers, Root
-from unrace.isa.ptx.geometry import find_kernel
-from unrace.isa.ptx.inlining import inlined
-from unrace.isa.ptx.parser import parse
+from unrace.isa.kernels import program_of
 from unrace.model.launch import Launch
 
 
@@ -26,8 +24,7 @@ class Kernel:
         self.threads, self.cluster_size = prod(self.block), prod(self.cluster)
         self.clusters = prod(launch.grid) // self.cluster_size
         self.cluster_grid = tuple(size // part for size, part in zip(launch.grid, self.cluster, strict=True))
-        module = parse(launch.ptx, launch.ptx_name)
-        self.program = inlined(module, find_kernel(module, launch.kernel))
+        self.program = program_of(launch)
         self.is_dependent = launch.dependent_launch or ops.GridWait in self.program.by_type
         self.flow = Flow(self.program)
         self.pointers = Pointers(self.program)

@@ -14,7 +14,7 @@ from unrace.checker.rules.memory.addressing import strength
 from unrace.ir import ops
 from unrace.ir.operands import Location
 from unrace.ir.ops import Op
-from unrace.isa.ptx.geometry import resolve
+from unrace.isa.kernels import resolve
 from unrace.model import cards
 from unrace.model.launch import Launch
 from unrace.model.results import Coverage, Finding, Gap, Result

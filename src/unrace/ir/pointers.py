@@ -143,15 +143,19 @@ class Pointers:
             return {(register, 0), _WINDOWS.get(variable.space, (register, 0))}, []
         roots: set[Root] = set()
         carriers: list[Operand] = []
+        widths = ("64", "32") if self.program.splits_pointers else ("64",)
         for op in self.program.written_by(register):
             if isinstance(op, ops.Compute):
                 name, types, modifiers, space = op.operation[:4]
                 if _makes_generic(op) and space in (StateSpace.SHARED, StateSpace.LOCAL):
                     roots.add(_WINDOWS[space])
-                elif name in _CARRIERS and (types[-1].endswith("64") or "wide" in modifiers):
+                elif name in _CARRIERS and (types[-1].endswith(widths) or "wide" in modifiers):
                     carriers += op.arguments[_CARRIERS[name]]
             elif isinstance(op, ops.Load) and op.element_bytes == 8:
                 roots.add(self._loaded(op, register))
+            elif self.program.splits_pointers:
+                carriers += _upper_half(op, register)
+                roots |= {LOADED} if isinstance(op, ops.Load) and op.space is not StateSpace.PARAM else set()
             elif isinstance(op, ops.Move) and op.bits == 64:
                 if len(op.values) > 1:
                     roots.add(LOADED)  # put together from halves
@@ -164,6 +168,12 @@ class Pointers:
         may_be_parameter = load.space in (StateSpace.PARAM, StateSpace.GENERIC)
         place = self.parameter_place(load.address) if may_be_parameter else None
         return (place[0], place[1] + 8 * load.destinations.index(register)) if place else LOADED
+
+
+def _upper_half(op: ops.Op, register: str) -> ops.Operands:
+    if isinstance(op, ops.Move) and op.destinations[-1] == register:
+        return op.values[-1:]
+    return (op.value,) if isinstance(op, ops.LaneRead) else ()
 
 
 def _makes_generic(op: ops.Compute) -> bool:

@@ -22,6 +22,7 @@ class Program:
     params: list[Variable] = field(default_factory=list)
     variables: dict[str, Variable] = field(default_factory=dict)
     directives: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    splits_pointers: bool = False  # as AMD code does, into 32-bit halves; the upper one carries the root
 
     @cached_property
     def writers(self) -> dict[str, list[int]]:

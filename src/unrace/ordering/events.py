@@ -5,7 +5,7 @@ from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from unrace.footprints.patterns import Pattern
-from unrace.model.threads import ThreadMask
+from unrace.model.threads import WARP, ThreadMask
 
 
 class Space(IntEnum):
@@ -27,6 +27,7 @@ class Done(IntEnum):
     PIPE = auto()  # a later commit by its thread; such accesses also run in issue order
     TENSOR_LOAD = auto()
     TENSOR_STORE = auto()
+    LDS_GROUP = auto()
 
 
 class Role(IntEnum):
@@ -53,6 +54,7 @@ class Kind(NamedTuple):
     role: Role = Role.DATA
     strength: Strength = Strength.WEAK
     collective: bool = False
+    lockstep: int = 0  # on AMD, the lanes of a wave: their accesses take effect in program order
 
 
 class Publishes(IntEnum):
@@ -98,6 +100,7 @@ class Meet(Event):
     """The threads of each warp wait for one another. Without `orders_writes` they only converge."""
 
     orders_writes: bool = True
+    width: int = WARP
 
 
 @dataclass(eq=False, slots=True)

@@ -27,7 +27,7 @@ class RaceCheck:
         self.knowledge = knowledge
         self.layout = knowledge.layout
         self.report = report
-        self._meetings: dict[tuple[Pattern, Pattern, int, int, int, bool, bool], Meetings] = {}
+        self._meetings: dict[tuple[Pattern, Pattern, int, int, int, int, bool, bool], Meetings] = {}
         self._setups = self.layout.select(role=(Role.BARRIER_SETUP,))
         self._setups_under: dict[Site, int] = {}
 
@@ -99,7 +99,7 @@ class RaceCheck:
                 continue
             orders = plane == FINISHED or in_pipe
             first_mask = second_mask = 0
-            if not any(theirs & bits for theirs in seen.values()):
+            if not site.access.kind.lockstep and not any(theirs & bits for theirs in seen.values()):
                 first_mask, second_mask = earlier.access.mask, site.access.mask
             else:
                 for (first, second), across_threads in self._meet(earlier.access, site.access).items():
@@ -123,10 +123,14 @@ class RaceCheck:
     def _meet(self, first: Access, second: Access) -> Meetings:
         distance = second.base - first.base
         collective = first.kind.collective, second.kind.collective
-        key = (first.pattern, second.pattern, distance, first.cta, second.cta, *collective)
+        wave = _in_order_within(first, second)
+        key = (first.pattern, second.pattern, distance, first.cta, second.cta, wave, *collective)
         if key not in self._meetings:
             ours, theirs = first.pattern.overlapping_pieces(second.pattern, distance)
             ours, theirs = _agents(first)[ours], _agents(second)[theirs]
+            if wave:
+                apart = ours // wave != theirs // wave
+                ours, theirs = ours[apart], theirs[apart]
             atoms, count = self.layout.atoms, len(self.layout.atoms)
             pairs = atoms.by_thread(first.cta)[ours] * count + atoms.by_thread(second.cta)[theirs]
             codes = np.unique(pairs * 2 + (ours != theirs)).tolist()
@@ -139,7 +143,8 @@ def racing_threads(
 ) -> tuple[Indices, Indices, Indices]:
     """For each pair of overlapping pieces of different agents: their threads, and their distance."""
     ours, theirs = first.pattern.overlapping_pieces(second.pattern, second.base - first.base)
-    keep = (_agents(first)[ours] != _agents(second)[theirs]) | (first.cta != second.cta)
+    unit = (first is not second and _in_order_within(first, second)) or 1
+    keep = (_agents(first)[ours] // unit != _agents(second)[theirs] // unit) | (first.cta != second.cta)
     for access, pieces, mask in ((first, ours, first_mask), (second, theirs, second_mask)):
         if access.mask & ~mask:
             wide = rounded_out(mask, WARP) if access.kind.collective else mask
@@ -147,6 +152,12 @@ def racing_threads(
     ours, theirs = ours[keep], theirs[keep]
     distances = second.pattern.starts[theirs] + second.base - first.pattern.starts[ours] - first.base
     return first.pattern.threads[ours], second.pattern.threads[theirs], distances
+
+
+def _in_order_within(first: Access, second: Access) -> int:
+    """The width of the wave in which the two keep their program order, or 0. Loads into LDS run apart."""
+    same_path = (first.kind.done == Done.COPY_GROUP) == (second.kind.done == Done.COPY_GROUP)
+    return first.kind.lockstep if same_path and first.cta == second.cta else 0
 
 
 def _agents(access: Access) -> Indices:

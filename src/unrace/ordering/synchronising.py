@@ -94,7 +94,7 @@ class Synchroniser:
         knowledge = self.knowledge
         knowledge.settle()
         team, passed = self.team(event.cta, event.mask), -1 if event.orders_writes else self.reads
-        for warp in self.units(team, WARP):
+        for warp in self.units(team, event.width):
             if len(warp) > 1:
                 knowledge.teach(warp, knowledge.joined(warp) & passed, 0)
         knowledge.private &= ~(self.own(team) & passed)

@@ -11,7 +11,7 @@ from unrace.checker.values import Unknown, Value
 from unrace.ir import ops
 from unrace.ir.ops import Op, Order, StateSpace
 from unrace.ir.pointers import LOCAL, SHARED
-from unrace.ordering.events import Strength
+from unrace.ordering.events import Done, Kind, Space, Strength
 
 _SPACES = {number: name for name, number in WINDOWS.items() if name != "const"}
 
@@ -23,6 +23,11 @@ def strength(op: ops.MemoryOp) -> Strength:
     if isinstance(op, ops.Atomic) and op.is_float and op.update == "add":
         return Strength.FLOAT_SUM
     return {Order.WEAK: Strength.WEAK, Order.VOLATILE: Strength.VOLATILE}.get(op.order, Strength.STRONG)
+
+
+def kind_of(op: ops.MemoryOp, space: Space, strength: Strength) -> Kind:
+    done = Done.LDS_GROUP if op.queued and space == Space.SHARED else Done.AT_ONCE
+    return Kind(space, not isinstance(op, ops.Load), done, strength=strength, lockstep=op.lockstep)
 
 
 def may_use(lowering: Lowering, op: Addressed, space: str) -> bool:

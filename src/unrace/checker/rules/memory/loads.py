@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from unrace.checker.rules.memory.addressing import (
     by_space,
     is_polled,
+    kind_of,
     may_use,
     strength,
 )
@@ -19,7 +20,7 @@ from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import MASK64, UNDEFINED, Action, Sameness, Source, Unknown, Value, sameness_of
 from unrace.ir import ops
 from unrace.ir.integers import extend
-from unrace.ordering.events import Access, Kind, Space, Strength
+from unrace.ordering.events import Access, Space, Strength
 
 
 def lower_load(lowering: Lowering, op: ops.Load) -> None:
@@ -44,10 +45,10 @@ def lower_load(lowering: Lowering, op: ops.Load) -> None:
         actual = Strength.STRONG if is_flag else stated
         for space, some in by_space(machine, op, lanes, value):
             if space == "shared":
-                kind = Kind(Space.SHARED, False, strength=actual)
+                kind = kind_of(op, Space.SHARED, actual)
                 yield from shared.accesses(op, some, value, address.offset, size, kind, peers=peers)
             elif space == "global" and follows_global:
-                kind = Kind(Space.GLOBAL, False, strength=actual)
+                kind = kind_of(op, Space.GLOBAL, actual)
                 yield from globals_.accesses(op, some, value, address.offset, size, kind)
 
     lowering.emit(build, lowering.read(address))

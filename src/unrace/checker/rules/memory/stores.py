@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from unrace.checker.rules.asynchronous.tensor_maps import lower_map_store, stores_to_map
-from unrace.checker.rules.memory.addressing import by_space, may_use, strength
+from unrace.checker.rules.memory.addressing import by_space, kind_of, may_use, strength
 from unrace.checker.rules.memory.flags import Flags, atomic_update, lower_flag_read, operands_of_update
 from unrace.checker.rules.memory.global_memory import GlobalMemory, lower_grid_wait_check
 from unrace.checker.rules.memory.local_memory import LocalMemory
@@ -82,7 +82,7 @@ def _lower_write(lowering: Lowering, op: Write) -> None:
         strength(op),
         op.reaches_peers,
     )
-    kinds = {space: Kind(space, True, strength=stated) for space in (Space.SHARED, Space.GLOBAL)}
+    kinds = {space: kind_of(op, space, stated) for space in (Space.SHARED, Space.GLOBAL)}
 
     def build(lanes: Lanes, value: Value) -> Iterator[Event]:
         for space, some in by_space(machine, op, lanes, value):
