@@ -35,7 +35,7 @@ def truncated(a, b):
 
 def field(a, position, length, bits, is_signed):
     """bfe, bit by bit as the manual defines it."""
-    position, length = position & 0xFF, length & 0xFF
+    position, length = (each % (256 if bits == 32 else 2**32) for each in (position, length))
     sign = a >> min(position + length - 1, bits - 1) & 1 if is_signed and length else 0
     return sum(
         (a >> position + i & 1 if i < length and position + i < bits else sign) << i for i in range(bits)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from unrace.ir.flow import Flow
-from unrace.ir.ops import Op
+from unrace.ir.ops import Op, WarpgroupMma
 
 
 def block_order(flow: Flow) -> list[int]:
@@ -49,8 +49,10 @@ def _components(successors: list[list[int]], roots: list[int], within: set[int])
 
 
 def reads_of(op: Op) -> list[str]:
-    """A guarded operation also needs the old values of its results."""
-    return [*op.sources, op.guard, *op.results] if op.guard else op.sources
+    """A guarded operation, and one that accumulates, also need the old values of its results."""
+    if op.guard:
+        return [*op.sources, op.guard, *op.results]
+    return [*op.sources, *op.results] if isinstance(op, WarpgroupMma) else op.sources
 
 
 def live_after_blocks(flow: Flow, order: list[int]) -> dict[int, set[str]]:

@@ -41,6 +41,10 @@ class Tiling(NamedTuple):
     def row_bytes(self) -> int:
         return self.extents[0] * self.element_bits // 8
 
+    def in_whole_chunks(self) -> "Tiling":
+        step = 8 * CHUNK_BYTES // self.element_bits
+        return self._replace(shape=(-(-self.shape[0] // step) * step, *self.shape[1:]))
+
     def piece_bytes(self, corners: Array) -> int:
         size = gcd(CHUNK_BYTES, 2 * self.element_bits) if self.is_padded else CHUNK_BYTES
         edge = self.shape[0] * self.element_bits // 8

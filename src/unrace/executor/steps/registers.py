@@ -98,7 +98,7 @@ def _address_function(operation: ops.Operation) -> LaneFunction:
     if name == "getctarank":
         return LaneFunction((U32,), lambda at: at >> RANK_SHIFT)
     if name not in ("cvta", "isspacep"):
-        raise Undefined("the manual does not say which bits this instruction gives")
+        raise Undefined("it is not known which bits this form of the instruction gives")
     window = WINDOWS[operation.space]
     if name == "isspacep":
         return LaneFunction((U64,), lambda at: at >> WINDOW_SHIFT == window)

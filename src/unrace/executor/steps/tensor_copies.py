@@ -19,7 +19,7 @@ from unrace.executor.steps.addressing import (
     scatter,
 )
 from unrace.executor.steps.atomics import Update
-from unrace.executor.steps.copies import deliver, read_or_zero, write
+from unrace.executor.steps.copies import CHUNK, deliver, read_or_zero, write
 from unrace.executor.stops import Fault, Undefined
 from unrace.hardware import tensor_maps
 from unrace.hardware.tiles import Tiling, tiling_of
@@ -131,6 +131,9 @@ def _store(op: ops.BulkCopy, wave: Wave, rows: Lanes, tiling: Tiling, corners: L
     if np.count_nonzero(corners < 0):
         raise Fault("a tensor copy to global memory cannot start at a negative coordinate", "stray")
     size, addresses, inside = _pieces(tiling, corners)
+    if size < CHUNK and (region := wave.grid.memory.region_at(tiling.address)):
+        # An H200 writes the whole of a row's last 16 bytes. Past a buffer's end they fall in its padding.
+        inside = inside | tiling.in_whole_chunks().global_pieces(corners, size)[1] & (addresses < region.end)
     who = Issuers(wave, rows[:, None])
     data = gather([in_shared(who, tiling.shared_pieces(start, size), size, peers=False)])
     type_name = tiling.type_name.replace("tf32", "f32")

@@ -104,9 +104,14 @@ def _reverse(value: Lanes) -> Lanes:
     return value.byteswap()
 
 
+def _field_operand(operand: Lanes, value: Lanes) -> Lanes:
+    """The manual takes the low 8 bits. On 64-bit values an H200 takes them all."""
+    return operand if value.itemsize == 8 else operand & 0xFF
+
+
 def _extract(value: Lanes, position: Lanes, length: Lanes) -> Lanes:
-    dtype, length = value.dtype, length & 0xFF
-    shifted = value >> _amount(position & 0xFF, dtype)
+    dtype, length = value.dtype, _field_operand(length, value)
+    shifted = value >> _amount(_field_operand(position, value), dtype)
     if dtype.kind == "u":
         return shifted & _ones(length, dtype)
     spare = np.maximum(8 * dtype.itemsize - _amount(length, dtype), 0)
@@ -114,12 +119,14 @@ def _extract(value: Lanes, position: Lanes, length: Lanes) -> Lanes:
 
 
 def _insert(field: Lanes, into: Lanes, position: Lanes, length: Lanes) -> Lanes:
-    position = _amount(position & 0xFF, into.dtype)
-    covered = _ones(length & 0xFF, into.dtype) << position
+    position = _amount(_field_operand(position, into), into.dtype)
+    covered = _ones(_field_operand(length, into), into.dtype) << position
     return into & ~covered | field << position & covered
 
 
 def _nth_set_bit(bits: int, base: int, offset: int) -> int:
+    if offset == -1 << 31:  # as on an H200
+        return 0
     base &= 31
     positions = range(base, 32) if offset > 0 else range(base, -1, -1) if offset else [base]
     found = [position for position in positions if bits >> position & 1]

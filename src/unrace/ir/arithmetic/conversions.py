@@ -55,6 +55,8 @@ def conversion(operation: Operation) -> LaneFunction | None:
         return _stochastic(operation) if target.endswith("x2") else None
     if target.endswith("x2"):
         return _pair(operation)
+    if operation.has("rna"):
+        return LaneFunction((U32,), lambda bits: _tf32_away(bits, operation.has("satfinite")))
     if _is_integer(source):
         dtype = integer_dtype(source)
         if _is_integer(target):
@@ -63,8 +65,10 @@ def conversion(operation: Operation) -> LaneFunction | None:
             (dtype,), _chain(_integer_to_float(operation, dtype), *_finish(operation, target))
         )
     number = FORMATS[source]
-    if (target, source) == ("f32", "bf16") and not operation.modifiers:
+    if (target, source) == ("f32", "bf16") and not operation.choice("ftz", "rni", "rzi", "rmi", "rpi"):
         return LaneFunction((U16,), lambda codes: codes.astype(U32) << 16)
+    if target == source == "f32" and not operation.modifiers:
+        return LaneFunction((U32,), lambda bits: bits)
     last = (
         [_float_to_integer(integer_dtype(target), number)]
         if _is_integer(target)
@@ -92,7 +96,7 @@ def _start(operation: Operation, source: str) -> list[Step]:
     """From the operand to a float32 or float64 value."""
     number = FORMATS[source]
     steps: list[Step] = [number.decode] if number.bits <= 16 else []
-    if operation.has("ftz") and number is SINGLE:
+    if operation.has("ftz") and number is SINGLE and operation.types[0] != "f16":  # as on an H200
         steps.append(number.flush)
     if mode := operation.choice("rni", "rzi", "rmi", "rpi"):
         steps.append(TO_INTEGER[mode[:2]])
@@ -101,7 +105,7 @@ def _start(operation: Operation, source: str) -> list[Step]:
 
 def _finish(operation: Operation, target: str) -> list[Step]:
     """From a float32 or float64 value to the result."""
-    number, mode = FORMATS[target], operation.choice("rz", "rm", "rp", "rna") or "rn"
+    number, mode = FORMATS[target], operation.choice("rz", "rm", "rp") or "rn"
     steps: list[Step] = [saturate] if operation.has("sat") else [rectify] if operation.has("relu") else []
     if number is DOUBLE:
         return [*steps, lambda values: values.astype(F64)]
@@ -123,6 +127,12 @@ def _finish(operation: Operation, target: str) -> list[Step]:
     elif operation.has("ftz"):
         steps.append(number.flush)
     return steps
+
+
+def _tf32_away(bits: Lanes, saturates: bool) -> Lanes:
+    exponent = np.uint32(0x7F800000)
+    rounded = np.where(bits & exponent == exponent, bits, bits + 0x1000) & 0xFFFFE000
+    return rounded - (rounded & exponent == exponent) * np.uint32(0x2000) if saturates else rounded
 
 
 def _between_integers(source: DType, target: DType, saturates: bool) -> LaneFunction:

@@ -79,9 +79,17 @@ def _limited(compute: Compute, operation: Operation, number: Format) -> Compute:
     flush = number.flush
 
     def flushed(*operands: Lanes) -> Lanes:
-        return flush(compute(*(operands if operation.name == "ex2" else map(flush, operands))))
+        operands = operands if operation.name == "ex2" else tuple(map(flush, operands))
+        result = flush(compute(*operands))
+        if can_round_up and np.count_nonzero(np.abs(result) == least):
+            doubled = compute(2 * operands[0], operands[1], *(2 * each for each in operands[2:]))
+            return result * ~(np.abs(doubled) < 2 * least)
+        return result
 
-    inner = flushed if operation.has("ftz") else compute
+    # A result that only the coarse steps of subnormals round up to the least normal number is flushed too.
+    can_round_up = number is SINGLE and operation.name in ("mul", "fma", "mad", "div")
+    least = 2.0**number.least_exponent
+    inner = flushed if operation.has("ftz") and (number is not DOUBLE or operation.has("approx")) else compute
     clamp = saturate if operation.has("sat") else rectify if operation.has("relu") else None
     return (lambda *operands: clamp(inner(*operands))) if clamp else inner
 

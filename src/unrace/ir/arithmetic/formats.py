@@ -13,7 +13,6 @@ TO_INTEGER: dict[str, Callable[[Lanes], Lanes]] = {
     "rz": np.trunc,
     "rm": np.floor,
     "rp": np.ceil,
-    "rna": lambda scaled: np.trunc(scaled + np.copysign(0.5, scaled)),
 }
 # From this many lanes on, a dozen integer passes are faster than NumPy's own conversion to float16.
 _MANY_LANES = 4096

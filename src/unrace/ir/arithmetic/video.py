@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from unrace.ir.arithmetic.comparisons import INTEGER_RELATIONS
-from unrace.ir.arithmetic.lanes import S64, U32, LaneFunction, Lanes, one_by_one
+from unrace.ir.arithmetic.lanes import S64, U32, LaneFunction, Lanes
 from unrace.ir.ops import Operation
 
 _PRIMARY: dict[str, Callable[[Lanes, Lanes], Lanes]] = {
@@ -23,13 +23,15 @@ _PRIMARY: dict[str, Callable[[Lanes, Lanes], Lanes]] = {
 _WHOLE = {2: ("h10", "h10", "h32"), 4: ("b3210", "b3210", "b7654")}
 
 
-def video_function(operation: Operation) -> LaneFunction:
-    stem = operation.name[1:].rstrip("24")
+def video_function(operation: Operation) -> LaneFunction | None:
+    """None for the scalar forms in which an H200 does not do what the manual says."""
+    stem, is_packed = operation.name[1:].rstrip("24"), operation.name[-1] in "24"
+    merges = any(operation.selectors[:1])
+    if not is_packed and (stem == "mad" or merges or operation.choice("sat", "min", "max")):
+        return None
     signed = [type_name == "s32" for type_name in ("u32", *operation.types)[-3:]]
-    if stem == "mad":
-        return LaneFunction((U32,) * 3, partial(one_by_one, partial(_multiply_add, operation, signed), U32))
     primary = _PRIMARY.get(stem) or INTEGER_RELATIONS[operation.choice(*INTEGER_RELATIONS)]
-    compute = partial(_packed if operation.name[-1] in "24" else _scalar, operation, primary, signed)
+    compute = partial(_packed if is_packed else _scalar, operation, primary, signed)
     return LaneFunction(
         (U32,) * operation.arity, lambda *each: compute(*(value.astype(S64) for value in each)).astype(U32)
     )
@@ -59,16 +61,11 @@ def _merge(into: Lanes, value: Lanes, first: int, width: int) -> Lanes:
 def _scalar(
     operation: Operation, primary: Callable[..., Lanes], signed: list[bool], a: Lanes, b: Lanes, c: Lanes = 0
 ) -> Lanes:
-    target, from_a, from_b = map(_place, (*operation.selectors, "", "", "")[:3])
+    _, from_a, from_b = map(_place, (*operation.selectors, "", "", "")[:3])
     a, b = _field(a, *from_a, signed[1]), _field(b, *from_b, signed[2])
     if mode := operation.choice("clamp", "wrap"):
         b = np.minimum(b, 32) if mode == "clamp" else b & 31
-    result = _field(primary(a, b).astype(S64), 0, 34, True)
-    if operation.has("sat"):
-        result = _clamp(result, target[1], signed[0])
-    if second := operation.choice("add", "min", "max"):
-        return _PRIMARY[second](result, _field(c, 0, 32, signed[0]))
-    return _merge(c, result, *target)
+    return primary(a, b).astype(S64) + (c if operation.has("add") else 0)
 
 
 def _packed(
@@ -86,14 +83,3 @@ def _packed(
             result = _clamp(result, width, signed[0])
         c = c + result if operation.has("add") else _merge(c, result, width * index, width)
     return c
-
-
-def _multiply_add(operation: Operation, signed: list[bool], a: int, b: int, c: int) -> int:
-    _, from_a, from_b = map(_place, (*operation.selectors, "", "", "")[:3])
-    is_signed = signed[1] or signed[2]
-    total = _field(a, *from_a, signed[1]) * _field(b, *from_b, signed[2]) + _field(c, 0, 32, is_signed)
-    total = total + (operation.has("po")) >> int(operation.choice("shr7", "shr15")[3:] or 0)
-    if operation.has("sat"):
-        low = -is_signed << 31
-        total = max(low, min(total, low + 0xFFFFFFFF))
-    return total & 0xFFFFFFFF

@@ -1,6 +1,6 @@
 """Instructions that take a thread's registers to its registers (PTX ISA 9.7.1 to 9.7.9, and 9.7.18).
 
-`_FORMS` has a row for each form in the manual: the names, a pattern for the types, the modifiers, and how
+`FORMS` has a row for each form in the manual: the names, a pattern for the types, the modifiers, and how
 many operands it reads. Each word of the modifiers is a choice of one, which a `?` makes optional.
 """
 
@@ -18,9 +18,10 @@ _F16, _BF16, _HALVES, _NARROW = "f16(x2)?", "bf16(x2)?", "b?f16(x2)?", "(e4m3|e5
 _ROUND, _TO_INTEGER, _LOGIC = "rn|rz|rm|rp", "rni|rzi|rmi|rpi", "and|or|xor"
 _ORDER = "eq|ne|lt|le|gt|ge"
 _INTEGER_ORDER, _FLOAT_ORDER = _ORDER + "|lo|ls|hi|hs", _ORDER + "|equ|neu|ltu|leu|gtu|geu|num|nan"
+_FLOAT_SET = "([suf]32|b?f16) f(32|64)|([su](16|32)|b?f16) b?f16|([su]32|b?f16x2) b?f16x2"
 _VIDEO, _SCALED = "[su]32 [su]32 [su]32", "scaled::n2::ue8m0"
 
-_FORMS: list[tuple[str, str, str, int | tuple[int, ...]]] = [
+FORMS: list[tuple[str, str, str, int | tuple[int, ...]]] = [
     # Integers
     ("add sub min max div rem", _INTEGER, "", 2),
     ("add min max", "[su]16x2", "", 2),
@@ -93,16 +94,19 @@ _FORMS: list[tuple[str, str, str, int | tuple[int, ...]]] = [
     ("setp", f"f32|f64|{_HALVES}", f"{_FLOAT_ORDER} {_LOGIC} ftz?", 3),
     ("set", "([suf]32|b?f16) [bsu](16|32|64)", _INTEGER_ORDER, 2),
     ("set", "([suf]32|b?f16) [bsu](16|32|64)", f"{_INTEGER_ORDER} {_LOGIC}", 3),
-    ("set", f"([su](16|32)|f32|{_HALVES}) (f32|f64|{_HALVES})", f"{_FLOAT_ORDER} ftz?", 2),
-    ("set", f"([su](16|32)|f32|{_HALVES}) (f32|f64|{_HALVES})", f"{_FLOAT_ORDER} {_LOGIC} ftz?", 3),
+    ("set", _FLOAT_SET, f"{_FLOAT_ORDER} ftz?", 2),
+    ("set", _FLOAT_SET, f"{_FLOAT_ORDER} {_LOGIC} ftz?", 3),
     ("selp", _ANY, "", 3),
     ("slct", f"{_ANY} s32", "", 3),
     ("slct", f"{_ANY} f32", "ftz?", 3),
     # Conversions
     ("cvt", f"{_CONVERTED} {_CONVERTED}", "sat?", 1),
-    ("cvt", f"{_CONVERTED} {_FLOAT}", f"{_TO_INTEGER} ftz? sat?", 1),
-    ("cvt", f"{_FLOAT} {_CONVERTED}", f"{_ROUND} ftz? sat?", 1),
-    ("cvt", f"{_FLOAT} {_FLOAT}", f"{_ROUND}|{_TO_INTEGER}? ftz? sat?", 1),
+    ("cvt", f"{_CONVERTED} {_FLOAT}", f"{_TO_INTEGER} sat?", 1),
+    ("cvt", f"{_CONVERTED} f32", f"{_TO_INTEGER} ftz sat?", 1),
+    ("cvt", f"{_FLOAT} {_CONVERTED}", f"{_ROUND} sat?", 1),
+    ("cvt", f"f32 {_CONVERTED}", f"{_ROUND} ftz sat?", 1),
+    ("cvt", f"{_FLOAT} {_FLOAT}", f"{_ROUND}|{_TO_INTEGER}? sat?", 1),
+    ("cvt", f"f32 {_FLOAT}|{_FLOAT} f32", f"{_ROUND}|{_TO_INTEGER}? ftz sat?", 1),
     ("cvt", "(b?f16|tf32) f32", "rn|rz relu? satfinite?", 1),
     ("cvt", "tf32 f32", "rna satfinite?", 1),
     ("cvt", "b?f16x2 f32", "rn|rz relu? satfinite?", 2),
@@ -124,15 +128,18 @@ _FORMS: list[tuple[str, str, str, int | tuple[int, ...]]] = [
     ("mapa", "u32|u64", "", 2),
     ("getctarank", "u32|u64", "", 1),
     # Video
-    ("vadd vsub vabsdiff vmin vmax", _VIDEO, "sat? add|min|max?", (2, 3)),
-    ("vshl vshr", _VIDEO, "sat? clamp|wrap add|min|max?", (2, 3)),
+    ("vadd vsub vabsdiff vmin vmax", _VIDEO, "sat?", (2, 3)),
+    ("vadd vsub vabsdiff vmin vmax", _VIDEO, "sat? add|min|max", 3),
+    ("vshl vshr", "[su]32 [su]32 u32", "sat? clamp|wrap", (2, 3)),
+    ("vshl vshr", "[su]32 [su]32 u32", "sat? clamp|wrap add|min|max", 3),
     ("vmad", _VIDEO, "po? sat? shr7|shr15?", 3),
-    ("vset", "[su]32 [su]32", f"{_ORDER} add|min|max?", (2, 3)),
+    ("vset", "[su]32 [su]32", _ORDER, (2, 3)),
+    ("vset", "[su]32 [su]32", f"{_ORDER} add|min|max", 3),
     ("vadd2 vsub2 vavrg2 vabsdiff2 vmin2 vmax2", _VIDEO, "sat|add?", 3),
     ("vadd4 vsub4 vavrg4 vabsdiff4 vmin4 vmax4", _VIDEO, "sat|add?", 3),
     ("vset2 vset4", "[su]32 [su]32", f"{_ORDER} add?", 3),
 ]
-NAMES = frozenset(name for names, *_ in _FORMS for name in names.split())
+NAMES = frozenset(name for names, *_ in FORMS for name in names.split())
 _TAKE_A_SPACE, _TAKE_THE_CARRY = ("cvta", "isspacep", "mapa", "getctarank"), ("addc", "subc", "madc")
 _SELECTED = re.compile(r"(.+)\.([bh]\d+)")
 
@@ -173,7 +180,7 @@ def _operand_counts(name: str, types: tuple[str, ...], modifiers: Modifiers) -> 
     """Of the forms that fit. If none does, it leaves the modifiers that the nearest form has no place for."""
     counts: set[int] = set()
     leftovers = []
-    for names, pattern, choices, count in _FORMS:
+    for names, pattern, choices, count in FORMS:
         if name in names.split() and re.fullmatch(pattern, " ".join(types)):
             trial = Modifiers(modifiers.left)
             if all(trial.has(choice.rstrip("?")) or choice.endswith("?") for choice in choices.split()):

@@ -1,0 +1,1 @@
+"""Small kernels that run one instruction each, on the CPU or on a Hopper GPU, from the same inputs."""
