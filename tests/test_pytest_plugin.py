@@ -34,45 +34,46 @@ NUMERIC_TESTS = """
 import pytest, torch
 from tiles import double, square
 
-def doubled():
-    source = torch.arange(64, device="cuda")
+def doubled(size=64):
+    source = torch.rand(size, device="cuda")
     target = torch.empty_like(source)
     double[1,](source, target, 64)
     return source, target
 
 @pytest.fixture(scope="module")
 def total():
-    return doubled()[1].sum().item()
+    return doubled(1 << 28)[1].sum().item()
 
-def test_would_pass():
+def test_right_formula():
     source, target = doubled()
     torch.testing.assert_close(target, source * 2)
 
-def test_would_fail():
-    assert doubled()[1].tolist()[1] == 2
+def test_wrong_formula():
+    source, target = doubled()
+    assert torch.allclose(target, source * source)
 
-def test_shape_only():
-    assert doubled()[1].shape == (64,)
-
-def test_wrong_shape():
-    assert doubled()[1].shape == (63,)
-
-def test_hazard_with_numbers():
+def test_hazard_with_right_numbers():
     tile, product = torch.ones(64, 64, device="cuda").bfloat16(), torch.empty(64, 64, device="cuda")
     square[1,](tile, product, False)
-    assert product[0, 0] > 63
+    assert product[0, 0] == 64
 
 def test_launch_from_output():
     source, target = doubled()
-    n = target.max().item()
-    double[1,](source, target, n)
+    double[1,](target, source, int(target.max() * 10))
+
+def test_too_large():
+    assert doubled(1 << 28)[1][0] == 0
+
+def test_too_large_but_unread():
+    assert doubled(1 << 28)[1].shape == (1 << 28,)
+
+def test_stop_is_swallowed():
+    with pytest.raises(BaseException):
+        doubled(1 << 28)[1][0].item()
 
 @pytest.mark.parametrize("repeat", [1, 2])
 def test_shared_fixture(total, repeat):
     assert total >= 0
-
-def test_launch_from_fixture(total):
-    double[1,](torch.arange(64, device="cuda"), torch.arange(64, device="cuda"), total)
 """
 
 
@@ -113,19 +114,19 @@ def test_each_test_that_launches_a_hazard_fails_under_xdist(run_tests, pytester)
     assert sorted(each["verdict"] for each in report["results"]) == ["clean", "hazard"]
 
 
-def test_uncomputed_numbers_neither_pass_nor_fail(run_tests, pytester):
+def test_tests_pass_or_fail_on_their_own_assertions(run_tests, pytester):
     pytester.makeconftest("import torch\nassert torch.cuda.get_device_capability() == (9, 0)")
     result = run_tests(NUMERIC_TESTS, "--unrace", "--unrace-arch=sm_90")
     assert result.by_test == {
-        "test_would_pass": "SKIPPED",
-        "test_would_fail": "SKIPPED",
-        "test_shape_only": "PASSED",
-        "test_wrong_shape": "FAILED",
-        "test_hazard_with_numbers": "FAILED",
-        "test_launch_from_output": "FAILED",
+        "test_right_formula": "PASSED",
+        "test_wrong_formula": "FAILED",
+        "test_hazard_with_right_numbers": "FAILED",
+        "test_launch_from_output": "PASSED",
+        "test_too_large": "SKIPPED",
+        "test_too_large_but_unread": "PASSED",
+        "test_stop_is_swallowed": "SKIPPED",
         "test_shared_fixture[1]": "SKIPPED",
         "test_shared_fixture[2]": "SKIPPED",
-        "test_launch_from_fixture": "FAILED",
     }
 
 

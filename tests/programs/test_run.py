@@ -59,23 +59,17 @@ def test_settings_filters_variations_and_several_targets():
 
 
 @pytest.mark.usefixtures("shared_cache")
-def test_a_cuda_program_and_what_hangs_on_uncomputed_outputs():
+def test_a_launch_is_made_from_what_an_earlier_one_computed():
     report = run("""
         import torch
         counts = torch.arange(64, device="cuda")
         doubled = torch.empty_like(counts)
         double[1,](counts, doubled, int(counts.max()))
-        n = doubled.max().item()
-        square[n + 1,](a, out, False)
-        double[n,](counts, doubled, 5)
-        double[1,](counts, doubled, 7)
+        double[2,](doubled, counts, doubled.max().item() // 2)
     """, save="saved")  # fmt: skip
-    assert [result.verdict for result in report] == ["clean", "incomplete", "incomplete", "clean"]
-    assert [finding.severity for finding in report[1].findings] == ["warning"]
-    assert "depends on a made-up value" in report[1].gaps[0].reason
-    assert (Path(report[1].gaps[0].file).name, report[1].gaps[0].line) == ("main.py", 10)
-    assert report.notes[0].endswith("main.py:10 reads the output of double")
-    assert report.exit_code() == 3 and len(os.listdir("saved")) == 2
+    assert [result.verdict for result in report] == ["clean", "clean"]
+    second = max(map(unrace.load_launch, Path("saved").glob("*.json")), key=lambda launch: launch.grid)
+    assert (second.args[0].data[8], second.args[2]) == (2, 62)
 
 
 @pytest.mark.usefixtures("shared_cache")
@@ -128,7 +122,7 @@ def test_no_launch_is_no_pass_and_the_programs_own_sitecustomize_runs(project, m
 
 
 @pytest.mark.usefixtures("shared_cache")
-def test_a_trusted_read_leaves_a_later_hazard_a_hazard():
+def test_reading_what_was_not_executed_stops_the_program_unless_trusted():
     body = """
         import torch
         counts = torch.arange(64, device="cuda")
@@ -136,4 +130,7 @@ def test_a_trusted_read_leaves_a_later_hazard_a_hazard():
         if counts.max().item() < 1e9:
             square[1,](a, out, False)
     """
-    assert (run(body).verdict, run(body, trust_reads=True).verdict) == ("incomplete", "hazard")
+    stopped = run(body, execute_seconds=0)
+    assert stopped.exit_code() == 3 and [result.verdict for result in stopped] == ["clean", "incomplete"]
+    assert "main.py:9 reads the output of double, which was not executed" in stopped[1].gaps[0].reason
+    assert run(body, execute_seconds=0, trust_reads=True).verdict == "hazard"

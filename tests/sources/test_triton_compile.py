@@ -203,8 +203,10 @@ def through_table(table):
 
 def test_written_tensors_are_told_from_read_ones():
     class Writes(Listener):
-        def wrote(self, kernel, tensors, *, indirect):
-            written[kernel] = (list(tensors), indirect)
+        def start(self, bind, stream=None):
+            bound = bind()
+            tensors = [tensor for name, tensor in bound.tensors.items() if name in bound.written]
+            written[bound.call.kernel] = (tensors, bound.writes_indirectly)
 
     written, (source, target, counter) = {}, (TensorSpec(4, "int32") for _ in range(3))
     interceptor = Interceptor(card_for("sm_90"), Pipeline(Cache(None)), Writes(), Selection())

@@ -39,6 +39,7 @@ def test_the_table_lists_every_kernel_and_each_has_a_marked_line():
 
 
 def test_every_code_of_the_engine_has_a_twin():
-    machine_code = tomllib.loads(Path(codes.__file__).with_name("machine_code.toml").read_text())
+    others = (Path(codes.__file__).with_name(name) for name in ("machine_code.toml", "launches.toml"))
+    elsewhere = {code for path in others for code in tomllib.loads(path.read_text())}
 
-    assert set(codes.catalogue()) - set(machine_code) == {twin.code for twin in TWINS}
+    assert set(codes.catalogue()) - elsewhere == {twin.code for twin in TWINS}

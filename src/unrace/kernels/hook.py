@@ -1,6 +1,6 @@
 """Where a checker takes over the kernels' launches. Imports neither torch nor Triton."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -8,16 +8,17 @@ from typing import Any
 
 from unrace.model.launch import Launch
 
+OnLaunch = Callable[[Launch, Mapping[str, Any]], object]  # with a tensor for each buffer, by its name
+
 
 @dataclass(frozen=True)
 class Diversion:
     """Who gets the launches, and the GPU they are planned for."""
 
-    on_launch: Callable[[Launch], object]
+    on_launch: OnLaunch
     arch: str
     sm_count: int
     takes_triton: bool
-    on_write: Callable[[str, Sequence[Any]], object]
     is_known: Callable[[Any], bool]
 
 
@@ -26,21 +27,19 @@ _DIVERSION: ContextVar[Diversion | None] = ContextVar("unrace_kernel_diversion",
 
 @contextmanager
 def diverting(
-    on_launch: Callable[[Launch], object],
+    on_launch: OnLaunch,
     arch: str,
     sm_count: int,
     *,
     takes_triton: bool = False,
-    on_write: Callable[[str, Sequence[Any]], object] = lambda kernel, tensors: None,
     is_known: Callable[[Any], bool] = lambda tensor: True,
 ) -> Iterator[None]:
     """Hand every CUDA C++ launch to `on_launch` instead of running it. Tensors may then be on any device.
 
     Triton kernels are launched as usual, for a caller that intercepts Triton itself, unless `takes_triton`.
-    `on_write` is told the tensors that a CUDA C++ kernel would have written. `is_known` says whether an
-    integer tensor holds what it would in a real run.
+    `is_known` says whether an integer tensor holds what it would in a real run.
     """
-    token = _DIVERSION.set(Diversion(on_launch, arch, sm_count, takes_triton, on_write, is_known))
+    token = _DIVERSION.set(Diversion(on_launch, arch, sm_count, takes_triton, is_known))
     try:
         yield
     finally:

@@ -16,5 +16,7 @@ def record(arch: str = DEFAULT_ARCH, *, sm_count: int | None = None) -> Iterator
     """
     card = card_for(arch)
     launches: list[Launch] = []
-    with diverting(launches.append, card.arch, sm_count or card.sm_count, takes_triton=True):
+    with diverting(
+        lambda launch, _: launches.append(launch), card.arch, sm_count or card.sm_count, takes_triton=True
+    ):
         yield launches

@@ -102,15 +102,16 @@ _OTHER_CARDS = (
 )
 _BY_NUMBER = {card.sm_number: card for card in (*_CARDS, *_OTHER_CARDS) if not card.is_amd}
 _BY_NUMBER |= {88: _BY_NUMBER[86], 101: _BY_NUMBER[110]}  # CUDA 13 renamed sm_101
+_AMD = {card.arch: card for card in _CARDS if card.is_amd}
 
 
 def has_rules(arch: str) -> bool:
-    return capability(arch) in _BY_NUMBER
+    return capability(arch) in _BY_NUMBER or arch in _AMD
 
 
 def nearest_card(arch: str) -> Card:
     """The card whose limits hold for a PTX target. One that has no rules gets the default's."""
-    return _BY_NUMBER.get(capability(arch) or 0) or card_for(DEFAULT_ARCH)
+    return _AMD.get(arch) or _BY_NUMBER.get(capability(arch) or 0) or card_for(DEFAULT_ARCH)
 
 
 def card_for(arch: str | int) -> Card:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unrace.model.launch import Launch
-from unrace.model.results import Gap
+from unrace.model.results import Finding, Gap
 from unrace.sources.triton.configs import Config
+from unrace.streams.uses import Meeting
 
 PROGRAM = "<program>"  # stands for the kernel in what concerns no one kernel
 
@@ -64,9 +65,32 @@ class Compiling:
 
 @dataclass(frozen=True)
 class ReadUnknown:
-    """The program was given a made-up value."""
+    """The program asked for a value that was not computed."""
 
     description: str
+
+
+@dataclass(frozen=True)
+class NotExecuted:
+    """A launch was only checked."""
+
+    description: str
+
+
+@dataclass(frozen=True)
+class Faulted:
+    """Executing the launch with this identity stopped at a fault of the kernel's."""
+
+    launch: str
+    problem: Finding | Gap
+
+
+@dataclass(frozen=True)
+class Met:
+    """Two operations use one allocation, and nothing orders them."""
+
+    meeting: Meeting
+    arch: str
 
 
 @dataclass(frozen=True)
@@ -97,6 +121,9 @@ Event = (
     | Dropped
     | Compiling
     | ReadUnknown
+    | NotExecuted
+    | Faulted
+    | Met
     | Inventory
     | Failed
     | Halted

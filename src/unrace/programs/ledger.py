@@ -29,6 +29,7 @@ class _Entry:
     gaps: tuple[Gap, ...] = ()
     dropped: str = ""
     is_binary: bool = False
+    identity: str = ""
 
     @property
     def is_settled(self) -> bool:
@@ -45,6 +46,7 @@ class Ledger:
         self.binaries: list[str] = []
         self.compiled = 0
         self.reads: list[str] = []
+        self.unexecuted: list[str] = []
         self.halted: list[str] = []
         self.defined: dict[str, str] = {}
         self.used: set[str] = set()
@@ -54,6 +56,7 @@ class Ledger:
         self._entries: dict[str, _Entry] = {}
         self._distinct: set[Hashable] = set()
         self._failures: list[str] = []
+        self._faults: dict[str, Finding | Gap] = {}
 
     def take(self, event: events.Event) -> None:
         match event:
@@ -71,6 +74,10 @@ class Ledger:
                 self.compiled += 1
             case events.ReadUnknown():
                 self.reads.append(event.description)
+            case events.NotExecuted():
+                self.unexecuted.append(event.description)
+            case events.Faulted():
+                self._faults[event.launch] = event.problem
             case events.Inventory():
                 self.defined.update(event.defined)
                 self.used.update(event.used)
@@ -81,7 +88,13 @@ class Ledger:
 
     def note_idle(self, arch: str) -> None:
         """One architecture's launches must not let another, with none, pass."""
-        gap = Gap("the program launched no kernel on this architecture")
+        self._note(arch, Gap("the program launched no kernel on this architecture"))
+
+    def note_stop(self, arch: str) -> None:
+        remedy = "--trust-reads lets it go on with zeros"
+        self._note(arch, Gap(f"whatever it would have launched after its stop: {self.reads[-1]}; {remedy}"))
+
+    def _note(self, arch: str, gap: Gap) -> None:
         self._entries[arch] = _Entry(events.Announced(arch, events.PROGRAM, arch, {}), gaps=(gap,))
 
     def progress(self) -> tuple[int, int]:
@@ -108,7 +121,7 @@ class Ledger:
                 dropped.append(f"{name}: {entry.dropped}")
                 continue
             try:
-                result = _result(entry)
+                result = _with_fault(_result(entry), self._faults.get(entry.identity))
             except UnraceError as error:
                 failures.append(f"{name}: {error}")
                 continue
@@ -119,7 +132,8 @@ class Ledger:
         notes = [
             *without_ptx(self.binaries),
             *listed(dropped, "configuration", "that an autotuner would drop too, so not checked"),
-            *listed(self.reads, "read", "of values that are not computed without a GPU, and so are made up"),
+            *listed(self.unexecuted, "kernel", "with launches that were checked but not executed"),
+            *listed(self.reads, "read", "of values that were not computed"),
         ]
         return Report(tuple(results), tuple(dict.fromkeys(failures)), tuple(notes))
 
@@ -129,7 +143,7 @@ class Ledger:
             del self._entries[event.token]
             return
         entry = self._entries[event.token]
-        entry.future, entry.gaps = self._checker.submit(event.launch), event.doubts
+        entry.future, entry.gaps, entry.identity = self._checker.submit(event.launch), event.doubts, key
         self._distinct.add((key, event.doubts))
         if self._save and not event.doubts:  # Elsewhere it would pass for a real launch.
             try:
@@ -166,6 +180,15 @@ def _result(entry: _Entry) -> Result:
     elif future or not gaps:
         gaps = (Gap("the run ended before this launch was checked"),)
     return dataclasses.replace(result, gaps=(*gaps, *result.gaps), config=launch.config, source=launch.source)
+
+
+def _with_fault(result: Result, fault: Finding | Gap | None) -> Result:
+    """An error of the check's own is the likely cause, and says more."""
+    if fault is None or result.errors:
+        return result
+    if isinstance(fault, Gap):
+        return dataclasses.replace(result, gaps=(*result.gaps, fault))
+    return dataclasses.replace(result, findings=(fault, *result.findings))
 
 
 def _at_most_warning(finding: Finding) -> Finding:

@@ -36,9 +36,11 @@ def plans(
     selection = Selection(settings.kernels, settings.exclude, settings.vary, prune)
     store = result_cache(settings) if cache else Cache(None)
     if settings.trust_reads and archs[0]:
-        notes.append("as told, no launch was taken to depend on a made-up value")
+        notes.append("as told, the program was given zeros for any value that was not computed")
     jobs = settings.jobs or default_jobs()
-    return [Plan(arch, selection, store, jobs, settings.trust_reads) for arch in archs], notes
+    return [
+        Plan(arch, selection, store, jobs, settings.trust_reads, settings.execute_seconds) for arch in archs
+    ], notes
 
 
 def _has_gpu() -> bool:

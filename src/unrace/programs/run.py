@@ -65,7 +65,10 @@ def run(
             for plan in targets:
                 orders = recording.Orders(plan, settings.global_memory, policy if halt else None)
                 earlier_reads, earlier_launches = len(ledger.reads), ledger.progress()[1]
-                if (status := watch.run(command, imports, orders, stdout)) and not ledger.halted:
+                status = watch.run(command, imports, orders, stdout)
+                if len(ledger.reads) > earlier_reads and not plan.trust_reads and imports is None:
+                    ledger.note_stop(str(plan.arch))
+                elif status and not ledger.halted:
                     where = plan.arch if len(targets) > 1 else None
                     failures.append(_failure(status, where, len(ledger.reads) > earlier_reads))
                 elif len(targets) > 1 and ledger.progress()[1] == earlier_launches:
@@ -190,7 +193,7 @@ def _fate(status: int) -> str:
 
 def _failure(status: int, arch: str | None, has_read: bool) -> str:
     where = f" on {arch}" if arch else ""
-    hint = "; it had read made-up values, which may be why" if has_read else ""
+    hint = "; it had been given zeros for values that were not computed, which may be why" if has_read else ""
     return f"the program {_fate(status)}{where}{hint}"
 
 

@@ -17,7 +17,10 @@ from unrace.report.json_report import report_to_dict
 
 @dataclass(frozen=True)
 class Stretch:
-    """`reads` describes each read of a made-up value. `binaries` are kernels with no PTX and no result."""
+    """`reads` describes each read of a value that was not computed.
+
+    `binaries` are kernels with no PTX and no result.
+    """
 
     report: Report
     reads: tuple[str, ...]

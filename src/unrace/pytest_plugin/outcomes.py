@@ -9,8 +9,9 @@ from unrace.model.results import Report
 from unrace.programs.policy.acceptance import Policy
 from unrace.programs.watching import Watcher
 from unrace.pytest_plugin.text import report_text
+from unrace.virtual.reads import NotComputed
 
-_NUMERIC_FAILURES = (AssertionError, ArithmeticError, pytest.fail.Exception)
+_NUMERIC_FAILURES = (NotComputed, AssertionError, ArithmeticError, pytest.fail.Exception)
 
 
 def is_failing(report: Report) -> bool:
@@ -26,7 +27,7 @@ class Outcomes:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
-        """A shared fixture hands its made-up values to tests that read none themselves."""
+        """A shared fixture hands the zeros of --unrace-trust-reads to tests that read none themselves."""
         before = len(self._watcher.reads())
         try:
             return (yield)
@@ -57,12 +58,11 @@ class Outcomes:
 
 
 def _discount(outcome: Any, item: pytest.Item, call: pytest.CallInfo[None], read: str) -> None:
-    """Made-up values can neither pass nor fail a test."""
+    """Values that were not computed can neither pass nor fail a test."""
     if call.excinfo and not call.excinfo.errisinstance(_NUMERIC_FAILURES):
-        outcome.sections.append(("unrace", f"this may come from a made-up value: {read}"))
+        outcome.sections.append(("unrace", f"this may come from a value that was not computed: {read}"))
         return
-    extent = "up to its first failed assertion" if call.excinfo else "all"
-    reason = f"unrace checked its launches ({extent}), but its numbers need a GPU: {read}"
+    reason = f"unrace checked its launches so far, but {read}"
     outcome.outcome, outcome.longrepr = "skipped", (str(item.path), (item.location[1] or 0) + 1, reason)
     vars(outcome).pop("wasxfail", None)
 

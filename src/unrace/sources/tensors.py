@@ -78,6 +78,7 @@ class Buffers:
     def __init__(self, is_known: Callable[[Any], bool]) -> None:
         self._is_known = is_known
         self._names: dict[Hashable, str] = {}
+        self.tensors: dict[str, Any] = {}  # one for each buffer, by its name
 
     def of(self, tensor: Any, name: str) -> Buffer:
         if isinstance(tensor, int):  # a raw address
@@ -88,6 +89,7 @@ class Buffers:
         is_small = place.size_bytes is not None and place.size_bytes <= MAX_CONTENTS_BYTES
         data = place.read() if place.read and is_small and not is_float and self._is_known(tensor) else None
         name = self._names.setdefault(place.allocation, name)
+        self.tensors.setdefault(name, tensor)
         return Buffer(name, place.offset_bytes, place.size_bytes, data, *_view(tensor))
 
 

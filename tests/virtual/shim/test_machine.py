@@ -1,7 +1,9 @@
 import copy
 import io
+import re
 import resource
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,22 +11,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from unrace.model.cards import card_for
+from tests.virtual.support import virtual_gpu
+from unrace.virtual.reads import NotComputed
 from unrace.virtual.shim.machine import Machine
 
 
 @pytest.fixture
 def machine():
-    reads, compiled = [], []
-    machine = Machine(card_for("sm_103"), reads.append, lambda kernel, reason: compiled.append(kernel))
-    machine.reads, machine.compiled = reads, compiled
+    gpu = virtual_gpu("sm_103", limit_seconds=1, trust_reads=True)
+    machine = Machine(gpu)
+    machine.heard, machine.reads = gpu.observer, gpu.observer.reads
     with torch.random.fork_rng(devices=[]), machine.installed():
         yield machine
 
 
 def output(machine, *shape, dtype=torch.float32):
+    """Of a kernel that was not executed."""
     tensor = torch.empty(shape, device="cuda", dtype=dtype)
-    machine.wrote("kernel", [tensor], indirect=False)
+    machine.allocation_of(tensor, machine._queues.stream()).was_written("the output of kernel")
     return tensor
 
 
@@ -38,7 +42,7 @@ def test_device_queries_answer_as_the_card(machine):
 
 def test_everything_is_put_back():
     before = torch.cuda.is_available, torch.Generator, torch.compile, torch.version.cuda
-    with torch.random.fork_rng(devices=[]), Machine(card_for("sm_80"), print, print).installed():
+    with torch.random.fork_rng(devices=[]), Machine(virtual_gpu("sm_80")).installed():
         tensor = torch.ones(2, device="cuda")
     assert (torch.cuda.is_available, torch.Generator, torch.compile, torch.version.cuda) == before
     assert tensor.device.type == "cpu"
@@ -98,7 +102,7 @@ def test_large_floats_take_no_memory(machine):
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 1 << 20
     assert not machine.is_known(product[0, :4]) and not machine.reads
     product[0, 0].item()
-    assert machine.reads == ["a tensor too large to compute"]
+    assert "too large to compute" in machine.reads[0]
 
 
 def test_large_integers_keep_their_values(machine):
@@ -136,7 +140,7 @@ READS = {
 def test_reading_an_output_is_noticed(machine, way, mode):
     with mode():
         READS[way](output(machine, 4, dtype=torch.int64))
-    assert set(machine.reads) == {"the output of kernel"}
+    assert machine.reads and all(read.endswith("reads the output of kernel") for read in machine.reads)
 
 
 def test_layout_and_overwriting_are_not_reads(machine):
@@ -155,19 +159,56 @@ def test_contents_are_known_once_written(machine):
     assert machine.is_known(offsets) and offsets.tolist() == [0, 2, 5]
 
 
-def test_an_indirect_write_reaches_tensors_whose_address_was_taken(machine):
-    listed, other = torch.zeros(2, device="cuda"), torch.zeros(2, device="cuda")
-    listed.data_ptr()
-    machine.wrote("kernel", [], indirect=True)
-    assert not machine.is_known(listed) and machine.is_known(other)
+@pytest.mark.parametrize("compare", [torch.testing.assert_close, torch.allclose, torch.equal])
+def test_no_comparison_with_what_was_not_computed_returns(compare):
+    machine = Machine(virtual_gpu("sm_90"))
+    with (
+        torch.random.fork_rng(devices=[]),
+        machine.installed(),
+        pytest.raises(NotComputed, match="of kernel"),
+    ):
+        compare(output(machine, 8), torch.zeros(8, device="cuda"))
 
 
-def test_comparisons_with_outputs_agree(machine):
-    result, reference = output(machine, 8), torch.randn(8, device="cuda")
-    torch.testing.assert_close(result, reference)
-    assert torch.allclose(result, reference) and torch.equal(result, reference)
-    assert (result - reference).abs().max() < 1e-3 and not result.isnan().any()
-    assert machine.reads
+def test_a_checkpoint_is_not_overwritten_with_what_was_not_computed(tmp_path):
+    machine, path = Machine(virtual_gpu("sm_90")), tmp_path / "weights.pt"
+    path.write_text("trained")
+    with torch.random.fork_rng(devices=[]), machine.installed(), pytest.raises(NotComputed):
+        torch.save({"weight": output(machine, 8)}, path)
+    assert path.read_text() == "trained"
+
+
+def test_untouched_tensors_are_known_and_are_not_data_to_the_kernel(machine):
+    def data_bytes():
+        return int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    before, cache = data_bytes(), torch.zeros(1 << 30, device="cuda")
+    cache[5:7] = 3
+    assert cache[4:8].tolist() == [0, 3, 3, 0] and not machine.reads
+    assert data_bytes() - before < 1 << 30
+
+
+def test_half_products_are_summed_in_single_precision(machine):
+    ones = torch.ones(1, 3000, device="cuda", dtype=torch.bfloat16)
+    assert torch.mm(ones, ones.T, out_dtype=torch.float32).item() == 3000
+    assert (ones @ ones.T).dtype == torch.bfloat16
+
+
+def test_a_graph_does_its_work_when_it_is_replayed(machine):
+    given, total, graph = torch.ones(2, device="cuda"), torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        doubled = given * 2
+        total += doubled
+    assert total.tolist() == [0, 0]
+    for value in (3, 4):
+        given.fill_(value)
+        graph.replay()
+    assert (doubled.tolist(), total.tolist()) == ([8, 8], [14, 14])
+
+
+def test_tracers_get_fake_tensors_on_the_device(machine):
+    with torch._subclasses.FakeTensorMode():
+        assert torch.zeros(4, 4, device="cuda")[1:].device.type == "cuda"
 
 
 def test_autocast_casts_as_on_cuda(machine):
@@ -262,9 +303,9 @@ def test_other_threads_have_the_device_too(machine):
 
 def test_torch_compile_runs_eagerly_and_says_so(machine):
     add_one = torch.compile(fullgraph=True)(lambda tensor: tensor + 1)
-    assert not machine.compiled
+    assert not machine.heard.gaps
     assert add_one(torch.ones(1, device="cuda")).item() == 2
-    assert machine.compiled == ["torch.compile"]
+    assert [kernel for kernel, _ in machine.heard.gaps] == ["torch.compile"]
 
 
 STEPS = [

@@ -23,8 +23,8 @@ _FETCH_256_BYTES = 3  # CUtensorMapL2promotion
 def launch(variant: Variant, shape: Shape, outputs: Sequence[torch.Tensor], **parameters: Parameter) -> None:
     """`parameters` are in the order of the kernel's own."""
     if diversion := current_diversion():
-        diversion.on_launch(_described(variant, shape, parameters, diversion))
-        diversion.on_write(variant.name, outputs)
+        buffers = Buffers(diversion.is_known)
+        diversion.on_launch(_described(variant, shape, parameters, diversion, buffers), buffers.tensors)
         return
     driver, device = _driver(), outputs[0].device
     stream = torch._C._cuda_getCurrentRawStream(device.index)
@@ -37,9 +37,12 @@ def launch(variant: Variant, shape: Shape, outputs: Sequence[torch.Tensor], **pa
 
 
 def _described(
-    variant: Variant, shape: Shape, parameters: Mapping[str, Parameter], diversion: Diversion
+    variant: Variant,
+    shape: Shape,
+    parameters: Mapping[str, Parameter],
+    diversion: Diversion,
+    buffers: Buffers,
 ) -> Launch:
-    buffers = Buffers(diversion.is_known)
     return Launch(
         ptx=ptx_of(variant),
         kernel=variant.name,

@@ -24,7 +24,7 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *arguments: 
     diversion = current_diversion()
     if diversion and diversion.takes_triton:
         for each in triton_compile.launches(kernel, grid, (first, *arguments), meta, diversion.arch):
-            diversion.on_launch(each)
+            diversion.on_launch(each, {})
         return
     with torch.cuda.device(first.device) if first.is_cuda and not diversion else nullcontext():
         kernel[grid](first, *arguments, **meta)

@@ -19,6 +19,7 @@ _DATA_TYPES = (
     (4, True, True),
     (6, True, True),
 )
+_ELEMENT_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16", "f32", "tf32", "tf32")
 _SWIZZLE_BYTES = (0, 32, 64, 128, 128, 128, 128)  # by CUtensorMapSwizzle
 _GUESSED_ELEMENTS = 1 << 24
 
@@ -34,6 +35,7 @@ class TiledMap:
     box: tuple[int, ...]
     element_strides: tuple[int, ...]
     swizzle: int
+    nan_fill: bool = False
 
 
 class TensorMaps:
@@ -74,6 +76,8 @@ def from_driver(tiled: TiledMap, buffer: Buffer) -> TensorMap:
         is_float,
         padded,
         buffer,
+        "".join(_ELEMENT_TYPES[tiled.data_type :][:1]),
+        tiled.nan_fill,
     )
 
 
@@ -89,6 +93,8 @@ def to_driver(tensor_map: TensorMap, address: int) -> TiledMap:
             f"the driver has no tensor map of {bits}-bit elements, swizzled by {tensor_map.swizzle_bytes}"
         )
     code = max(fitting, key=lambda code: _DATA_TYPES[code][1] == tensor_map.is_float)
+    if tensor_map.element_type in _ELEMENT_TYPES:
+        code = _ELEMENT_TYPES.index(tensor_map.element_type)
     shape, strides = _layout(tensor_map)
     steps = tensor_map.element_strides or (1,) * len(shape)
     return TiledMap(

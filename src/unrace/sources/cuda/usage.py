@@ -1,5 +1,6 @@
 """What a kernel does with its parameters, judged from its code alone."""
 
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -10,6 +11,7 @@ from unrace.ir.operands import names_in
 from unrace.ir.pointers import LOADED, PARAM, Pointers, Root
 from unrace.isa.ptx.inlining import inlined
 from unrace.isa.ptx.parser import parse
+from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
 from unrace.sources.cuda.images import ptx_name
 from unrace.sources.cuda.tensor_maps import MAP_BYTES, TensorMaps
 
@@ -56,6 +58,11 @@ class Usage:
             if parameter.name in names or self.writes_indirectly
         }
 
+    def written_buffers(self, launch: Launch) -> set[str]:
+        """The names of the buffers and the module's variables that the launch may write."""
+        given = (launch.args.get(position, 0) for position in self.written_parameters)
+        return {buffer.name for buffer in buffers_in(given)} | {name for name, _ in self._written_roots}
+
     @cached_property
     def writes_indirectly(self) -> bool:
         """Whether it may also write through a pointer that it finds in memory."""
@@ -65,6 +72,14 @@ class Usage:
     def _written_roots(self) -> set[Root]:
         stores = (address for _, address, writes in self._pointers.global_accesses if writes)
         return {root for address in stores for root in self._pointers.roots(address.base) or {LOADED}}
+
+
+def buffers_in(arguments: Iterable[Argument]) -> Iterator[Buffer]:
+    for argument in arguments:
+        if isinstance(argument, Struct):
+            yield from buffers_in(argument.fields.values())
+        elif isinstance(argument, Buffer | TensorMap):
+            yield argument if isinstance(argument, Buffer) else argument.buffer
 
 
 @lru_cache(maxsize=256)

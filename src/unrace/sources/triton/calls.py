@@ -1,8 +1,8 @@
 """One call of a Triton kernel, recorded at the moment of the call and made a `Launch` once it is compiled."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,16 +10,19 @@ from triton.runtime.errors import OutOfResources
 
 from unrace.model.cards import REGISTERS_UNKNOWN, Card
 from unrace.model.launch import Dim3, Launch
+from unrace.sources.tensors import Buffers, unobserved
+from unrace.sources.triton import arguments
 from unrace.sources.triton.arguments import Recorded, parameters
 from unrace.sources.triton.configs import Config
 from unrace.sources.triton.pipeline import Build, Compiled
+from unrace.sources.triton.writes import Writes
 
 _TMEM_COLUMNS = 512
 
 
 @dataclass(frozen=True)
 class Call:
-    """`grid` counts programs. `is_candidate` marks a configuration that an autotuner is free to drop."""
+    """`grid` counts programs."""
 
     kernel: str
     source: str
@@ -28,7 +31,6 @@ class Call:
     grid: Dim3
     arguments: Recorded
     config: Config
-    is_candidate: bool
 
     def launch(self) -> Launch:
         """Waits for the compiler. Raises its error, or `OutOfResources` as a real launch would."""
@@ -50,9 +52,43 @@ class Call:
             arg_names=tuple(name for name, _ in laid_out),
             sm_count=self.card.sm_count,
             dependent_launch=bool(metadata.get("launch_pdl")),
+            cooperative=bool(metadata.get("launch_cooperative_grid")),
             config=self.config,
             ptx_name=f"{self.kernel}.{'amdgcn' if self.card.is_amd else 'ptx'}",
         )
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A call with the tensor behind each of its buffers, and the names of those that it may write."""
+
+    call: Call
+    tensors: Mapping[str, Any]
+    written: frozenset[str]
+    writes_indirectly: bool
+
+
+def bind(
+    call: Call, signature: Mapping[str, Any], values: Sequence[Any], is_known: Callable[[Any], bool]
+) -> Bound:
+    """Gives `call` its arguments, with what their tensors hold now."""
+    with unobserved():
+        recorded = arguments.record(signature, values, Buffers(is_known))
+    kinds = (kind for _, kind, _ in arguments.leaves(signature, values))
+    pointers = [
+        value
+        for kind, (_, value) in zip(kinds, recorded, strict=True)
+        if kind.startswith(("*", "tensordesc"))
+    ]
+    names = [getattr(getattr(each, "buffer", each), "name", None) for each in pointers]  # None if it is null
+    writes = call.build.writes or Writes(tuple(range(len(names))), indirect=True)
+    tensors = zip(names, arguments.tensors(signature, values), strict=True)
+    return Bound(
+        replace(call, arguments=recorded),
+        {name: tensor for name, tensor in tensors if name is not None},
+        frozenset(filter(None, (names[index] for index in writes.tensors))),
+        writes.indirect,
+    )
 
 
 class Handle:
@@ -63,7 +99,9 @@ class Handle:
     n_max_threads = 1024
     function = packed_metadata = None
 
-    def __init__(self, build: Build, card: Card, relaunch: Callable[[Any, Sequence[Any]], None]) -> None:
+    def __init__(
+        self, build: Build, card: Card, relaunch: Callable[[Any, Sequence[Any], int | None], None]
+    ) -> None:
         self._build = build
         self._card = card
         self._relaunch = relaunch
@@ -81,6 +119,9 @@ class Handle:
     def asm(self) -> dict[str, str]:
         return {"amdgcn" if self._card.is_amd else "ptx": self._build.compiled.result().text}
 
+    def fits(self) -> bool:
+        return fits(self._build, self._card)
+
     def _init_handles(self) -> None:
         require_resources(self._build.compiled.result(), self._card)
 
@@ -88,11 +129,11 @@ class Handle:
         """Only profilers read it."""
 
     def run(self, *given: Any) -> None:
-        """Triton's launcher takes the grid, six handles and hooks, and then the arguments."""
-        self._relaunch(given[:3], given[9:])
+        """Triton's launcher takes the grid, the stream, five handles and hooks, and then the arguments."""
+        self._relaunch(given[:3], given[9:], given[3])
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
-        return lambda *values, stream=None: self._relaunch(grid, values)
+        return lambda *values, stream=None: self._relaunch(grid, values, stream)
 
 
 def require_resources(compiled: Compiled, card: Card) -> None:
@@ -104,6 +145,15 @@ def require_resources(compiled: Compiled, card: Card) -> None:
     ):
         if needed > limit:
             raise OutOfResources(needed, limit, resource)
+
+
+def fits(build: Build, card: Card) -> bool:
+    """Waits for the compiler."""
+    try:
+        require_resources(build.compiled.result(), card)
+    except OutOfResources:
+        return False
+    return True
 
 
 def shortage(error: OutOfResources, card: Card) -> str:

@@ -1,4 +1,4 @@
-"""A Triton driver that answers as a card would, and runs nothing."""
+"""A Triton driver that answers as a card would."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,14 +7,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from unrace.model.cards import Card
-
-
-def pretend_to_time(
-    call: Callable[[], Any], *_: Any, quantiles: Sequence[float] | None = None, **__: Any
-) -> Any:
-    """Stands for `do_bench`: one call is enough to see the launches. Every time is 1 ms."""
-    call()
-    return [1.0] * len(quantiles) if quantiles and len(quantiles) > 1 else 1.0
+from unrace.sources.triton.listening import Listener
 
 
 def active_card() -> Card:
@@ -30,8 +23,8 @@ def active_card() -> Card:
 
 
 class AbsentDriver:
-    def __init__(self, card: Card) -> None:
-        self._card = card
+    def __init__(self, card: Card, listener: Listener | None = None) -> None:
+        self._card, self._listener = card, listener or Listener()
         self.utils = self
 
     def get_current_target(self) -> GPUTarget:
@@ -63,13 +56,22 @@ class AbsentDriver:
         """There is one device."""
 
     def set_printf_fifo_size(self, size_bytes: int) -> None:
-        """Kernels print nothing."""
+        """What kernels print is not held back."""
 
     def get_current_stream(self, device: Any = 0) -> int:
-        return 0
+        return self._listener.current_stream()
+
+    def pretend_to_time(
+        self, fn: Callable[[], Any], *_: Any, quantiles: Sequence[float] | None = None, **options: Any
+    ) -> Any:
+        """Stands for `do_bench`: one call is enough to see the launches."""
+        fn()
+        count = len(quantiles or ())
+        times = [self._listener.timing() for _ in range(count or 1)]
+        return times if count > 1 or options.get("return_mode") == "all" else times[0]
 
     def get_benchmarker(self) -> Callable[..., Any]:
-        return pretend_to_time
+        return self.pretend_to_time
 
     def get_active_torch_device(self) -> Any:
         import torch

@@ -1,30 +1,38 @@
 """What the Triton interceptor tells and asks its owner. Safe to import without Triton."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from unrace.sources.triton.configs import Config, describe
 
 if TYPE_CHECKING:
-    from unrace.sources.triton.calls import Call
+    from unrace.sources.triton.calls import Bound, Call
 
 
 class Listener:
-    def called(self, call: "Call") -> None:
-        """A selected kernel was launched."""
+    """Its methods call `bind` at the moment whose tensors the launch would see. A `stream` is a handle."""
+
+    executes = False
+
+    def check(self, bind: Callable[[], "Bound"], stream: int | None = None) -> None:
+        """A configuration that the card might run, in place of the one that is started."""
+
+    def start(self, bind: Callable[[], "Bound"], stream: int | None = None) -> None:
+        """A kernel, selected or not, is launched."""
 
     def skipped(self, kernel: str, config: Config, reason: str) -> None:
         """An autotuner would drop this configuration."""
 
-    def emptied(self, kernel: str) -> None:
-        """A kernel was given an empty grid."""
-
-    def wrote(self, kernel: str, tensors: Sequence[Any], *, indirect: bool) -> None:
-        """A kernel, selected or not, would have written these tensors, and others if `indirect`."""
-
     def is_known(self, tensor: Any) -> bool:
         """Whether this tensor holds what it would in a real run."""
         return True
+
+    def current_stream(self) -> int:
+        return 0
+
+    def timing(self) -> float:
+        """In milliseconds."""
+        return 1.0
 
 
 class Collector(Listener):
@@ -34,8 +42,10 @@ class Collector(Listener):
         self.calls: list[Call] = []
         self.reasons: list[str] = []
 
-    def called(self, call: "Call") -> None:
-        self.calls.append(call)
+    def check(self, bind: Callable[[], "Bound"], stream: int | None = None) -> None:
+        self.calls.append(bind().call)
+
+    start = check
 
     def skipped(self, kernel: str, config: Config, reason: str) -> None:
         self.reasons.append(f"{describe(kernel, config)}: {reason}")

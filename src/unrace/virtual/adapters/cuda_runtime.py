@@ -66,13 +66,20 @@ class Runtime:
     def _launch_configured(self, address: int, handle: int, parameters: int) -> None:
         config = LaunchConfig.from_address(address)  # The runtime's has a wider `smem`, over the padding.
         settings = {each.id: each.value for each in config.attributes[: config.attribute_count]}
-        self._launch(handle, parameters, Shape.configured(config.grid, config.block, config.smem, settings))
+        self._launch(
+            handle,
+            parameters,
+            Shape.configured(config.grid, config.block, config.smem, settings),
+            config.stream or 0,
+        )
 
     def _launch_plain(self, handle: int, *rest: int) -> None:
-        grid_x, grid_y, grid_z, block_x, block_y, block_z, parameters, smem, _stream = rest
-        self._launch(handle, parameters, Shape((grid_x, grid_y, grid_z), (block_x, block_y, block_z), smem))
+        grid_x, grid_y, grid_z, block_x, block_y, block_z, parameters, smem, stream = rest
+        self._launch(
+            handle, parameters, Shape((grid_x, grid_y, grid_z), (block_x, block_y, block_z), smem), stream
+        )
 
-    def _launch(self, handle: int, parameters: int, shape: Shape) -> None:
+    def _launch(self, handle: int, parameters: int, shape: Shape, stream: int) -> None:
         assert self._module is not None
         kernel, pointers = self._kernels[handle - 1], self._device.pointers()
         addresses = (c_uint64 * len(kernel.params)).from_address(parameters)
@@ -81,7 +88,7 @@ class Runtime:
         ]
         args = arguments(usage_of(self._module.text, kernel.name), values, pointers)
         launch = shape.launch(self._module.text, kernel.name, args=args, ptx_name=self._module.name)
-        self._device.launch(launch, kernel, pointers)
+        self._device.start(launch, pointers.tensors, stream)
 
 
 def _store(kind: type[c_int32 | c_uint64], address: int, value: int) -> None:

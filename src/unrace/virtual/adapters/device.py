@@ -1,39 +1,60 @@
-"""The absent GPU that the adapters launch on. Its memory is that of the program's CPU tensors."""
+"""The absent GPU as the adapters see it: they launch with the program's tensors."""
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from unrace.isa.ptx.syntax import Function
-from unrace.model.cards import Card
-from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
+from unrace.model.launch import Buffer, Launch, Struct
+from unrace.model.results import Gap
 from unrace.plumbing.cache import Cache
-from unrace.sources.cuda.arguments import STAND_IN_ADDRESS
-from unrace.sources.cuda.usage import usage_of
-from unrace.sources.tensors import Buffers
-from unrace.sources.triton.listening import Listener
+from unrace.sources.tensors import Buffers, unobserved
+from unrace.streams.clocks import Stream
+from unrace.virtual.adapters.triton_launches import CallObserver, TritonLaunches
+from unrace.virtual.gpu import Gpu, Start
+from unrace.virtual.memory import STAND_IN_ADDRESS, Allocation
 
-_STAND_IN_ADDRESSES = itertools.count(STAND_IN_ADDRESS, 1 << 38)  # far enough apart for any tensor
+if TYPE_CHECKING:
+    from unrace.virtual.shim.machine import Machine
+
+_STAND_IN_ADDRESSES = itertools.count(
+    STAND_IN_ADDRESS + (1 << 48), 1 << 38
+)  # far enough apart for any tensor
 
 
-@dataclass
 class Device:
-    """`on_unchecked` hears of a kernel that yields no launch, and why."""
-
-    card: Card
-    cache: Cache
-    listener: Listener
-    on_launch: Callable[[Launch], None]
-    on_unchecked: Callable[[str, str], None]
-    _storages: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+    def __init__(self, gpu: Gpu, cache: Cache, calls: CallObserver) -> None:
+        self.gpu, self.card, self.cache = gpu, gpu.card, cache
+        self.triton = TritonLaunches(self, calls)
+        self._machine: Machine | None = None
+        self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @property
     def target(self) -> str:
         """The architecture as compilers spell it: wgmma and tcgen05 need the `a`."""
         return self.card.arch + ("a" if self.card.capability >= (9, 0) else "")
+
+    @contextmanager
+    def with_torch(self) -> Iterator[None]:
+        from unrace.virtual.shim.machine import Machine
+
+        self._machine = Machine(self.gpu)
+        with self._machine.installed():
+            yield
+
+    def on_unchecked(self, kernel: str, reason: str) -> None:
+        self.gpu.observer.unchecked(kernel, Gap(reason))
+
+    def is_known(self, tensor: Any) -> bool:
+        return self._machine is None or self._machine.is_known(tensor)
+
+    def allocations(self, tensors: Mapping[str, Any], stream: Stream) -> dict[str, Allocation | None]:
+        return {
+            name: self._machine.allocation_of(each, stream) if self._machine else None
+            for name, each in tensors.items()
+        }
 
     def address_of(self, tensor: Any) -> int:
         """An address for the tensor, aligned as on a GPU. `Pointers` can trace it, and the true one, back."""
@@ -45,14 +66,38 @@ class Device:
             return vars(storage)["_unrace_address"] + tensor.storage_offset() * tensor.element_size()
 
     def pointers(self) -> "Pointers":
-        return Pointers(list(self._storages), self.listener.is_known)
+        return Pointers(list(self._storages), self.is_known)
 
-    def launch(self, launch: Launch, kernel: Function, pointers: "Pointers") -> None:
-        self.on_launch(replace(launch, arch=self.card.arch, sm_count=self.card.sm_count))
-        written = (launch.args[position] for position in usage_of(launch.ptx, kernel.name).written_parameters)
-        names = {buffer.name for argument in written for buffer in _buffers_in(argument)}
-        tensors = [tensor for name, tensor in pointers.tensors.items() if name in names]
-        self.listener.wrote(kernel.name, tensors, indirect=False)
+    def start(self, launch: Launch, tensors: Mapping[str, Any], stream: int | None = None) -> None:
+        """`tensors` holds one for each buffer of the launch, by its name."""
+        from unrace.sources.cuda.usage import buffers_in, usage_of
+
+        launch = replace(launch, arch=self.card.arch, sm_count=self.card.sm_count)
+        usage, queues = usage_of(launch.ptx, launch.kernel or ""), self.gpu.queues
+        is_captured = queues.stream(stream) in queues.captures
+
+        def run(on: Stream) -> None:
+            now = self._with_present_contents(launch, tensors) if is_captured else launch
+            self.gpu.observer.launched(now)
+            buffers = dict.fromkeys(each.name for each in buffers_in(now.args.values())) | self.allocations(
+                tensors, on
+            )
+            self.gpu.run(Start(now, buffers, usage.written_buffers(now), usage.writes_indirectly), on)
+
+        queues.submit(queues.stream(stream), run)
+
+    def _with_present_contents(self, launch: Launch, tensors: Mapping[str, Any]) -> Launch:
+        with unobserved():
+            data = {name: Buffers(self.is_known).of(tensor, name).data for name, tensor in tensors.items()}
+
+        def renewed(argument: Any) -> Any:
+            if isinstance(argument, Struct):
+                return replace(argument, fields={at: renewed(each) for at, each in argument.fields.items()})
+            return (
+                replace(argument, data=data.get(argument.name)) if isinstance(argument, Buffer) else argument
+            )
+
+        return replace(launch, args={key: renewed(each) for key, each in launch.args.items()})
 
 
 class Pointers:
@@ -86,11 +131,3 @@ def plain_torch() -> ExitStack:
     stack.enter_context(torch._C.DisableTorchFunction())
     stack.enter_context(torch._C._DisableTorchDispatch())
     return stack
-
-
-def _buffers_in(argument: Argument) -> list[Buffer]:
-    if isinstance(argument, Struct):
-        return [buffer for member in argument.fields.values() for buffer in _buffers_in(member)]
-    if isinstance(argument, TensorMap):
-        return [argument.buffer]
-    return [argument] if isinstance(argument, Buffer) else []

@@ -7,7 +7,7 @@ eagerly, and is reported.
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from unrace.plumbing.patching import Patches
 from unrace.virtual.adapters import inductor_kernels
 from unrace.virtual.adapters.device import Device
-from unrace.virtual.adapters.fake_devices import CPU, CUDA, faking, idle_device_guard, move_to_cuda
+from unrace.virtual.shim.autocast import AutocastMode
+from unrace.virtual.shim.fake_devices import CPU, CUDA, faking, idle_device_guard, move_to_cuda
 
 _SETTINGS = {
     "compile_threads": 1,
@@ -141,5 +142,6 @@ def _lower(graph: Any, inputs: list[Any], settings: dict[str, Any]) -> Callable[
     with (
         autograd_config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False),
         faking(CPU if differentiates else CUDA),
+        AutocastMode() if differentiates else nullcontext(),
     ):
         return compile_fx(graph, inputs, inner_compile=generate, config_patches=settings)

@@ -1,18 +1,16 @@
-"""Inductor's Triton kernels, compiled with its own signatures and options. Every candidate is launched."""
+"""Inductor's Triton kernels, compiled with its own signatures and options. Every candidate is checked."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from importlib import import_module
-from types import FunctionType
 from typing import Any
 
 import torch
 
 from unrace.plumbing.patching import Patches
-from unrace.sources.tensors import Buffers
-from unrace.sources.triton import arguments as triton_arguments
 from unrace.virtual.adapters.device import Device
-from unrace.virtual.adapters.fake_devices import CPU, faking
+from unrace.virtual.shim.fake_devices import CPU, faking
 
 
 def install(
@@ -27,36 +25,37 @@ def install(
     from triton.compiler import make_backend
     from triton.compiler.compiler import ASTSource
 
-    from unrace.sources.triton.calls import Call
+    from unrace.sources.triton.calls import Bound, Call, bind, fits
     from unrace.sources.triton.configs import plain_config
     from unrace.sources.triton.driver import AbsentDriver
-    from unrace.sources.triton.pipeline import Pipeline
+    from unrace.sources.triton.pipeline import Build, Pipeline
 
-    card, listener = device.card, device.listener
+    card, listener = device.card, device.triton
     pipeline, backend = Pipeline(device.cache), make_backend(AbsentDriver(card).get_current_target())
 
+    def binder(tuner: Any, config: Any, args: Any) -> tuple[Build, Callable[[], Bound]]:
+        kernel, meta = tuner.fn, tuner._create_compile_meta(config)
+        source = ASTSource(kernel, meta["signature"], meta["constants"], meta["configs"][0])
+        build = pipeline.build(
+            source, backend, backend.parse_options(tuner._create_compile_options(config, meta))
+        )
+        values, grid = tuner._interpret_args_grid(args, config)
+        signature = {
+            each.name: meta["signature"][each.name] for each in kernel.params if not each.is_constexpr
+        }
+        labels = plain_config(
+            {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+        )
+        call = Call(kernel.__name__, kernel.fn.__code__.co_filename, card, build, grid, (), labels)
+        return build, partial(bind, call, signature, values, listener.is_known)
+
     def run(tuner: Any, *args: Any, benchmark_run: bool = False, **_: Any) -> None:
-        kernel, written = tuner.fn, []
-        is_candidate = benchmark_run or len(tuner.configs) > 1
-        for config in tuner.configs:
-            meta = tuner._create_compile_meta(config)
-            source = ASTSource(kernel, meta["signature"], meta["constants"], meta["configs"][0])
-            build = pipeline.build(
-                source, backend, backend.parse_options(tuner._create_compile_options(config, meta))
-            )
-            values, grid = tuner._interpret_args_grid(args, config)
-            signature = {
-                each.name: meta["signature"][each.name] for each in kernel.params if not each.is_constexpr
-            }
-            arguments = triton_arguments.record(signature, values, Buffers(listener.is_known))
-            labels = plain_config(
-                {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
-            )
-            file = kernel.fn.__code__.co_filename
-            listener.called(Call(kernel.__name__, file, card, build, grid, arguments, labels, is_candidate))
-            tensors = triton_arguments.tensors(signature, values)
-            written += [tensors[index] for index in build.writes.tensors] if build.writes else tensors
-        listener.wrote(kernel.__name__, written, indirect=False)
+        candidates = [binder(tuner, config, args) for config in tuner.configs]
+        for _build, candidate in candidates if benchmark_run or len(candidates) > 1 else ():
+            listener.check(candidate)
+        if not benchmark_run:
+            fitting = (candidate for build, candidate in candidates if fits(build, card))
+            listener.start(next(fitting, candidates[0][1]))
 
     def allocate(shape: Any, strides: Any, dtype: Any) -> Any:
         return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
@@ -69,7 +68,6 @@ def install(
         for remembered in vars(torch.utils._triton).values():
             getattr(remembered, "cache_clear", lambda: None)()
 
-    _tell_stand_ins_apart(patches)
     forget_card()
     patches.callback(forget_card)
     for name in ("current_device", "set_device", "device_count", "current_stream", "synchronize"):
@@ -78,7 +76,9 @@ def install(
     patches.set(triton_helpers, "set_driver_to_gpu", lambda: None)
     patches.set(CachingAutotuner, "precompile", lambda *_, **__: None)
     patches.set(CachingAutotuner, "run", run)
-    patches.set(device_interface.CudaInterface, "get_raw_stream", staticmethod(lambda _: 0))
+    patches.set(
+        device_interface.CudaInterface, "get_raw_stream", staticmethod(lambda _: listener.current_stream())
+    )
     _try_every_template(patches, in_shim)
     # Flex attention differentiates its score function while it is still being traced.
     flex = import_module("torch._higher_order_ops.flex_attention")
@@ -106,15 +106,3 @@ def _try_every_template(patches: Patches, in_shim: Callable[[], AbstractContextM
     patches.set(AlgorithmSelectorCache, "benchmark_in_current_process", staticmethod(launch_each))
     patches.set(AlgorithmSelectorCache, "lookup", look_up)
     patches.set(AlgorithmSelectorCache, "make_precompile_fn", lambda *_, **__: dict)
-
-
-def _tell_stand_ins_apart(patches: Patches) -> None:
-    """Dynamo keys its handlers by function, and the shim gives one function many names."""
-    for module in (torch.cuda, torch.accelerator):
-        for name, member in list(vars(module).items()):
-            if isinstance(member, FunctionType) and member.__name__ == "<lambda>":
-                patches.set(
-                    module,
-                    name,
-                    FunctionType(member.__code__, member.__globals__, name, None, member.__closure__),
-                )

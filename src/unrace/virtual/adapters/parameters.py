@@ -22,6 +22,7 @@ _ELEMENTS = (
     (4, True, True),
     (6, True, True),
 )
+_ELEMENT_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32", "f64", "bf16", "tf32", "tf32")
 _IM2COL_OR_INTERLEAVED = 1 | 3 << 11
 
 
@@ -90,4 +91,5 @@ def _tiled_map(data: bytes, buffer: Buffer) -> TensorMap | None:
         is_float=is_float,
         padded=padded,
         buffer=buffer,
+        element_type="".join(_ELEMENT_TYPES[form >> 7 & 15 :][:1]),
     )

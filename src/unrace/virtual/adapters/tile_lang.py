@@ -18,7 +18,8 @@ from unrace.virtual.adapters.device import Device, Pointers
 from unrace.virtual.adapters.exchange import for_tvm_ffi, map_tensors
 
 _DEPENDENT = "tirx.use_programtic_dependent_launch"
-_TAGS_WITHOUT_VALUE = (_DEPENDENT, "tirx.use_cooperative_launch")
+_COOPERATIVE = "tirx.use_cooperative_launch"
+_TAGS_WITHOUT_VALUE = (_DEPENDENT, _COOPERATIVE)
 _TILED, _IM2COL = "__tvm_tensormap_create_tiled", "__tvm_tensormap_create_im2col"
 _DO_NOTHING = (
     "__tvm_set_device",
@@ -110,16 +111,12 @@ class _Call:
 
     def _encode(self, place: Any, data_type: int, rank: int, address: Any, *rest: int) -> None:
         shape, strides, box, steps = (rest[rank * index :][:rank] for index in range(4))
-        interleave, swizzle = rest[4 * rank :][:2]
-        tiled = TiledMap(data_type, address.value, shape, strides[1:], box, steps, swizzle)
+        interleave, swizzle, _promotion, fill = rest[4 * rank :][:4]
+        tiled = TiledMap(data_type, address.value, shape, strides[1:], box, steps, swizzle, bool(fill))
         self._maps[place.value] = None if interleave else tiled
 
     def _launch(self, name: str, *values: Any) -> None:
-        function, kernel, pointers = (
-            self._functions[name],
-            self._module.functions[name],
-            self._device.pointers(),
-        )
+        function, pointers = self._functions[name], self._device.pointers()
         names = tuple(parameter.name for parameter in function.params)
         tags = [str(tag) for tag in function.attrs["tirx.kernel_launch_params"]]
         sizes = dict(
@@ -140,8 +137,9 @@ class _Call:
             arg_names=names,
             dependent_launch=_DEPENDENT in tags,
             ptx_name=self._module.name,
+            cooperative=_COOPERATIVE in tags,
         )
-        self._device.launch(launch, kernel, pointers)
+        self._device.start(launch, pointers.tensors)
 
     def _argument(self, value: Any, name: str, pointers: Pointers) -> Argument:
         if not isinstance(value, ctypes.c_void_p):

@@ -8,12 +8,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
+from unrace.streams.torch_operators import tensors_in
 from unrace.virtual.shim import storages
-from unrace.virtual.shim.storages import state_of, tensors_in
-from unrace.virtual.shim.values import Placement
+from unrace.virtual.shim.autocast import autocast
+from unrace.virtual.shim.fake_devices import idle_device_guard, is_tracing
+from unrace.virtual.shim.operators import Placement
+from unrace.virtual.shim.storages import CUDA, state_of
 
 _Tensor = torch._C.TensorBase
-CUDA = torch.device("cuda", 0)
 _ANSWERS_ON_DEVICE = {
     _Tensor.device.__get__: CUDA,
     _Tensor.is_cuda.__get__: True,
@@ -25,24 +27,17 @@ _SHOWS_VALUES = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__"}
 _SHOWS_MEMORY = {"data_ptr", "untyped_storage", "storage", "__reduce_ex__", "__deepcopy__"}
 _MAY_ALIAS = {"as_tensor", "asarray"}
 _COPIES_SEQUENCES = {"tensor", "new_tensor", *_MAY_ALIAS}
-# CUDA's autocast runs these in float32, and the CPU's does not.
-_AUTOCAST_TO_FLOAT32 = {
-    *("acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log2", "log10", "log1p"),
-    *("pow", "__pow__", "__rpow__", "reciprocal", "__rtruediv__", "rsqrt", "softplus", "logsumexp"),
-    *("softmax", "log_softmax", "softmin", "sum", "prod", "cumsum", "cumprod", "norm", "normalize"),
-    *("layer_norm", "group_norm", "cosine_similarity", "dist", "pdist", "renorm"),
-}
 
 
 class DeviceMode(TorchFunctionMode):
-    """`on_address` hears of each tensor whose address the program takes."""
+    """`on_look` hears of each tensor whose values the program sees, and `on_address` of those it locates."""
 
     def __init__(
-        self, placement: Placement, on_read: Callable[[str], None], on_address: Callable[[Any], None]
+        self, placement: Placement, on_look: Callable[[Any], None], on_address: Callable[[Any], None]
     ) -> None:
         super().__init__()
         self._placement = placement
-        self._on_read = on_read
+        self._on_look = on_look
         self._on_address = on_address
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,6 +46,10 @@ class DeviceMode(TorchFunctionMode):
             return _ANSWERS_ON_DEVICE[func]
         if name in _UNTOUCHED:
             return func(*args, **kwargs)
+        if is_tracing(types):
+            with idle_device_guard():
+                return func(*args, **kwargs)
+        pins = name == "pin_memory" or bool(kwargs.get("pin_memory"))
         with torch._C.DisableTorchFunction():
             inputs = list(tensors_in((args, kwargs)))
             states = [state_of(tensor) for tensor in inputs]
@@ -58,8 +57,10 @@ class DeviceMode(TorchFunctionMode):
             func, args, destination = _redirect(func, name, args, kwargs)
         on_device = any(state.on_device for state in states) if destination is None else destination
         with self._placing(on_device):
-            result = _autocast(func, name, args, kwargs) if on_device else func(*args, **kwargs)
+            result = autocast(func, name, args, kwargs) if on_device else func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
+            if pins:
+                state_of(result).is_pinned = True
             for tensor in tensors_in(result) if on_device and name != "grad" else ():
                 state = state_of(tensor)
                 if tensor.is_cpu and not any(state is other for other in states):
@@ -73,8 +74,8 @@ class DeviceMode(TorchFunctionMode):
             storages.materialise(tensor)
             if name == "data_ptr":
                 self._on_address(tensor)
-            elif name not in _SHOWS_MEMORY and (unknown := state_of(tensor).unknown):
-                self._on_read(unknown)
+            elif name not in _SHOWS_MEMORY:
+                self._on_look(tensor)
 
     @contextmanager
     def _placing(self, on_device: bool) -> Iterator[None]:
@@ -94,6 +95,8 @@ def _redirect(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[
     """The call to make on the CPU, and whether it names the device (True), the host (False) or neither."""
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
+    if name == "is_pinned":
+        return lambda *_, **__: state_of(args[0]).is_pinned, args, None
     if name == "pin_memory":
         return _Tensor.clone, args[:1], None
     if name in ("to", "cuda", "cpu", "type_as") and args and isinstance(args[0], torch.Tensor):
@@ -113,7 +116,7 @@ def _redirect(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[
 
 def _move(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, bool | None]:
     tensor, *rest = args
-    copy = kwargs.get("copy", False)
+    copy, non_blocking = kwargs.get("copy", False), kwargs.get("non_blocking", False)
     other = next(tensors_in((rest, kwargs)), None)
     if other is not None:
         device, dtype = CUDA if state_of(other).on_device else other.device, other.dtype
@@ -125,7 +128,7 @@ def _move(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
             rest[0] = CUDA
         if type(options.get("device")) is int:
             options["device"] = CUDA
-        device, dtype, _, _ = torch._C._nn._parse_to(*rest, **options)
+        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*rest, **options)
     else:
         device, dtype = name, None
     if (destination := _destination(device)) is None:
@@ -133,31 +136,10 @@ def _move(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     layout = kwargs.get("memory_format") or torch.preserve_format
     kwargs.clear()
     kwargs.update(copy=copy or destination != state_of(tensor).on_device, memory_format=layout)
-    return _Tensor.to, (tensor, "cpu", dtype), destination
+    return _Tensor.to, (tensor, "cpu", dtype, non_blocking), destination
 
 
 def _destination(device: Any) -> bool | None:
     if type(device) is int:
         return True
     return {"cuda": True, "cpu": False}.get(str(device).partition(":")[0])
-
-
-def _autocast(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The CPU's autocast stands in for CUDA's, for one call."""
-    if not torch.is_autocast_enabled("cuda") or name in ("backward", "grad"):
-        return func(*args, **kwargs)
-    if name in _AUTOCAST_TO_FLOAT32 and kwargs.get("dtype") is None and "out" not in kwargs:
-        args, kwargs = storages.map_tensors(_widen, (args, kwargs))
-        return func(*args, **kwargs)
-    enabled, dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-    torch.set_autocast_enabled("cpu", True)
-    torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))
-    try:
-        return func(*args, **kwargs)
-    finally:
-        torch.set_autocast_enabled("cpu", enabled)
-        torch.set_autocast_dtype("cpu", dtype)
-
-
-def _widen(tensor: Any) -> Any:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

@@ -3,49 +3,53 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils import checkpoint
 
-from unrace.model.cards import Card
+from unrace.model.results import Gap
 from unrace.plumbing.patching import Patches
 from unrace.sources.tensors import unwrap
-from unrace.virtual.shim import stand_ins, storages
+from unrace.streams.clocks import Stream
+from unrace.streams.sites import call_site
+from unrace.streams.torch_operators import tensors_in, touch
+from unrace.streams.uses import Operation
+from unrace.virtual.gpu import Gpu
+from unrace.virtual.shim import fake_devices, stand_ins, storages
 from unrace.virtual.shim.devices import DeviceMode
-from unrace.virtual.shim.values import Placement, ValueMode
+from unrace.virtual.shim.operators import OperatorMode, Placement
+from unrace.virtual.shim.storages import TensorMemory
 
 _DETERMINISM_CHECKS = {"default": lambda tensor: (tensor.shape, tensor.dtype), "none": lambda _: None}
 
 
 class Machine:
-    """`on_read` hears what the program reads that was not computed; `on_unseen`, of kernels out of sight."""
-
-    def __init__(
-        self, card: Card, on_read: Callable[[str], None], on_unseen: Callable[[str, str], None]
-    ) -> None:
+    def __init__(self, gpu: Gpu) -> None:
         placement = Placement()
-        self._card = card
-        self._on_read = on_read
-        self._on_unseen = on_unseen
+        self._gpu, self._queues = gpu, gpu.queues
         self._addressed: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._devices = DeviceMode(placement, on_read, self._note_address)
-        self._values = ValueMode(placement, on_read, on_unseen, self._as_program)
+        self._devices = DeviceMode(placement, self._look, self.address_of)
+        self._operators = OperatorMode(gpu, placement, self._as_program)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with Patches() as patches:
             torch.default_generator.manual_seed(0)  # Integer inputs are part of a launch's identity.
-            stand_ins.install(patches, self._card)
+            fake_devices.install(patches)
+            stand_ins.install(patches, self._gpu)
+            self._gpu.memory.others.append(self._located)
+            patches.callback(self._gpu.memory.others.remove, self._located)
             patches.set(torch, "compile", self._compile)
+            patches.set(torch.Tensor, "record_stream", lambda tensor, stream: self._record(tensor, stream))
             self._adapt_checkpoints(patches)
             # Recomputation compares devices, once from inside a torch call, where all is on the CPU.
             patches.set(checkpoint, "_allowed_determinism_checks_to_fns", _DETERMINISM_CHECKS)
             backward, start = torch.autograd._engine_run_backward, threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
             # Torch leaves a function mode while it handles `backward`, and modes belong to a thread.
-            patches.set(torch.autograd, "_engine_run_backward", self._as_program()(backward))
+            patches.set(torch.autograd, "_engine_run_backward", self._in_backward()(backward))
             patches.set(threading.Thread, "_bootstrap_inner", self._in_thread()(start))
             with self._in_thread():
                 yield
@@ -55,25 +59,63 @@ class Machine:
             state = storages.state_of(tensor) if isinstance(tensor, torch.Tensor) else storages.State()
         return not state.unknown and not state.blank
 
-    def wrote(self, kernel: str, tensors: Iterable[Any], *, indirect: bool) -> None:
-        """A kernel that writes through loaded pointers may reach any tensor whose address was taken."""
+    def allocation_of(self, tensor: Any, stream: Stream) -> TensorMemory | None:
+        """For a kernel on `stream`. Anything but a tensor on the CPU has no memory."""
         with torch._C.DisableTorchFunction():
-            for tensor in map(unwrap, tensors):
-                if isinstance(tensor, torch.Tensor):
-                    storages.state_of(tensor).forget(f"the output of {kernel}")
-            for storage in self._addressed if indirect else ():
-                storages.storage_state(storage).forget(f"the output of {kernel}")
+            if not isinstance(tensor := unwrap(tensor), torch.Tensor) or not tensor.is_cpu:
+                return None
+            storage = tensor.untyped_storage()
+        return TensorMemory(storage, self._operators.block_of(storage, stream).history)
+
+    def address_of(self, tensor: Any) -> None:
+        """From now on a kernel can reach the tensor by its address alone."""
+        if torch._C._has_storage(tensor):
+            self._addressed.add(tensor.untyped_storage())
+
+    def _located(self) -> Iterator[TensorMemory]:
+        for storage in list(self._addressed):
+            if storage.device.type == "cpu":
+                block = storages.storage_state(storage).block
+                yield TensorMemory(
+                    storage, (block or self._operators.block_of(storage, self._queues.stream())).history
+                )
+
+    def _look(self, tensor: Any) -> None:
+        """The program sees the values, by a call that no operator stands behind."""
+        state, timeline = storages.state_of(tensor), self._queues.timeline
+        if state.block and tensor.numel():
+            work, reads = (
+                Operation("a read of its values", call_site()),
+                [touch(state.block.history, tensor, False)],
+            )
+            if state.on_device:
+                timeline.copy(self._queues.stream(), work, reads)
+                timeline.synchronize(self._queues.stream())
+            else:
+                timeline.on_host(work, reads)
+        if state.unknown:
+            self._gpu.read(state.unknown)
+
+    def _record(self, tensor: Any, stream: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            block = self._operators.block_of(tensor.untyped_storage(), self._queues.stream())
+        block.recorded.add(self._queues.stream(stream.cuda_stream))
 
     def _adapt_checkpoints(self, patches: Patches) -> None:
-        save, restore = torch.save, torch.serialization.default_restore_location
+        reduce, restore = torch.Tensor._reduce_ex_internal, torch.serialization.default_restore_location
 
-        @functools.wraps(save)
-        def save_noting_reads(obj: Any, *args: Any, **kwargs: Any) -> None:
+        def reduce_after_looking(tensor: Any, protocol: int) -> Any:
             with torch._C.DisableTorchFunction():
-                origins = {storages.state_of(tensor).unknown for tensor in storages.tensors_in(obj)}
-            for origin in sorted(filter(None, origins)):
-                self._on_read(origin)
-            save(obj, *args, **kwargs)
+                storages.materialise(tensor)
+                self._look(tensor)
+            return reduce(tensor, protocol)
+
+        def look_before_saving(save: Any, _: Any, args: Any, kwargs: Any) -> None:
+            """Once the file is open, what it held is gone."""
+            with torch._C.DisableTorchFunction():
+                for tensor in tensors_in((args, kwargs)):
+                    self._look(tensor)
+            save(*args, **kwargs)
 
         def restore_here(storage: Any, location: str) -> Any:
             if not location.startswith("cuda"):
@@ -81,12 +123,20 @@ class Machine:
             storages.storage_state(storage.untyped()).on_device = True
             return storage
 
-        patches.set(torch, "save", save_noting_reads)
+        patches.set(torch.Tensor, "_reduce_ex_internal", reduce_after_looking)
+        patches.wrap(torch, "save", look_before_saving)
         patches.set(torch.serialization, "default_restore_location", restore_here)
 
-    def _note_address(self, tensor: Any) -> None:
-        if torch._C._has_storage(tensor):
-            self._addressed.add(tensor.untyped_storage())
+    @contextmanager
+    def _in_backward(self) -> Iterator[None]:
+        """On a card each step runs on its forward's stream, and autograd orders them. Here all use one."""
+        is_forked = len(self._queues.by_handle) > 2 and not self._queues.captures
+        if is_forked:
+            self._queues.timeline.synchronize()
+        with self._as_program():
+            yield
+        if is_forked:
+            self._queues.timeline.synchronize()
 
     @contextmanager
     def _as_program(self) -> Iterator[None]:
@@ -95,7 +145,7 @@ class Machine:
 
     @contextmanager
     def _in_thread(self) -> Iterator[None]:
-        with self._devices, self._values:
+        with self._devices, self._operators:
             yield
 
     def _compile(self, model: Any = None, **options: Any) -> Any:
@@ -103,14 +153,14 @@ class Machine:
         if model is None:
             return self._compile
         name = getattr(model, "__qualname__", type(model).__name__)
-        reason = f"{name} ran eagerly, and the kernels of torch.compile are captured only on a GPU"
+        reason = Gap(f"{name} ran eagerly, and the kernels of torch.compile are captured only on a GPU")
         if isinstance(model, torch.nn.Module):
-            model.register_forward_pre_hook(lambda *_: self._on_unseen("torch.compile", reason))
+            model.register_forward_pre_hook(lambda *_: self._gpu.observer.unchecked("torch.compile", reason))
             return model
 
         @functools.wraps(model)
         def eager(*args: Any, **kwargs: Any) -> Any:
-            self._on_unseen("torch.compile", reason)
+            self._gpu.observer.unchecked("torch.compile", reason)
             return model(*args, **kwargs)
 
         return eager

@@ -1,9 +1,8 @@
-"""`torch.cuda` as it would answer on one card. There is one device, and work is done when it is asked for."""
+"""`torch.cuda` as it would answer on one card."""
 
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,11 +10,12 @@ import torch
 
 from unrace.model.cards import Card
 from unrace.plumbing.patching import Patches
-from unrace.virtual.shim.devices import CUDA
+from unrace.virtual.gpu import Gpu
+from unrace.virtual.shim import streams
 
 _DO_NOTHING = (
-    *("init", "_lazy_init", "_lazy_call", "_sleep", "set_device", "set_stream", "synchronize", "empty_cache"),
-    *("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all"),
+    *("init", "_lazy_init", "_lazy_call", "_sleep", "set_device", "empty_cache"),
+    *("seed", "seed_all"),
     *("reset_peak_memory_stats", "reset_accumulated_memory_stats", "reset_max_memory_allocated"),
     *("set_per_process_memory_fraction", "set_sync_debug_mode", "ipc_collect", "graph_pool_handle"),
     "set_device_index",
@@ -37,30 +37,7 @@ class _Inert:
     def __enter__(self) -> Any:
         return self
 
-    __exit__ = synchronize = _answer(None)
-    query = _answer(True)
-
-
-class Event(_Inert):
-    cuda_event = 0
-    record = wait = _answer(None)
-    elapsed_time = _answer(1.0)
-
-
-class Stream(_Inert):
-    device = CUDA
-    cuda_stream = stream_id = device_index = priority = 0
-    wait_event = wait_stream = _answer(None)
-    is_capturing = _answer(False)
-
-    def record_event(self, event: Event | None = None) -> Event:
-        return event or Event()
-
-
-class Graph(_Inert):
-    """Its launches are seen while it is captured, so replaying it adds none."""
-
-    capture_begin = capture_end = replay = reset = pool = register_generator_state = _answer(None)
+    __exit__ = _answer(None)
 
 
 class _GeneratorType(type):
@@ -75,16 +52,16 @@ class Generator(metaclass=_GeneratorType):
     """Makes a CPU generator for any device."""
 
 
-def install(patches: Patches, card: Card) -> None:
-    properties, stream = _properties(card), Stream()
+def install(patches: Patches, gpu: Gpu) -> None:
+    card, generator = gpu.card, torch.default_generator
+    properties = _properties(card)
     members = {
         # Each is an object of its own, since Dynamo keys its rules by them.
         **{name: _answer(None) for name in _DO_NOTHING},
         **{name: _answer(0) for name in _ANSWER_ZERO},
         **{name: _answer(True) for name in ("is_available", "is_initialized", "is_bf16_supported")},
-        **{name: _answer(stream) for name in ("current_stream", "default_stream")},
-        **{name: type(name, (_Inert,), {}) for name in ("device", "device_of", "device_index", "graph")},
-        "is_current_stream_capturing": _answer(False),
+        **streams.members(gpu.queues),
+        **{name: type(name, (_Inert,), {}) for name in ("device", "device_of", "device_index")},
         "current_accelerator": _answer(torch.device("cuda")),
         "device_count": _answer(1),
         "get_device_properties": _answer(properties),
@@ -96,19 +73,25 @@ def install(patches: Patches, card: Card) -> None:
         "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
         "get_rng_state_all": lambda: [torch.get_rng_state()],
         "default_generators": (torch.default_generator,),
-        "stream": lambda stream: nullcontext(),
-        "Stream": Stream,
-        "ExternalStream": Stream,
-        "Event": Event,
-        "CUDAGraph": Graph,
+        "manual_seed": lambda seed: generator.manual_seed(seed),
+        "manual_seed_all": lambda seed: generator.manual_seed(seed),
+        "initial_seed": lambda: generator.initial_seed(),
+        "set_rng_state": lambda new_state, device=None: generator.set_state(new_state),
+        "set_rng_state_all": lambda new_states: generator.set_state(new_states[0]),
     }
-    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator):
+    for module in (
+        torch.cuda,
+        torch.cuda.memory,
+        torch.cuda.random,
+        torch.cuda.streams,
+        torch.cuda.graphs,
+        torch.accelerator,
+    ):
         for name in members.keys() & vars(module).keys():
             patches.set(module, name, members[name])
     patches.set(torch.cuda, "get_device_capability", _answer(card.capability))
     patches.set(torch.cuda.nvtx, "_nvtx", _Silent())
-    patches.set(torch._C, "_cuda_getCurrentRawStream", _answer(0))
-    patches.set(torch.Tensor, "record_stream", _answer(None))
+    patches.set(torch._C, "_cuda_getCurrentRawStream", lambda device=0: gpu.queues.current.handle)
     patches.set(torch, "Generator", Generator)
     patches.set(torch.version, "hip", "7.0.0" if card.is_amd else None)
     patches.set(torch.version, "cuda", None if card.is_amd else torch.version.cuda or "13.0")

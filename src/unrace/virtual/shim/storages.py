@@ -1,16 +1,23 @@
 """What the shim knows about each allocation. Every tensor really lives on the CPU."""
 
-import mmap
-import sys
-from collections.abc import Callable, Iterator
+import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from unrace.sources.tensors import MAX_CONTENTS_BYTES
+from unrace.streams.timeline import History
+from unrace.streams.torch_operators import tensors_in
+from unrace.virtual.memory import pages
+from unrace.virtual.shim.allocator import Block
+
+CUDA = torch.device("cuda", 0)
 LARGE_BYTES = 4 << 20
 _MAX_RECIPE_STEPS = 16
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 @dataclass(frozen=True)
@@ -26,12 +33,45 @@ class State:
     """`unknown` names what was not computed, if the contents hang on that. `blank` is never written."""
 
     on_device: bool = False
+    is_pinned: bool = False
     unknown: str | None = None
     blank: bool = False
     recipe: Recipe | None = None
+    block: Block | None = None
 
-    def forget(self, origin: str) -> None:
-        self.unknown, self.blank, self.recipe = origin, False, None
+    def was_written(self, unknown: str | None) -> None:
+        self.unknown, self.blank, self.recipe = unknown, False, None
+
+
+@dataclass(frozen=True)
+class TensorMemory:
+    """A storage, as an allocation of the absent GPU. Its device address is its address on the host."""
+
+    storage: Any
+    history: History
+
+    @property
+    def address(self) -> int:
+        return self.storage.data_ptr()
+
+    @property
+    def size_bytes(self) -> int:
+        return self.storage.nbytes()
+
+    @property
+    def uncomputed(self) -> str | None:
+        return storage_state(self.storage).unknown
+
+    def contents(self) -> NDArray[np.uint8]:
+        _materialise(self.storage)
+        return np.frombuffer((ctypes.c_char * self.size_bytes).from_address(self.address), np.uint8)
+
+    def known_contents(self) -> bytes | None:
+        is_known = not self.uncomputed and not storage_state(self.storage).blank
+        return self.contents().tobytes() if is_known and self.size_bytes <= MAX_CONTENTS_BYTES else None
+
+    def was_written(self, uncomputed: str | None) -> None:
+        storage_state(self.storage).was_written(uncomputed or self.uncomputed)
 
 
 def state_of(tensor: Any) -> State:
@@ -42,14 +82,6 @@ def state_of(tensor: Any) -> State:
 def storage_state(storage: Any) -> State:
     attributes = vars(storage)
     return attributes.get("_unrace") or attributes.setdefault("_unrace", State())
-
-
-def tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
 
 
 def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
@@ -78,8 +110,7 @@ def placeholder(like: Any) -> Any:
     """Zeros laid out as the meta tensor `like`. Large ones are pages that take no memory until written."""
     size = size_bytes(like)
     if size > LARGE_BYTES:
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
-        memory = torch.frombuffer(pages, dtype=torch.uint8)
+        memory = torch.frombuffer(pages(size), dtype=torch.uint8)
     else:
         memory = torch.zeros(size, dtype=torch.uint8, device="cpu")
     return view(memory.untyped_storage(), *geometry(like))
@@ -108,8 +139,13 @@ def recipe_for(func: Any, args: Any, kwargs: Any, layout: Any) -> Recipe | None:
 
 
 def materialise(tensor: Any) -> None:
-    state = state_of(tensor)
+    if torch._C._has_storage(tensor):
+        _materialise(tensor.untyped_storage())
+
+
+def _materialise(storage: Any) -> None:
+    state = storage_state(storage)
     if state.recipe:
         recipe, state.recipe = state.recipe, None
-        with torch._C._DisableTorchDispatch():
-            tensor.untyped_storage().copy_(recipe.compute().untyped_storage())
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            storage.copy_(recipe.compute().untyped_storage())

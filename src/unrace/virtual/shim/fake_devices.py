@@ -1,8 +1,9 @@
 """Lets torch's tracers see CUDA tensors in a build that has no CUDA."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,27 @@ _GUARDS = "_ZN3c104impl26device_guard_impl_registryE"
 _CUDA_SLOT, _META_SLOT = 1, 14  # c10::DeviceType
 
 
+def install(patches: Patches) -> None:
+    patches.set(fake_tensor, "init_gpu_context", lambda _: None)
+    patches.set(fake_tensor.FakeTensorMode, "avoid_device_init", True)
+
+
+def is_tracing(types: Iterable[type]) -> bool:
+    """Whether a call with arguments of these types is for a tracer, and not for the shim."""
+    is_faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return is_faking or fake_tensor.FakeTensor in types
+
+
+@cache
+def _guards() -> Any:
+    library = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libc10.*"))))
+    return (ctypes.c_void_p * (_META_SLOT + 1)).in_dll(library, _GUARDS)
+
+
 @contextmanager
 def idle_device_guard() -> Iterator[None]:
     """Even indexing a fake CUDA tensor switches devices, so CUDA borrows the meta device's guard."""
-    library = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libc10.*"))))
-    guards = (ctypes.c_void_p * (_META_SLOT + 1)).in_dll(library, _GUARDS)
+    guards = _guards()
     previous, guards[_CUDA_SLOT] = guards[_CUDA_SLOT], guards[_META_SLOT]
     try:
         yield
@@ -41,8 +58,6 @@ def faking(device: torch.device) -> Iterator[None]:
 
     create_there.original = create  # type: ignore[attr-defined]
     with Patches() as patches:
-        patches.set(fake_tensor, "init_gpu_context", lambda _: None)
-        patches.set(fake_tensor.FakeTensorMode, "avoid_device_init", True)
         patches.set(fake_tensor.FakeTensor, "__new__", staticmethod(create_there))
         patches.set(fake_tensor.FakeTensorMode, "cache", {})  # Its entries name devices.
         yield

@@ -1,0 +1,113 @@
+"""Finds the pairs of operations that use one allocation with no order between them.
+
+An allocation remembers each distinct use once, with its latest time, until the host has waited for it. So
+memory does not grow with the number of launches.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from unrace.streams.clocks import Clocks, Stream
+from unrace.streams.uses import Meeting, Operation, Use, View
+
+HOST = "the host"
+
+
+@dataclass(eq=False)
+class History:
+    """The uses of one allocation: by stream and by whether they may write, each with its time, oldest first.
+
+    `before` holds the allocations that had this memory earlier, each with how far before this one it starts.
+    """
+
+    uses: dict[tuple[int, bool], dict[Use, int]] = field(default_factory=dict)
+    before: list[tuple["History", int]] = field(default_factory=list)
+
+
+class Touch(NamedTuple):
+    history: History
+    part: View | str
+    may_write: bool
+
+
+class Dependent(NamedTuple):
+    """How a dependent launch overlaps the kernels before it.
+
+    It `lets_next_overlap` if the launch after it can start before its own grid wait is over.
+    """
+
+    touches_before_wait: bool
+    lets_next_overlap: bool
+
+
+class Timeline(Clocks):
+    def __init__(self, on_meeting: Callable[[Meeting], None]) -> None:
+        super().__init__()
+        self._on_meeting = on_meeting
+        self._lock = threading.RLock()
+
+    def kernel(
+        self,
+        stream: Stream,
+        operation: Operation,
+        touches: Iterable[Touch],
+        dependent: Dependent | None = None,
+    ) -> None:
+        with self._lock:
+            time = self.tick(stream)
+            overlap_from = stream.overlap_from if dependent and dependent.touches_before_wait else None
+            self._touch(stream, operation, list(touches), overlap_from or time)
+            if not (dependent and dependent.lets_next_overlap and stream.overlap_from):
+                stream.overlap_from = time
+
+    def copy(self, stream: Stream, operation: Operation, touches: Iterable[Touch]) -> None:
+        """Or any other work that a dependent launch cannot overlap."""
+        self.kernel(stream, operation, touches)
+        stream.overlap_from = None
+
+    def on_host(self, operation: Operation, touches: Iterable[Touch]) -> None:
+        """The host's accesses are over before it queues anything else, so they need not be remembered."""
+        with self._lock:
+            for touch in touches:
+                use = Use(operation, HOST, touch.part, touch.may_write)
+                for earlier in self._unordered(touch.history, use.may_write, None, 0):
+                    self._on_meeting(Meeting(earlier[1], use, "streams"))
+
+    def is_pending(self, history: History, seen_from: Stream | None) -> bool:
+        """Whether any use may still be running when new work on that stream starts."""
+        with self._lock:
+            return any(self._unordered(history, True, seen_from, seen_from.time + 1 if seen_from else 0))
+
+    def _touch(self, stream: Stream, operation: Operation, touches: list[Touch], overlap_from: int) -> None:
+        uses = [Use(operation, stream.name, each.part, each.may_write) for each in touches]
+        for (history, *_), use in zip(touches, uses, strict=True):
+            history.before = [each for each in history.before if self.is_pending(each[0], None)]
+            for other, shift in ((history, 0), *history.before):
+                for number, earlier in self._unordered(other, use.may_write, stream, overlap_from):
+                    is_dependent, is_reuse = number == stream.number, other is not history
+                    cause = "dependent" if is_dependent else "reuse" if is_reuse else "streams"
+                    self._on_meeting(Meeting(earlier, use, cause, shift))  # type: ignore[arg-type]
+        for (history, *_), use in zip(touches, uses, strict=True):
+            times = history.uses.setdefault((stream.number, use.may_write), {})
+            times.pop(use, None)
+            times[use] = stream.time
+
+    def _unordered(
+        self, history: History, may_write: bool, stream: Stream | None, overlap_from: int
+    ) -> Iterator[tuple[int, Use]]:
+        """The conflicting uses, each with its stream's number. On `stream`, those from `overlap_from` on."""
+        for (number, wrote), times in list(history.uses.items()):
+            done = self.finished(number, None)
+            while times and times[oldest := next(iter(times))] <= done:
+                del times[oldest]
+            if not times:
+                del history.uses[number, wrote]
+            elif wrote or may_write:
+                is_own = stream is not None and number == stream.number
+                ordered = overlap_from - 1 if is_own else self.finished(number, stream)
+                for use in reversed(times):
+                    if times[use] <= ordered:
+                        break
+                    yield number, use

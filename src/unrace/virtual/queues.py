@@ -1,0 +1,70 @@
+"""The absent GPU's streams and events. Work is done as it is queued, unless a graph captures it."""
+
+import itertools
+import threading
+from collections.abc import Callable
+
+from unrace.streams.clocks import Stream
+from unrace.streams.timeline import Timeline
+from unrace.streams.uses import Meeting
+from unrace.virtual.graphs import Event, Graph, Work
+
+LEGACY, PER_THREAD = 1, 2  # the handles that CUDA reserves, beside 0
+_HANDLE_SPACING = 0x100
+
+
+class _Current(threading.local):
+    handle = 0
+
+
+class Queues:
+    """`current` holds each thread's stream, as torch understands that."""
+
+    def __init__(self, on_meeting: Callable[[Meeting], None]) -> None:
+        self.timeline = Timeline(on_meeting)
+        self.current = _Current()
+        self.by_handle: dict[int, Stream] = dict.fromkeys((0, LEGACY), self.timeline.legacy)
+        self.captures: dict[Stream, Graph] = {}
+        self._numbers = itertools.count(1)
+
+    def stream(self, handle: int | None = None) -> Stream:
+        """By default the current one. A handle from elsewhere names a stream of its own."""
+        handle = self.current.handle if handle is None else handle
+        if handle not in self.by_handle:
+            self.by_handle[handle] = self.timeline.new_stream(f"stream {handle:#x}")
+        return self.by_handle[handle]
+
+    def create(self, *, is_blocking: bool = False) -> int:
+        number = next(self._numbers)
+        stream = self.timeline.new_stream(f"stream {number}", is_blocking=is_blocking)
+        self.by_handle[number * _HANDLE_SPACING] = stream
+        return number * _HANDLE_SPACING
+
+    def submit(self, stream: Stream, work: Work) -> None:
+        if graph := self.captures.get(stream):
+            graph.add(stream, work)
+        else:
+            work(stream)
+
+    def record(self, event: Event, stream: Stream) -> None:
+        event.graph = self.captures.get(stream)
+        event.stand_in = recorded = Event() if event.graph else event
+        self.submit(stream, lambda on: setattr(recorded, "clock", self.timeline.record(on)))
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        """Waiting for a captured event draws the stream into the capture."""
+        if event.graph and event.graph in self.captures.values():
+            self.captures[stream] = event.graph
+        recorded = event.stand_in or event
+        self.submit(stream, lambda on: self.timeline.wait(on, recorded.clock))
+
+    def begin_capture(self, stream: Stream) -> None:
+        self.captures[stream] = Graph()
+
+    def end_capture(self, stream: Stream) -> Graph:
+        graph = self.captures[stream]
+        self.captures = {each: other for each, other in self.captures.items() if other is not graph}
+        return graph
+
+    def launch_graph(self, graph: Graph, stream: Stream) -> None:
+        self.submit(stream, lambda on: graph.launch(self.timeline, on))

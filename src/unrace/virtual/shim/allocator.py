@@ -1,0 +1,58 @@
+"""When torch's caching allocator would hand out memory that another stream still uses.
+
+A freed block goes back to the stream that allocated it, at once unless `record_stream` named the others
+("CUDA semantics" in torch's manual). The next tensor on that stream that fits is taken to get it. Only
+blocks that a second stream has used are followed.
+"""
+
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from unrace.streams.clocks import Stream
+from unrace.streams.timeline import History, Timeline
+
+_SMALL_POOL_BYTES = 1 << 20
+_FOLLOWED_BLOCKS = 256
+
+
+@dataclass(eq=False)
+class Block:
+    home: Stream
+    history: History = field(default_factory=History)
+    recorded: set[Stream] = field(default_factory=set)
+    is_followed: bool = False
+
+
+class Allocator:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._freed: deque[tuple[int, Block]] = deque(maxlen=_FOLLOWED_BLOCKS)
+
+    def allocate(self, size_bytes: int, stream: Stream) -> Block:
+        block, fitting = Block(stream), []
+        for freed in list(self._freed):
+            size, old = freed
+            if not self._timeline.is_pending(old.history, old.home):
+                self._freed.remove(freed)
+            elif old.home is stream and 0 < size_bytes <= size and _is_small(size) == _is_small(size_bytes):
+                fitting.append(freed)
+        if fitting:
+            self._freed.remove(best := min(fitting, key=lambda each: each[0]))
+            block.history.before.append((best[1].history, 0))
+        return block
+
+    def note_use(self, storage: Any, block: Block, stream: Stream) -> None:
+        if stream is not block.home and not block.is_followed:
+            block.is_followed = True
+            weakref.finalize(storage, self._free, storage.nbytes(), block).atexit = False
+
+    def _free(self, size_bytes: int, block: Block) -> None:
+        safe = {stream.number for stream in block.recorded}
+        block.history.uses = {key: times for key, times in block.history.uses.items() if key[0] not in safe}
+        self._freed.append((size_bytes, block))
+
+
+def _is_small(size_bytes: int) -> bool:
+    return size_bytes <= _SMALL_POOL_BYTES

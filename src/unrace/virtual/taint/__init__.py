@@ -1,1 +1,0 @@
-"""Follows values that were never computed."""
