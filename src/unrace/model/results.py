@@ -109,6 +109,33 @@ class Coverage:
     classes: int = 0
 
 
+@dataclass(frozen=True, order=True)
+class Box:
+    """`count` runs of `length` bytes, `pitch` apart."""
+
+    start: int
+    length: int
+    pitch: int = 0
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes of one buffer that one source line touches, over the whole grid.
+
+    `boxes` count from the buffer's first byte. Unless `exact` they only enclose the bytes, and if there are
+    none, those may be anywhere in the buffer. A `buffer` of "" is one that a stored pointer leads to.
+    """
+
+    buffer: str
+    access: Access
+    writes: bool
+    atomic: bool = False
+    before_grid_wait: bool = False
+    boxes: tuple[Box, ...] = ()
+    exact: bool = False
+
+
 @dataclass(frozen=True)
 class Result:
     """The outcome for one launch, or for one kernel's machine code.
@@ -126,6 +153,7 @@ class Result:
     suppressed: tuple[Finding, ...] = ()
     accepted_gaps: tuple[Gap, ...] = ()
     strict: bool = False
+    footprints: tuple[Footprint, ...] = ()
 
     @property
     def errors(self) -> tuple[Finding, ...]:
