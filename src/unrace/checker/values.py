@@ -6,7 +6,7 @@ Equal values are one object, so an instruction that meets the same operands agai
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,12 +24,14 @@ from unrace.checker.varying import (
     distinct,
     signed,
 )
-from unrace.ir.ops import Op
+from unrace.ir.ops import Op, Operation
 from unrace.model.threads import WARP, Indices
 
 _MAX_MEMO_ENTRIES = 1 << 14
 _MAX_POOL_BYTES = 96 << 20
 _MAX_SOURCES = 16
+_MAX_FORMULA_DEPTH = 80
+_SELECT = Operation("selp", ())
 
 
 class Sameness(IntEnum):
@@ -63,10 +65,32 @@ class Unknown:
     at_least: "int | Varying" = 0
     at_most: "int | Varying" = 1
     opposite: "Unknown | None" = None
+    formula: "Formula | None" = None
 
 
 Known = int | Varying
 Value = int | Varying | Unknown
+
+
+class Formula(NamedTuple):
+    """How an unknown value was computed, from which `bounds` can tell what it may be."""
+
+    operation: Operation
+    operands: tuple[Value, ...]
+    depth: int
+    span: Any = None  # of one that is not computed
+
+
+def with_formula(value: Unknown, operation: Operation, operands: tuple[Value, ...]) -> Unknown:
+    """`value` must be new. A long chain is cut, so that a loop does not keep all its past."""
+    depth = 1
+    for operand in operands:
+        if type(operand) is Unknown and operand.formula and operand.formula.depth >= depth:
+            depth = operand.formula.depth + 1
+    value.formula = Formula(operation, operands, depth) if depth <= _MAX_FORMULA_DEPTH else None
+    return value
+
+
 UNDEFINED = Unknown(frozenset([Source("a register that nothing has written")]), Sameness.CTA)
 
 
@@ -164,7 +188,7 @@ class Pool:
         if chosen is UNDEFINED:
             return other
         if isinstance(condition, Unknown) or isinstance(chosen, Unknown) or isinstance(other, Unknown):
-            return self.apply(where, condition, chosen, other)
+            return with_formula(unknown_from((condition, chosen, other)), _SELECT, (chosen, other, condition))
         return self._choose_known(condition, chosen, other)
 
     def lift(self, value: Known, bits: int | None = None) -> Tiled:

@@ -66,6 +66,14 @@ PAIRS = {
         TENSOR, "@%p1 " + TENSOR_LOAD, "@%p2 " + TENSOR_LOAD, {"threads": 160} | SM100
     ),
     "tensor-store-already-loaded": Pair(TENSOR, "@%p1 " + TENSOR_LOAD, "", {"threads": 160} | SM100),
+    "distinct-tickets": Pair(
+        f"""{ONE} @%p1 st.shared.u32 [bars], 0; bar.sync 0;
+        mul.wide.u32 %rd1, %t, 4; add.u64 %rd1, %rd1, %data;
+        ld.global.u32 %r1, [%rd1]; setp.eq.u32 %p2, %r1, 0; @%p2 bra DONE; atom.shared.add.u32 %r2, [bars], 1;
+        mad.lo.u32 %r3, %r2, 8, %tile; st.shared.u32 [%r3], %t; st.shared.u32 [%r3+<>], %r1; DONE:""",
+        "4",
+        "8",
+    ),
     "equal-values": Pair(f"{LANE} st.shared.u32 [%r4], <>;", "%r3", "%t"),
     "values-not-comparable": Pair(
         f"{LANE} st.shared.u32 [%own+512], %t; ld.shared.u32 %r2, [%own+512]; st.shared.u32 [%r4], <>;",

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from unrace.checker.judging.cases import Case, Evidence, Ruling
 from unrace.checker.judging.descriptions import describe_faults, describe_misuse, named
+from unrace.checker.judging.doubts import doubt_about
 from unrace.checker.judging.judge import judge
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Misuse, Run
@@ -17,7 +18,6 @@ from unrace.checker.rules.asynchronous.tiles import Duplicate
 from unrace.ir.ops import Op
 from unrace.model.codes import lookup
 from unrace.model.results import Finding, Gap
-from unrace.ordering.events import Access
 from unrace.ordering.faults import Fault
 
 MAX_FINDINGS = 200
@@ -30,6 +30,7 @@ class Collector:
         self.kernel, self.evidence = kernel, Evidence(kernel)
         self._findings: list[Finding] = []
         self._gaps: dict[tuple[object, str], Gap] = {}
+        self._doubts: dict[tuple[object, str], Gap] = {}
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -45,7 +46,10 @@ class Collector:
 
     @property
     def gaps(self) -> tuple[Gap, ...]:
-        return tuple(self._gaps.values())[:MAX_FINDINGS]
+        """A line that has an error already needs no doubt as well."""
+        named = {(a.file, a.line) for f in self._findings if f.severity == "error" for a in f.accesses}
+        doubts = (gap for gap in self._doubts.values() if (gap.file, gap.line) not in named)
+        return (*self._gaps.values(), *doubts)[:MAX_FINDINGS]
 
     def add(self, finding: Finding) -> None:
         self._findings.append(finding)
@@ -53,6 +57,9 @@ class Collector:
     def gap(self, op: Op | None, reason: str) -> None:
         place = (*op.location, op.ptx_line) if op else ()
         self._gaps.setdefault((place[:2], reason), Gap(reason, *place))
+
+    def _doubt(self, op: Op, reason: str) -> None:
+        self._doubts.setdefault((op.location, reason), Gap(reason, *op.location, op.ptx_line))
 
     def add_runs(self, runs: list[Run]) -> None:
         alike: dict[object, tuple[Misuse, list[Run]]] = {}
@@ -76,11 +83,8 @@ class Collector:
             events = [event for event in (fault.first, fault.second) if event]
             key, entry = (ruling, frozenset(event.origin.location for event in events)), lookup(ruling.code)
             message, is_error = ruling.message or entry.title, (ruling.severity or entry.severity) == "error"
-            if is_error and all(isinstance(event, Access) and event.maybe for event in events):
-                self.gap(
-                    fault.second.origin,
-                    f"unknown data decides which threads get here, and if these do: {message}",
-                )
+            if is_error and (doubt := doubt_about(fault)):
+                self._doubt(fault.second.origin, doubt + message)
             elif is_error and run.doubtful and key not in alike:
                 self.gap(run.doubtful, _DOUBT + message)
             elif key in alike or len(alike) < MAX_FINDINGS or is_error:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from unrace.checker.arguments import WINDOW_SHIFT, WINDOWS
+from unrace.checker.bounds.formulas import recording
 from unrace.checker.outcomes import Undecided
 from unrace.checker.rules.functions import (
     carry_function,
@@ -31,6 +32,7 @@ from unrace.checker.values import (
     Unknown,
     Value,
     unknown_from,
+    with_formula,
 )
 from unrace.ir import integers as arithmetic
 from unrace.ir import ops
@@ -53,6 +55,7 @@ _MAKES_DATA = (
     ops.Opaque,
 )
 _TAKE_CARRY = ("addc", "subc", "madc")
+_FIELD = ops.Operation("bfe", ("u64",), arity=3)
 _ADDRESS_BITS = mask_of(WINDOW_SHIFT)
 _RANK_FIELD = 0xFF << RANK_SHIFT
 
@@ -156,7 +159,9 @@ def _lower_function(lowering: Lowering, op: ops.Compute, function: Function | No
     else:
         if lowering.first_time((op.operation, len(slots))):
             function(*[1] * len(slots))  # raises if the operands do not fit
-        table = pool.memo(op.operation, lambda: applied(pool, op.operation, function))
+        table = pool.memo(
+            op.operation, lambda: recording(op.operation, applied(pool, op.operation, function))
+        )
     lowering.define(op.destinations[0], table, *slots)
 
 
@@ -205,10 +210,11 @@ def _lower_move(lowering: Lowering, op: ops.Move) -> None:
         lowering.define(target, table, *(_padding(lowering, part) for part in op.values))
         return
     table = pool.memo(
-        ("unpack", width), lambda: partial(pool.apply, lambda value, shift: value >> shift & mask)
+        ("unpack", width),
+        lambda: recording(_FIELD, partial(pool.apply, lambda bits, at, _: bits >> at & mask)),
     )
     for index, part in enumerate(op.destinations):
-        lowering.define(part, table, lowering.read(op.values[0]), lowering.read(index * width))
+        lowering.define(part, table, *map(lowering.read, (op.values[0], index * width, width)))
 
 
 def _lower_comparison(lowering: Lowering, op: ops.Compute) -> None:
@@ -217,7 +223,7 @@ def _lower_comparison(lowering: Lowering, op: ops.Compute) -> None:
     if compare is None or not (types[-1] in INTEGER_BITS or _is_short(lowering.program, op)):
         lower_opaque(lowering, op, "a comparison of floats")
         return
-    table = pool.memo(op.operation, lambda: applied(pool, op.operation, compare))
+    table = pool.memo(op.operation, lambda: recording(op.operation, applied(pool, op.operation, compare)))
     slots = [lowering.read(operand) for operand in op.arguments[:2]]
     logic = next((name for name in modifiers if name in LOGIC), None)
     if len(op.destinations) == 1 and not logic:
@@ -235,6 +241,7 @@ def _lower_comparison(lowering: Lowering, op: ops.Compute) -> None:
 def _logic(lowering: Lowering, name: str) -> Memo:
     """Keeps what is known of a predicate when it is combined with an unknown one."""
     operation, machine, pool = LOGIC[name], lowering.machine, lowering.pool
+    logic = ops.Operation(name, ("pred",))
 
     def combine(lanes: Lanes, first: Value, second: Value) -> Value:
         if name == "xor" or not (isinstance(first, Unknown) or isinstance(second, Unknown)):
@@ -249,7 +256,7 @@ def _logic(lowering: Lowering, name: str) -> Memo:
         assert not isinstance(low, Unknown) and not isinstance(high, Unknown)
         unknown = unknown_from([flag for flag in (first, second) if isinstance(flag, Unknown)])
         sameness = unknown_from([first, second]).sameness
-        return Unknown(unknown.sources, sameness, low, high)
+        return with_formula(Unknown(unknown.sources, sameness, low, high), logic, (first, second))
 
     return machine.shared_memo(name + ".pred", combine)
 

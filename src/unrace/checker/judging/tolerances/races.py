@@ -10,6 +10,7 @@ from unrace.checker.judging.tolerances import history
 from unrace.checker.judging.tolerances.spare_reads import is_spare_read
 from unrace.checker.judging.tolerances.tolerance import tolerance
 from unrace.checker.judging.tolerances.unused_rows import only_unused_rows
+from unrace.checker.rules.memory.scattering import Scatter
 from unrace.ir import ops
 from unrace.ordering.events import Done, Strength
 from unrace.ordering.races import racing_threads
@@ -49,6 +50,24 @@ def tensor_store_already_loaded(case: Case) -> bool:
         and case.second.kind.writes
         and history.was_read_back(case.fault, case.first)
     )
+
+
+@tolerance(
+    *_DATA_RACES,
+    outcome="silent",
+    source="Compaction through a shared counter, as in top-k",
+    twin="The counter is set again between the two tickets, or each thread writes past its own place",
+)
+def distinct_tickets(case: Case) -> bool:
+    """Both addresses are tickets from one run of a counter that only grows, scaled alike, and both accesses
+    lie within one ticket's place."""
+    first, second = case.first, case.second
+    ours, theirs = first.pattern, second.pattern
+    if not isinstance(ours, Scatter) or not isinstance(theirs, Scatter) or not ours.counter:
+        return False
+    end = max(first.base + ours.access_bytes, second.base + theirs.access_bytes)
+    is_alike = (ours.counter, ours.step) == (theirs.counter, theirs.step)
+    return is_alike and end - min(first.base, second.base) <= ours.step
 
 
 @tolerance(

@@ -15,6 +15,7 @@ TOLERANCES = (
     barriers.barrier_without_waiters,
     races.own_tensor_store_loaded,
     races.tensor_store_already_loaded,
+    races.distinct_tickets,
     races.equal_values,
     races.values_not_comparable,
     races.spare_read,

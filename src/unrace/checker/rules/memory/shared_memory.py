@@ -1,7 +1,7 @@
 """Shared memory: where an access falls, and the few values in it that the run depends on.
 
-Rule: an access lies within the shared memory of a CTA of the cluster (PTX ISA 5.1.7), at a multiple of its
-size (6.4.1). It can miss an access that strays from one variable into the next.
+Rule: an access lies within the shared memory of a CTA of the cluster (PTX ISA 5.1.7), within the variable
+that its address was made from, and at a multiple of its size (6.4.1). `arrays` says which strays it can miss.
 """
 
 from collections import defaultdict
@@ -9,21 +9,37 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from unrace.checker.bounds.formulas import ANY_THREADS, from_any_thread
+from unrace.checker.bounds.spans import Span
 from unrace.checker.cells import Cells
+from unrace.checker.rules.memory.arrays import Array, Arrays, first_stray
+from unrace.checker.rules.memory.scattering import Scatter, reach_of, stays_within
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine, in_threads
-from unrace.checker.values import Known, Memo, Sameness, Source, Unknown, Value, Varying, sameness_of
+from unrace.checker.values import (
+    Known,
+    Memo,
+    Sameness,
+    Source,
+    Unknown,
+    Value,
+    sameness_of,
+    unknown_from,
+    with_formula,
+)
 from unrace.footprints.patterns import Pattern
 from unrace.ir import ops
 from unrace.ir.integers import mask_of
+from unrace.ir.operands import Address
 from unrace.ir.ops import Op
 from unrace.model.targets import RANK_SHIFT, SHARED_START
 from unrace.model.threads import Indices, from_members
-from unrace.ordering.events import Access, Event, Kind, Space
+from unrace.ordering.events import Access, Event, Kind, Role, Space
 
 _OFFSET_BITS = mask_of(RANK_SHIFT)
 # A store by more threads than this is taken for a tile of data, unless the run turns out to need it.
 _MAX_FOLLOWED_THREADS = 32
+_MAX_TABLE_ENTRIES = 1024
 
 
 class SharedMemory:
@@ -34,6 +50,10 @@ class SharedMemory:
         self.is_read = False
         self.followed_stores: set[Op] = set()
         self._placed = Memo(self._place)
+        self._scatters = Memo(Scatter)
+        self._scattered_atomics: set[Access] = set()
+        whole = Array("shared memory", SHARED_START, self.kernel.arguments.shared_end)
+        self._arrays = Arrays(self.kernel, "shared", whole)
 
     def reset(self) -> None:
         self.cells: dict[int, Cells] = defaultdict(lambda: Cells(self.machine.pool))
@@ -53,9 +73,7 @@ class SharedMemory:
         """Each thread touches `size` bytes at its own address."""
         machine = self.machine
         if isinstance(address, Unknown):
-            machine.ask_for(address)
-            machine.gap(op, machine.explain(address, "a shared-memory address"))
-            return []
+            return self._scattered(op, lanes, address, offset, size, kind, peers)
         found = []
         for some, pattern, base in self._placed[machine.known(address, lanes, op, ""), lanes, size]:
             found += self.pieces(op, some, pattern, base + offset, kind, align=size, peers=peers)
@@ -74,20 +92,46 @@ class SharedMemory:
         owner: int | None = None,
     ) -> list[Access]:
         """The access, or nothing if it is out of bounds. `owner` overrides the rank in the address."""
-        machine, end = self.machine, self.kernel.arguments.shared_end
+        machine, arrays = self.machine, self._arrays.meant_by(_address_of(op, kind))
         named_owner, base = self.locate(lanes, address, peers=peers)
-        if base < SHARED_START or base + pattern.span > end:
-            first, have = base - SHARED_START, end - SHARED_START
-            reach = f"bytes {first} to {first + pattern.span - 1}"
-            machine.misuse(
-                "out-of-bounds", f"this touches {reach} of {have} bytes of shared memory", op, lanes
-            )
-            return []
+        if base < arrays[0].start or base + pattern.span > arrays[0].end:
+            self._check_pieces(op, lanes, arrays, pattern, base)
+            if base < SHARED_START or base + pattern.span > self._arrays.whole.end:
+                return []
         if (base | pattern.stray_bits) & align - 1:
             message = f"this needs a shared address that is a multiple of {align}"
             machine.misuse("misaligned-access", message, op, lanes)
         owner = named_owner if owner is None else owner
         return [machine.event(Access, op, lanes, kind, owner, pattern, base, lanes.maybe)]
+
+    def _check_pieces(self, op: Op, lanes: Lanes, arrays: list[Array], pattern: Pattern, base: int) -> None:
+        if stray := first_stray(arrays, pattern.starts + base, pattern.size):
+            array, address = stray
+            where = array.stray(
+                address, pattern.size, op.element_bytes if isinstance(op, ops.MemoryOp) else 1
+            )
+            threads = from_members(pattern.threads[pattern.starts + base == address]) & lanes.mask
+            self.machine.misuse(
+                "out-of-bounds", f"this touches {where}", op, lanes.only(threads or lanes.mask)
+            )
+
+    def _scattered(
+        self, op: Op, lanes: Lanes, address: Unknown, offset: int, size: int, kind: Kind, peers: bool
+    ) -> list[Access]:
+        machine, arrays = self.machine, self._arrays.meant_by(_address_of(op, kind))
+        owner, span = self._reach(op, lanes, address, offset, peers)
+        if not stays_within(machine, op, address, span, size, arrays, "a shared-memory address"):
+            return []
+        pattern = self._scatters[span, lanes, size]
+        access = machine.event(Access, op, lanes, kind, owner, pattern, pattern.base, True)
+        if isinstance(op, ops.Atomic):
+            self._scattered_atomics.add(access)
+        return [access]
+
+    def _reach(self, op: Op, lanes: Lanes, address: Unknown, offset: int, peers: bool) -> tuple[int, Span]:
+        span = reach_of(self.machine, op, lanes, address, offset)
+        owner, low = self.locate(lanes, span.low, peers=peers)
+        return owner, span.shifted(low - span.low)
 
     def stretch(self, lanes: Lanes, size: int) -> Pattern:
         """Contiguous bytes, touched by the first of these threads."""
@@ -121,20 +165,16 @@ class SharedMemory:
         for access in accesses:
             if type(access) is not Access or access.kind.space != Space.SHARED:
                 continue
-            is_wanted = access.origin in self.machine.tracked and not any(
-                isinstance(v, Unknown) for v in values
-            )
+            is_wanted = access.origin in self.machine.tracked
             starts = dict(zip(access.pattern.starts.tolist(), access.pattern.threads.tolist(), strict=True))
-            if access.maybe or (len(starts) > _MAX_FOLLOWED_THREADS and not is_wanted):
+            is_bounded = all(not isinstance(value, Unknown) or value.formula for value in values)
+            if access.maybe or (len(starts) > _MAX_FOLLOWED_THREADS and not (is_wanted and is_bounded)):
                 self.overwrite(access)
                 continue
             cells = self.cells[access.owner]
             for index, value in enumerate(values):
-                value = (
-                    pool.apply(lambda bits: bits & mask_of(8 * element_bytes), value)
-                    if not isinstance(value, Unknown)
-                    else value
-                )
+                if not isinstance(value, Unknown):
+                    value = pool.apply(lambda bits: bits & mask_of(8 * element_bytes), value)
                 for start, thread in starts.items():
                     cells.write(
                         access.base + start + index * element_bytes,
@@ -145,7 +185,7 @@ class SharedMemory:
     def of_thread(self, value: Value, thread: int) -> Value:
         if isinstance(value, Unknown):
             same = value.sameness == Sameness.CTA
-            return value if same else Unknown(value.sources, Sameness.CTA)
+            return value if same else from_any_thread([value], Sameness.CTA)
         if isinstance(value, int) or not value.by_thread:
             return value
         return (
@@ -157,7 +197,7 @@ class SharedMemory:
     def load(self, op: Op, lanes: Lanes, address: Value, offset: int, size: int, *, peers: bool) -> Value:
         machine = self.machine
         if isinstance(address, Unknown):
-            return Unknown(address.sources, address.sameness)
+            return self._load_any(op, lanes, address, offset, size, peers)
         address = machine.known(address, lanes, op, "")
         if isinstance(address, int):
             return self._load_one(op, *self.locate(lanes, address + offset, peers=peers), size)
@@ -165,17 +205,36 @@ class SharedMemory:
         values = []
         for place in places.tolist():
             value = self._load_one(op, *self.locate(lanes, place + offset, peers=peers), size)
-            if isinstance(value, Unknown):
+            if isinstance(value, Unknown) and not value.formula:
                 return Unknown(value.sources, min(Sameness.WARP, sameness_of(address)))
-            values.append(np.asarray(value.array if isinstance(value, Varying) else [[value]], np.uint64))
-        table = np.hstack(np.broadcast_arrays(*values))
+            values.append(value)
+        if any(isinstance(value, Unknown) for value in values):
+            return from_any_thread(values, min(Sameness.WARP, sameness_of(address)))
+        columns = (np.asarray(getattr(value, "array", [[value]]), np.uint64) for value in values)
+        table = np.hstack(np.broadcast_arrays(*columns))
         result = np.zeros((len(table), self.kernel.threads), np.uint64)
         result[:, lanes.threads] = table[:, which]
         return machine.pool.of(result)
 
+    def _load_any(self, op: Op, lanes: Lanes, address: Unknown, offset: int, size: int, peers: bool) -> Value:
+        """An entry of a table, which is bounded if all of them are."""
+        owner, span = self._reach(op, lanes, address, offset, peers)
+        places = range(span.low, span.high + 1, size if span.offsets != 0 else span.step or 1)
+        values: list[Value] = [address]
+        for place in places if len(places) <= _MAX_TABLE_ENTRIES else ():
+            values.append(value := self._load_one(op, owner, place, size))
+            if isinstance(value, Unknown) and not value.formula:
+                break
+        found = Unknown(unknown_from(values).sources, address.sameness)
+        return with_formula(found, ANY_THREADS, tuple(dict.fromkeys(values[1:]))) if values[1:] else found
+
     def _load_one(self, op: Op, owner: int, offset: int, size: int) -> Value:
         value = self.cells[owner].read(offset, size)
-        if value is not None:
+        is_changed = any(
+            access.owner == owner and access.base - size < offset < access.base + access.pattern.span
+            for access in self._scattered_atomics
+        )
+        if value is not None and not is_changed:
             return value
         needs = frozenset(
             access.origin
@@ -198,3 +257,13 @@ class SharedMemory:
             (lanes.only(from_members(some)), *self.kernel.patterns.place(some, at, size))
             for some, at in parts
         ]
+
+
+def _address_of(op: Op, kind: Kind) -> Address | None:
+    """The operand that an access of this kind goes through. None for a descriptor."""
+    moves_data = kind.role == Role.DATA and (kind.writes or kind.async_proxy)
+    if isinstance(op, ops.MbarrierOp | ops.BulkCopy) and not moves_data:
+        return op.barrier
+    if isinstance(op, ops.AsyncCopy | ops.BulkCopy | ops.TensorMapPublish):
+        return op.destination if kind.writes else op.source
+    return None if isinstance(op, ops.TensorCopy) else getattr(op, "address", None)
