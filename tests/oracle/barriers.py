@@ -61,22 +61,38 @@ def _require_aligned(state, threads):
             raise Fault("aligned barrier in a split warp", other.line, own.line)
 
 
-def _mask(state, thread):
-    return state.operand(thread, 0) if state.instruction(thread).opcode == "bar.warp.sync" else None
+def _warp_request(state, thread):
+    """The opcode and the mask of the `bar.warp.sync` or the shuffle at which a thread stands."""
+    opcode = state.instruction(thread).opcode
+    return (opcode, state.operand(thread, -1)) if opcode in ("bar.warp.sync", "shfl.sync.idx.b32") else None
 
 
 def open_warp_barrier(state):
     for thread in state.threads.values():
-        if (mask := _mask(state, thread)) is None:
+        if (request := _warp_request(state, thread)) is None:
             continue
+        opcode, mask = request
         if not mask >> thread.number % 32 & 1:
             raise Fault("lane outside its own mask", state.instruction(thread).line)
         warp = (each for each in state.threads.values() if each.warp == thread.warp)
         members = [each for each in warp if mask >> each.number % 32 & 1]
-        if all(_mask(state, each) == mask for each in members):
-            _let_go(state, members, _past_of(members))
+        if all(_warp_request(state, each) == request for each in members):
+            if opcode == "bar.warp.sync":
+                _let_go(state, members, _past_of(members))
+            else:
+                _shuffle(state, members)
             return True
     return False
+
+
+def _shuffle(state, members):
+    """9.7.9.6: it orders no memory."""
+    offered = {each.number % 32: state.operand(each, 1) for each in members}
+    for thread in members:
+        instruction, source = state.instruction(thread), state.operand(thread, 2)
+        if source not in offered and not state.world.lenient:
+            raise Fault("shuffle from an absent lane", instruction.line)
+        state.advance(thread, [(instruction.operands[0], offered.get(source, 0))])
 
 
 def open_whole_cta_barrier(state):

@@ -13,8 +13,8 @@ WRONG = ("false clean", "false error")
 class Comparison(NamedTuple):
     """`truth` is correct, faulty, or too large for the oracle.
 
-    `outcome` is agreed, incomplete, one of WRONG, or tolerated: the fault is one that unrace documents as a
-    warning or less, and the oracle finds no other.
+    `outcome` is agreed, incomplete, one of WRONG, or tolerated: the fault is of a kind that unrace documents as
+    a warning or a note, unrace gave one, and the oracle finds no other fault.
     """
 
     truth: str
@@ -48,7 +48,7 @@ def compare(kernel, oracle=fault_of, check=unrace.check):
     said = result.gaps[0].reason if result.verdict == "incomplete" else ", ".join(sorted(findings))
     try:
         fault = oracle(kernel, False)
-        beyond_tolerance = fault and result.verdict == "clean" and oracle(kernel, True)
+        beyond_tolerance = result.verdict == "clean" and fault and (oracle(kernel, True) if said else fault)
     except TooManyStates:
         return Comparison("too large", "")
     if result.verdict == "incomplete":

@@ -37,6 +37,9 @@ _SLIPS = (
     (r"barrier\.sync (\d+), 64", r"barrier.arrive \1, 64"),
     (r"barrier\.arrive (\d+), 64", r"barrier.arrive 15, 64"),
     (r"bar\.warp\.sync 3", "bar.warp.sync 1"),
+    (r"31, 3;", "31, 1;"),
+    (r"%me, 1, 31", "%me, 2, 31"),
+    (r"barrier\.sync 0", "bar.sync 0"),
     (r"@%won (?=ld|add|st)", ""),
     (r"\], 7;", "], 8;"),
 )
@@ -50,7 +53,7 @@ def generate(seed, slips=None):
     story = Story(random, Kernel(ctas, cluster, warps, lanes, trips, style))
     choices = scenes.FOR_ANY_SHAPE
     if trips == 1 and lanes < 32:
-        choices = (*choices, *choices, *scenes.FOR_LANES_ONCE)
+        choices = (*choices, *choices, *scenes.FOR_LANES_ONCE, *[scenes.split_warp] * 4 * (lanes == 2))
     random.choice(choices)(story)
     kernel = story.kernel()
     for _ in range(random.choice((0, 0, 1, 1, 1, 1, 2)) if slips is None else slips):

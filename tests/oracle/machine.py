@@ -55,7 +55,7 @@ class World:
         self.program = Program(ptx, {"smem": 0, **buffers})
         self.cluster, self.lenient = cluster, lenient
         self.in_space = defaultdict(int)
-        self._bits = {}
+        self.reads, self._bits = 0, {}
 
     def bit(self, key, place):
         bit = self._bits.setdefault((key, place), 1 << len(self._bits))
@@ -120,10 +120,9 @@ class State:
         line = self.instruction(thread).line
         self.require_alive(place[0], line)
         bit = self.world.bit((thread.name, thread.position, thread.progress), place)
+        self.world.reads |= 0 if writes else bit
         access = Access(bit, line, site, writes, in_async_proxy, stored)
-        self.words[place] = self.word(place).touched(
-            access, thread.view.past, reads_need_proxy_fence=not self.world.lenient
-        )
+        self.words[place] = self.word(place).touched(access, thread.view.past, lenient=self.world.lenient)
         return access
 
     def word(self, place):
@@ -143,6 +142,7 @@ class State:
         self.objects["ended", cta] = True
         for (owner, _), word in self.words.items():
             for access in word.accesses if owner == cta else ():
-                is_foreign = access.site.cta != cta or (access.in_async_proxy and access.writes)
-                if is_foreign and access.site.scope is None and not access.bit & past.ordered:
+                is_own_load = access.in_async_proxy and access.writes and not self.world.lenient
+                matters = access.site.cta != cta or is_own_load
+                if matters and access.site.scope is None and not access.bit & past.ordered:
                     raise Fault("use of a CTA that has exited", access.line)

@@ -62,7 +62,8 @@ def arrive(state, thread):
 
 def deliver(state, delivery):
     state.pending -= {delivery}
-    state.require_alive(delivery.place[0], delivery.line)
+    if delivery.thread[0] != delivery.place[0]:
+        state.require_alive(delivery.place[0], delivery.line)
     releases = {Release(delivery.site, delivery.past)}
     _contribute(state, delivery.place, delivery.line, releases, delivery.arrivals, -delivery.size)
 
@@ -95,6 +96,9 @@ def parity_waits(state, thread):
         view = view.observe(place, mbarrier.completed)
         if "relaxed" not in instruction.parts:
             view = view.acquire(_site(state, thread), place)
+            # Beyond the manual: CUTLASS hands a stage back to its peer at CTA scope, so reads need none.
+            for release in mbarrier.completed:
+                view = view.learn(Past(release.past.ordered & state.world.reads))
         passed.objects["mbarrier", place] = mbarrier._replace(was_awaited=True)
         passed.advance(thread, [(instruction.operands[0], 1)], view=view)
         yield passed

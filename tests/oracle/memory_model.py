@@ -82,7 +82,7 @@ class Word(NamedTuple):
     accesses: frozenset
     writes: tuple
 
-    def touched(self, access, past, *, reads_need_proxy_fence=True):
+    def touched(self, access, past, *, lenient):
         """8.7.1: conflicting accesses race unless they are ordered or morally strong."""
         for earlier in self.accesses:
             if earlier.bit == access.bit or not (earlier.writes or access.writes):
@@ -92,13 +92,19 @@ class Word(NamedTuple):
                 if not (is_same_store or access.site.is_morally_strong_with(earlier.site)):
                     raise Fault("race", earlier.line, access.line)
             elif access.in_async_proxy > earlier.in_async_proxy:
-                needs_fence = earlier.writes or reads_need_proxy_fence
-                if needs_fence and not earlier.bit & past.fenced:
+                is_excused = lenient and self._may_skip_proxy_fence(earlier, access)
+                if not (is_excused or earlier.bit & past.fenced):
                     raise Fault("missing proxy fence", earlier.line, access.line)
-        # Whatever races with an access that a weak write follows, races with that write too.
-        covered = past.ordered if access.writes and access.site.scope is None else 0
-        kept = (each for each in self.accesses if not each.bit & covered)
+        # A copy's completion publishes only the copy, yet whoever sees it is past what it overwrote.
+        is_copy = access.writes and access.site.scope is None and access.stored is None
+        kept = (each for each in self.accesses if not (is_copy and each.bit & past.ordered))
         return Word(frozenset((*kept, access)), self.writes)
+
+    def _may_skip_proxy_fence(self, earlier, access):
+        """After a read or a cp.async, and over a store that has been read back."""
+        is_store = earlier.stored is not None or (earlier.writes and earlier.site.scope is not None)
+        was_read = any(not (each.writes or each.in_async_proxy) for each in self.accesses)
+        return not is_store or (access.writes and was_read)
 
     def readable(self, past):
         """A strong load may return any write from the latest that it has seen on."""

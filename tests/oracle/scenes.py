@@ -1,6 +1,7 @@
 """The protocols that kernels are generated from. Each is meant to be correct; the oracle decides."""
 
 from tests.oracle.handoffs import await_value, fence, hand_off, signal, strong_read
+from tests.oracle.kernels import Who
 
 
 def _cast(story, *counts):
@@ -131,6 +132,19 @@ def equal_stores(story):
     for who in (first, second):
         story.say(who, f"st.{cell.space(who)}.u32 {cell.address(who)}, 7;")
     hand_off(story, first, second)
+    story.load(second, cell)
+
+
+def split_warp(story):
+    """Two lanes shuffle and meet at a barrier, together or each on its own side of a branch."""
+    first, second = story.actors[:2]
+    cell, warp = story.common_cell([first, second], "data"), first._replace(lane=None)
+    story.store(first, cell)
+    for who in story.pick([warp], [first, second]):
+        story.say(who, "shfl.sync.idx.b32 %x, %me, 1, 31, 3; add.u32 %sum, %sum, %x;")
+    others = [Who(0, number) for number in range(1, story.shape.warps)]
+    for who in (*story.pick([warp], [first, second]), *others):
+        story.say(who, "barrier.sync 0;")
     story.load(second, cell)
 
 

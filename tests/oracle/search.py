@@ -54,7 +54,9 @@ _AT_ONCE = {
     r"barrier\.cluster\.arrive.*": barriers.cluster_arrive,
     r"ret|exit": State.exit,
 }
-_BLOCKING = r"bar(rier)?\.(sync|arrive)|bar\.warp\.sync|barrier\.cluster\.wait(\.acquire)?"
+_BLOCKING = (
+    r"bar(rier)?\.(sync|arrive)|bar\.warp\.sync|shfl\.sync\.idx\.b32|barrier\.cluster\.wait(\.acquire)?"
+)
 
 
 @cache
