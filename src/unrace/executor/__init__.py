@@ -3,6 +3,7 @@
 from unrace.executor.arguments import module_variables, tensor_map_bytes
 from unrace.executor.launches import estimate_seconds, execute
 from unrace.executor.memory import DeviceMemory, allocate
+from unrace.executor.showing import Shown, show_race
 from unrace.executor.steering import Schedule
 from unrace.executor.stops import Fault, Stopped, TooLong, Trapped, Undefined
 
@@ -10,6 +11,7 @@ __all__ = [
     "DeviceMemory",
     "Fault",
     "Schedule",
+    "Shown",
     "Stopped",
     "TooLong",
     "Trapped",
@@ -18,5 +20,6 @@ __all__ = [
     "estimate_seconds",
     "execute",
     "module_variables",
+    "show_race",
     "tensor_map_bytes",
 ]

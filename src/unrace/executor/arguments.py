@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -58,6 +58,35 @@ def _linked(text: str, storage: Mapping[str, Bytes]) -> int:
     return (address + int(match["offset"] or 0) & mask) // (mask & -mask)
 
 
+def buffers_of(launch: Launch, program: Program) -> dict[str, Buffer]:
+    """By the name under which each is looked for in memory."""
+    found: dict[str, Buffer] = {}
+    for _, label, value in _given(launch, program):
+        for _, name, field in _fields(label, value):
+            buffer = field.buffer if isinstance(field, TensorMap) else field
+            if buffer.data is not None or (buffer.name or name) not in found:
+                found[buffer.name or name] = buffer
+    return found
+
+
+def _given(launch: Launch, program: Program) -> Iterator[tuple[Variable, str, Argument | None]]:
+    """Each parameter, its name in the source, and its value."""
+    given = {str(key): value for key, value in launch.args.items()}
+    for position, param in enumerate(program.params):
+        label = "".join(launch.arg_names[position : position + 1]) or param.name
+        values = [given.pop(key) for key in dict.fromkeys((str(position), param.name, label)) if key in given]
+        yield param, label, values[-1] if values else None
+    if given:
+        raise InputError(f"{program.name} has no parameter {next(iter(given))!r}")
+
+
+def _fields(label: str, value: Argument | None) -> list[tuple[int, str, Buffer | TensorMap]]:
+    """The offset and name of each pointer and tensor map in a parameter."""
+    if isinstance(value, Struct):
+        return [(start, f"{label}+{start}", field) for start, field in value.fields.items()]
+    return [(0, label, value)] if isinstance(value, Buffer | TensorMap) else []
+
+
 class Arguments:
     """`addresses` places each variable in its own state space."""
 
@@ -66,10 +95,6 @@ class Arguments:
     ) -> None:
         self.launch, self.program, self.memory = launch, program, memory
         self.addresses: dict[str, int] = {}
-        self.labels = [
-            (launch.arg_names[position : position + 1] or ("",))[0] or param.name
-            for position, param in enumerate(program.params)
-        ]
         self.params = allocate(_aligned(self._place(program.params, 0), 128))
         self.shared_bytes = self._place_shared()
         self.local_bytes = _aligned(self._place(self._in("local"), 0), 16)
@@ -109,22 +134,13 @@ class Arguments:
             self.addresses[name] = self.memory.add(f"the variable {name}", array)
 
     def _store_all(self) -> None:
-        params, given = self.program.params, {str(key): value for key, value in self.launch.args.items()}
-        for position, (param, label) in enumerate(zip(params, self.labels, strict=True)):
-            values = [
-                given.pop(key) for key in dict.fromkeys((str(position), param.name, label)) if key in given
-            ]
-            if values:
-                self._store(param, label, values[-1])
-            elif self._is_read(param):
+        for position, (param, label, value) in enumerate(_given(self.launch, self.program)):
+            if value is not None:
+                self._store(param, label, value)
+            elif any(param.name in op.sources for op in self.program.body):
                 raise InputError(
                     f"{self.program.name} cannot be executed without parameter {position} ({label})"
                 )
-        if given:
-            raise InputError(f"{self.program.name} has no parameter {next(iter(given))!r}")
-
-    def _is_read(self, param: Variable) -> bool:
-        return any(param.name in op.sources for op in self.program.body)
 
     def _store(self, param: Variable, label: str, value: Argument) -> None:
         if isinstance(value, int | float):
@@ -133,10 +149,9 @@ class Arguments:
             home = allocate(tensor_maps.MAP_BYTES, self._field_bytes(value, label))
             pieces = [(0, self.memory.add(f"the tensor map {label}", home).to_bytes(8, "little"))]
         else:
-            whole = value if isinstance(value, Struct) else Struct(fields={0: value})
-            pieces = [(0, whole.data)] + [
-                (start, self._field_bytes(field, f"{label}+{start}" if start else label))
-                for start, field in whole.fields.items()
+            pieces = [(0, value.data)] if isinstance(value, Struct) else []
+            pieces += [
+                (start, self._field_bytes(field, name)) for start, name, field in _fields(label, value)
             ]
         for start, data in pieces:
             if not 0 <= start <= param.size_bytes - len(data):

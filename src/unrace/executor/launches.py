@@ -1,7 +1,7 @@
 """Executes a launch: all its CTAs, a wave at a time."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -40,14 +40,17 @@ def execute(
     progress: Callable[[int, int], object] | None = None,
     output: Callable[[str], object] | None = None,
     schedule: Schedule | None = None,
+    ctas: Sequence[int] = (),
 ) -> None:
     """Runs the launch with real values, and changes `memory` in place. Raises `Stopped` if it cannot finish.
 
     `variables` keeps the module's own variables between launches. `progress` gets the CTAs done and their
     total, and `output` what the kernel prints. Past `limit_seconds`, or as soon as the pace shows that it
-    will be, it raises `TooLong`.
+    will be, it raises `TooLong`. With `ctas`, only the clusters of those are run.
     """
     grid, code = _prepare(launch, memory, variables, output or sys.stdout.write, schedule)
+    if ctas:
+        grid.keep_clusters_of(ctas)
     total, began, reported = grid.clusters * grid.cluster_size, seconds(), -1
 
     def tick(done: int) -> None:
@@ -93,6 +96,13 @@ def _prepare(
     output: Callable[[str], object],
     schedule: Schedule | None,
 ) -> tuple[Grid, Code]:
+    launch, program = resolved(launch)
+    code = Code(program, schedule) if schedule else _code(program)
+    return Grid(launch, Arguments(launch, program, memory, variables), output), code
+
+
+def resolved(launch: Launch) -> tuple[Launch, Program]:
+    """The launch with what it leaves to the PTX filled in, and its kernel."""
     kernel, arch, block, cluster = _geometry(
         launch.ptx,
         launch.ptx_name,
@@ -104,10 +114,7 @@ def _prepare(
         launch.smem,
     )
     launch = replace(launch, kernel=kernel, arch=arch, block=block, cluster=cluster)
-    code = _code(launch.ptx, launch.ptx_name, kernel)
-    if schedule:
-        code = Code(code.program, schedule)
-    return Grid(launch, Arguments(launch, code.program, memory, variables), output), code
+    return launch, _program(launch.ptx, launch.ptx_name, kernel)
 
 
 @lru_cache(maxsize=1024)
@@ -127,9 +134,12 @@ def _geometry(
 
 
 @lru_cache(maxsize=32)
-def _code(ptx: str, ptx_name: str, kernel: str) -> Code:
+def _program(ptx: str, ptx_name: str, kernel: str) -> Program:
     module = parse(ptx, ptx_name)
-    return Code(inlined(module, find_kernel(module, kernel)))
+    return inlined(module, find_kernel(module, kernel))
+
+
+_code = lru_cache(maxsize=32)(Code)
 
 
 def _run(grid: Grid, code: Code, tick: Callable[[int], None], resident_ctas: int) -> None:

@@ -216,6 +216,10 @@ class Steering:
         return issue
 
 
+def is_asynchronous(op: ops.Op) -> bool:
+    return _queue_of(op) is not None
+
+
 def _queue_of(op: ops.Op) -> Queue | str | None:
     if isinstance(op, ops.TensorTransfer):
         return Queue.TENSOR_STORES if op.writes else Queue.TENSOR_LOADS

@@ -1,7 +1,7 @@
 """One launch while it runs: its geometry, its memory, and what all its waves share."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -39,18 +39,24 @@ class Grid:
         self.width = -(-self.threads // WARP) * WARP
         self.sm_count = launch.sm_count or cards.nearest_card(launch.arch or "").sm_count
         self.clusters_started = 0
+        self._chosen: Lanes = None
         self.news = 0
         self.undo: list[tuple[Lanes, Lanes, Lanes]] | None = None
         self.recent_regions: dict[object, Region] = {}
         self.fragments: dict[object, tuple[object, Lanes]] = {}
-        self._polled: dict[object, int] = {}
         self._clock = 0
 
-    def poll(self, place: object, *seen: Lanes) -> None:
-        """Notes what a strong read saw: a loop that keeps seeing the same is waiting."""
-        digest = hash(tuple(each.tobytes() for each in seen))
-        self.news += self._polled.get(place) != digest
-        self._polled[place] = digest
+    def keep_clusters_of(self, ctas: Sequence[int]) -> None:
+        indices = coordinates(np.array(ctas), self.launch.grid)
+        x, y, z = (index // size for index, size in zip(indices, self.cluster, strict=True))
+        self._chosen = np.unique(x + self.cluster_grid[0] * (y + self.cluster_grid[1] * z))
+        self.clusters = len(self._chosen)
+
+    def start_clusters(self, most: int) -> Lanes:
+        """The numbers of the next ones."""
+        first, self.clusters_started = self.clusters_started, min(self.clusters_started + most, self.clusters)
+        numbers = np.arange(first, self.clusters_started)
+        return numbers if self._chosen is None else self._chosen[numbers]
 
     def before_writing(self, cells: Lanes, index: Lanes) -> None:
         if self.undo is not None and any(

@@ -50,16 +50,13 @@ class Scheduler:
 
     def _start_wave(self) -> bool:
         grid = self.grid
-        clusters = range(
-            grid.clusters_started, min(grid.clusters_started + self.clusters_per_wave, grid.clusters)
-        )
-        if clusters:
-            grid.clusters_started = clusters.stop
+        clusters = grid.start_clusters(self.clusters_per_wave)
+        if clusters.size:
             grid.news += 1
             self.waves.append(wave := Wave(grid, clusters))
             registers, threads = self.code.registers_for(wave), np.arange(grid.width)
             wave.strands.append(Strand(wave, 0, registers, wave.rows, threads, wave.live[:1].copy()))
-        return bool(clusters)
+        return bool(clusters.size)
 
     def _give_turn(self) -> bool:
         for wave in self.waves:

@@ -35,14 +35,17 @@ class Banks:
 class Wave:
     """`live` marks the threads that have not exited. `on_exit` is told the rows in which some just have."""
 
-    def __init__(self, grid: Grid, clusters: range) -> None:
+    def __init__(self, grid: Grid, clusters: Lanes) -> None:
         self.grid, self.size = grid, len(clusters) * grid.cluster_size
         self.rows = np.arange(self.size)
-        self.cluster, self.rank = np.divmod(self.rows + clusters.start * grid.cluster_size, grid.cluster_size)
+        self.cluster, self.rank = clusters.repeat(grid.cluster_size), self.rows % grid.cluster_size
         self.live = np.tile(np.arange(grid.width) < grid.threads, (self.size, 1))
         self.strands: list[Strand] = []
         self.on_exit: list[Callable[[Lanes], None]] = []
         self._units: dict[Any, Any] = {}
+        self._polled: dict[object, tuple[Lanes, ...]] = {}
+        self._polls = 0
+        self._polls_at_loop: dict[int, int] = {}
 
     @cached_property
     def shared(self) -> Banks:
@@ -57,6 +60,17 @@ class Wave:
         if kind not in self._units:
             self._units[kind] = kind(self)
         return self._units[kind]
+
+    def poll(self, site: object, *seen: Lanes) -> None:
+        """Notes what a strong read saw: a loop that keeps seeing the same is waiting."""
+        before, self._polled[site] = self._polled.get(site), seen
+        self._polls += 1
+        self.grid.news += before is None or not all(map(np.array_equal, before, seen))
+
+    def has_polled_since(self, loop: int) -> bool:
+        """Since this was last asked for this loop."""
+        before, self._polls_at_loop[loop] = self._polls_at_loop.get(loop, 0), self._polls
+        return before != self._polls
 
     def cta_numbers(self) -> Lanes:
         """As findings number them."""

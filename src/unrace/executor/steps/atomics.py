@@ -110,7 +110,7 @@ def atomic(op: ops.Atomic, operands: Operands) -> Step:
             if targets:
                 found[strand.full(np.True_ if mask is None else mask)] = old
         if targets:
-            strand.wave.grid.poll((op, id(strand.wave)), places[0].index, found)
+            strand.wave.poll(op, places[0].index, found)
             for target, element in zip(targets, elements_of(found, update.dtype, op.elements), strict=True):
                 registers[target] = element
 

@@ -54,7 +54,8 @@ def jump(guard: Reader | None, target: Callable[[], int], following: int, *, pol
                 return None
             if some_stay:
                 strand.split(~flags).pc = following
-        strand.pc, strand.is_parked, strand.awaits = target(), polls, str
+        strand.pc, strand.awaits = target(), str
+        strand.is_parked = polls and strand.wave.has_polled_since(following)
         return Signal.JUMPED
 
     return run
@@ -72,7 +73,7 @@ def jump_by_index(op: ops.Branch, operands: Operands, target: Callable[[int], in
         for choice in others:
             strand.split(index == choice).pc = target(choice) if choice >= 0 else following
         strand.pc = target(last) if last >= 0 else following
-        strand.is_parked = strand.pc < following
+        strand.is_parked = strand.pc < following and strand.wave.has_polled_since(following)
         return Signal.JUMPED
 
     return run

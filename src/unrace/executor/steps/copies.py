@@ -160,9 +160,8 @@ def try_cancel(op: ops.TryCancel, operands: Operands) -> Step:
     def run(strand: Strand, registers: Registers) -> None:
         wave, grid = strand.wave, strand.wave.grid
         rows, to, signalled = strand.active(address(registers), barrier(registers))
-        clusters = grid.clusters_started + np.arange(len(rows))
-        grid.clusters_started = min(grid.clusters, grid.clusters_started + len(rows))
-        answers = np.stack([*grid.cta_index(clusters, 0), clusters < grid.clusters], axis=1).astype(U32)
+        clusters, answers = grid.start_clusters(len(rows)), np.zeros((len(rows), 4), U32)
+        answers[: len(clusters)] = np.stack([*grid.cta_index(clusters, 0), clusters >= 0], axis=1)
         for rank in range(grid.cluster_size) if op.multicasts else [wave.rank[rows]]:
             place = in_shared(Issuers(wave, rows), mbarriers.in_rank(to, rank), CHUNK, peers=True)
             scatter(wave, [place], answers.view(UNITS[CHUNK])[:, 0])

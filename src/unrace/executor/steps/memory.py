@@ -47,7 +47,7 @@ def load(op: ops.Load, operands: Operands) -> Step:
         places = accessor.places(strand, registers)
         data = gather(places)
         if is_poll:
-            strand.wave.grid.poll((op, id(strand.wave)), places[0].index, data)
+            strand.wave.poll(op, places[0].index, data)
         if data.ndim and data.shape[1] == 1 and data.tobytes() == data[0].tobytes() * len(data):
             data = data[0, 0]  # what is computed from it is then computed once
         for target, element in zip(targets, elements_of(data, dtype, op.elements), strict=True):
