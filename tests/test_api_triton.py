@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import triton
+import triton.language as tl
 
 import unrace
 from tests.programs.case_sources import agrees, call_of, cases
@@ -63,3 +64,18 @@ def test_several_targets_amd_included():
 def test_bad_input(args, options, cause):
     with pytest.raises(unrace.InputError, match=cause):
         unrace.check(*args, **options)
+
+
+@triton.jit
+def product(a, b, out, n):
+    rows, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    tile = rows[:, None] * 64 + rows[None, :]
+    for step in range(n):
+        total += tl.dot(tl.load(a + step * 4096 + tile), tl.load(b + step * 4096 + tile))
+    tl.store(out + tile, total)
+
+
+def test_an_ordinary_load_and_dot_do_not_warn():
+    a, b, out = (unrace.TensorSpec((512, 64), dtype) for dtype in ("float16", "float16", "float32"))
+    report = unrace.check(product, 1, a, b, out, 8, arch="sm_90")
+    assert (report.status, report.exit_code(strict=True)) == ("clean", 0)

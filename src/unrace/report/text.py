@@ -76,6 +76,9 @@ def _labelled(label: str, message: str, code: str = "") -> Text:
 def _finding(group: Group[Finding], sources: Sources, verbose: bool) -> Iterator[Text]:
     finding, origin = group.item, group.results[0].source
     yield _labelled(finding.severity, finding.message, finding.code)
+    if finding.severity == "note" and finding.tolerance and not verbose:
+        yield _line(("  tolerated: ", "bold"), finding.tolerance, ("; --verbose shows where", "dim"))
+        return
     waits = list(finding.waits)
     for index, access in enumerate(finding.accesses):
         yield _quote(access.file, access.line, origin, sources)

@@ -15,6 +15,7 @@ from unrace.programs.policy.source_lines import SourceLines
 # The release that mends the known cause of a code.
 _FIXED_IN = {
     "missing-proxy-fence": "3.7.1",
+    "missing-proxy-fence-after-copy": "3.9.0",
     "phase-overrun": "3.8.0",
     "read-write-race": "3.8.0",
     "operand-overwritten": "3.9.0",
@@ -48,13 +49,18 @@ _COMPILER_MANAGED = (
 
 
 def advised(result: Result, lines: SourceLines) -> Result:
-    findings = tuple(replace(each, help=_help(each, result, lines) or each.help) for each in result.findings)
-    return replace(result, findings=findings)
+    return replace(result, findings=tuple(_advised(each, result, lines) for each in result.findings))
 
 
-def _help(finding: Finding, result: Result, lines: SourceLines) -> str:
+def _advised(finding: Finding, result: Result, lines: SourceLines) -> Finding:
     language = _language(finding, result, lines)
     is_compilers = any(access.opcode.startswith(_COMPILER_MANAGED) for access in finding.accesses)
+    if language == "triton" and is_compilers and finding.tolerance and finding.severity == "warning":
+        finding = replace(finding, severity="note")  # Production code relies on it, and no edit removes it.
+    return replace(finding, help=_help(finding, result, language, is_compilers) or finding.help)
+
+
+def _help(finding: Finding, result: Result, language: str, is_compilers: bool) -> str:
     if language == "gluon" and finding.code in _IN_GLUON:
         return f"{_IN_GLUON[finding.code]}; or call `unrace.fix_triton()` before the launch"
     if not language or finding.code == "unordered-float-reduction":
@@ -68,7 +74,8 @@ def _help(finding: Finding, result: Result, lines: SourceLines) -> str:
 
 def _against_the_compiler(finding: Finding, result: Result) -> str:
     if finding.severity != "error":
-        return "Triton's compiler chose this code, so there is nothing to change in the kernel"
+        mended = f"; Triton {_FIXED_IN[finding.code]} mends it" if finding.code in _FIXED_IN else ""
+        return f"Triton's compiler chose this code, so there is nothing to change in the kernel{mended}"
     choices = ["`unrace.guard()` keeps an autotuner from choosing such a configuration"]
     if finding.kind == "race" and not result.arch.startswith("gfx"):
         choices.insert(0, "`unrace.fix_triton()` repairs the kernel before it runs, or refuses to run it")
