@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from unrace.checker.bounds.tickets import take_tickets
 from unrace.checker.cells import Cells
 from unrace.checker.outcomes import Undecided
 from unrace.checker.rules.functions import integer_function
@@ -93,6 +94,16 @@ class Flags:
         result: Value = UNDEFINED
         for some, cells, place, _ in self.places(op, space, lanes, address):
             version = cells.version
+            old = cells.read(place, size)
+            is_doubtful = lanes.maybe or isinstance(old, Unknown)
+            if (
+                is_doubtful
+                and old is not None
+                and (taken := take_tickets(self.machine, op, some, old, *operands))
+            ):
+                result = pool.choose(some.predicate, taken[0], result)
+                cells.write(place, size, taken[1])
+                continue
             for each in some.units(1) if change else [some]:
                 old = self._read(op, space, each, address, cells, place, size)
                 result = pool.choose(each.predicate, old, result)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from unrace.checker.bounds.formulas import loaded
+from unrace.checker.bounds.guards import read_address
 from unrace.checker.rules.memory.addressing import (
     by_space,
     is_polled,
@@ -11,7 +13,7 @@ from unrace.checker.rules.memory.addressing import (
 )
 from unrace.checker.rules.memory.flags import Flags, lower_flag_read
 from unrace.checker.rules.memory.global_memory import GlobalMemory, lower_grid_wait_check
-from unrace.checker.rules.memory.local_memory import LocalMemory
+from unrace.checker.rules.memory.local_memory import LocalMemory, lower_local_access
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
@@ -25,6 +27,7 @@ from unrace.ordering.events import Access, Space, Strength
 
 def lower_load(lowering: Lowering, op: ops.Load) -> None:
     machine, space = lowering.machine, op.space
+    lower_local_access(lowering, op)
     if space in ("param", "local", "const", "shared" if machine.sees_global else "global"):
         return
     address, position = op.address, lowering.position
@@ -51,7 +54,7 @@ def lower_load(lowering: Lowering, op: ops.Load) -> None:
                 kind = kind_of(op, Space.GLOBAL, actual)
                 yield from globals_.accesses(op, some, value, address.offset, size, kind)
 
-    lowering.emit(build, lowering.read(address))
+    lowering.emit(build, read_address(lowering, address))
 
 
 def lower_loaded_value(lowering: Lowering, op: ops.Load) -> None:
@@ -86,7 +89,7 @@ def lower_loaded_value(lowering: Lowering, op: ops.Load) -> None:
 
     changes = spaces or loader.sees_writes
     table = Action(load) if changes else machine.memo(load)
-    lowering.define_each(targets, table, LANES, lowering.guard(), lowering.read(address))
+    lowering.define_each(targets, table, LANES, lowering.guard(), read_address(lowering, address))
 
 
 class _Loader:
@@ -100,7 +103,7 @@ class _Loader:
         values: list[Value] = [UNDEFINED] * self.op.elements
         for space, some in by_space(self.machine, self.op, lanes, address):
             for index in range(self.op.elements):
-                value = self._element(space, some, address, self.offset + index * size, size)
+                value = loaded(self.op, self._element(space, some, address, self.offset + index * size, size))
                 if self.op.type[0] == "s" and not isinstance(value, Unknown):
                     value = pool.apply(lambda bits: extend(bits, 8 * size, True), value)
                 values[index] = value if some is lanes else pool.choose(some.predicate, value, values[index])

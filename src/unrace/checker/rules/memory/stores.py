@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from unrace.checker.bounds.guards import read_address
 from unrace.checker.rules.asynchronous.tensor_maps import lower_map_store, stores_to_map
 from unrace.checker.rules.memory.addressing import by_space, kind_of, may_use, strength
 from unrace.checker.rules.memory.flags import Flags, atomic_update, lower_flag_read, operands_of_update
 from unrace.checker.rules.memory.global_memory import GlobalMemory, lower_grid_wait_check
-from unrace.checker.rules.memory.local_memory import LocalMemory
+from unrace.checker.rules.memory.local_memory import LocalMemory, lower_local_access
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.rules.registers import is_cheap, lower_opaque
 from unrace.checker.simt.lanes import Lanes
@@ -20,6 +21,7 @@ Write = ops.Store | ops.Atomic
 
 def lower_store(lowering: Lowering, op: Write) -> None:
     machine, space = lowering.machine, op.space
+    lower_local_access(lowering, op)
     if space in ("param", "local"):
         return
     elif space != "shared" and stores_to_map(lowering.kernel, op):
@@ -97,7 +99,7 @@ def _lower_write(lowering: Lowering, op: Write) -> None:
             if stated in (Strength.VOLATILE, Strength.STRONG):
                 yield from flags.signals(op, space, some, value)
 
-    lowering.event_slots[op] = lowering.emit(build, lowering.read(address), overwrites=True)
+    lowering.event_slots[op] = lowering.emit(build, read_address(lowering, address), overwrites=True)
 
 
 def _follow_shared(lowering: Lowering, op: Write) -> None:
