@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 LANES = 128
 COLUMNS = 512
 PIECE_LANES = 16
+CELL_BYTES = 4
+SHIFTED_COLUMNS = 8  # tcgen05.shift moves rows of 32 bytes
 
 # For tcgen05.ld and st: lanes, and columns for each repetition.
 TRANSFER_SHAPES = {
@@ -34,11 +36,17 @@ _ALL_LANES = tuple(range(0, LANES, PIECE_LANES))
 
 
 class Block(NamedTuple):
-    """`lanes` holds the first lane of each piece of 16."""
+    """`lanes` holds the first lane of each piece of `height`."""
 
     lanes: tuple[int, ...]
     column: int
     columns: int
+    height: int = PIECE_LANES
+
+    def without(self, lanes: int) -> "Block":
+        """`lanes` has a bit for each lane to leave out."""
+        kept = (lane for first in self.lanes for lane in range(first, first + self.height))
+        return self._replace(lanes=tuple(n for n in kept if not lanes >> n & 1), height=1) if lanes else self
 
     def cells(self) -> NDArray[np.int64]:
         columns = np.arange(self.column, self.column + self.columns)[:, None]
@@ -83,6 +91,43 @@ def matrix_block(address: int, rows: int, columns: int, *, folded: bool) -> Bloc
     return Block(_ALL_LANES, column, max(1, columns * min(rows, LANES) // LANES))
 
 
+def uses_half_the_lanes(shape: MmaShape, *, paired: bool, sparse: bool, weight_stationary: bool) -> bool:
+    """Layouts C and F of 9.7.16.10.5. The others with fewer than 128 rows fold their columns."""
+    return shape.rows < LANES and not weight_stationary and (sparse or not paired)
+
+
+def metadata_columns(descriptor: int, kind: str) -> range:
+    """Where a sparse A's metadata lies, from its address. A row has 32 bits of it, or 64 for narrow types.
+
+    The manual only draws this; the columns are those of CUTLASS's `tmem_e_frg`.
+    """
+    return range(descriptor & 1, (descriptor & 1) + 1) if kind in _ELEMENT_BYTES else range(2)
+
+
+def scale_columns(
+    descriptor: int, kind: str, scaling: tuple[str, ...], rows: int, *, of_a: bool
+) -> list[range]:
+    """Where the scales of A or B lie, from their address (9.7.16.10.7).
+
+    Each 32 rows take a column. A row's scales start at the byte that the descriptor names, and at K = 96
+    they can run on into a second word.
+    """
+    first_byte, count = descriptor >> (29 if of_a else 4) & 3, 1
+    if kind.startswith("mxf4"):
+        count = (3 if descriptor >> 31 & 1 else 2) * (2 if {"block16", "scale_vec::4X"} & {*scaling} else 1)
+    width, pitch = -(-rows // 32), -(-rows // LANES) * 4
+    words = -(-(first_byte + count) // 4) if count % 3 == 0 else 1
+    return [range(word * pitch, word * pitch + width) for word in range(words)]
+
+
+def copy_block(address: int, shape: str) -> Block:
+    """What tcgen05.cp writes. A 4x256b refreshes one lane in each quarter, as in CUTLASS's traits for it."""
+    (rows, row_bytes), (lane, column) = COPY_SHAPES[shape], split_address(address)
+    if rows < PIECE_LANES:
+        return Block(tuple(range(lane % 32, LANES, 32)), column, row_bytes // CELL_BYTES, height=1)
+    return Block(_ALL_LANES, column, row_bytes // CELL_BYTES)
+
+
 def whole_columns(address: int, columns: int) -> Block:
     return Block(_ALL_LANES, split_address(address)[1], columns)
 
@@ -106,11 +151,18 @@ class Allocator:
     def holds(self, first: int, columns: int) -> bool:
         return not ~self.taken >> first & (1 << columns) - 1
 
+    def crosses_an_end(self, first: int, columns: int) -> bool:
+        """Whether these columns run from one allocation into another, which need not be its neighbour."""
+        return any(first < start < first + columns for start in self.owners)
+
     def free(self, first: int, columns: int) -> None:
+        if first in self.owners and self.holds(first + columns, 1) and first + columns not in self.owners:
+            self.owners[first + columns] = self.owners[first]  # the rest of it is still to be freed
+        self.owners.pop(first, None)
         self.taken &= ~((1 << columns) - 1 << first)
 
     def leaked(self) -> list[Any]:
-        return [owner for first, owner in self.owners.items() if self.taken >> first & 1]
+        return list(self.owners.values())
 
 
 def is_allocation_size(columns: int) -> bool:

@@ -178,6 +178,13 @@ class Observe(Event):
 
 
 @dataclass(eq=False, slots=True)
+class NeedsPeer(Event):
+    """The threads must know that CTA `peer` has started."""
+
+    peer: int
+
+
+@dataclass(eq=False, slots=True)
 class GridWait(Event):
     """The grids that this one depends on have finished."""
 

@@ -61,6 +61,7 @@ class _Replay:
             ev.Signal: sync.signal,
             ev.Flip: sync.flip,
             ev.Observe: sync.observe,
+            ev.NeedsPeer: sync.needs_peer,
             ev.GridWait: sync.grid_wait,
             ev.NeedsGridWait: sync.needs_grid_wait,
         }

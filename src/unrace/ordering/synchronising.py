@@ -24,6 +24,7 @@ from unrace.ordering.events import (
     Meet,
     MemoryFence,
     NeedsGridWait,
+    NeedsPeer,
     Observe,
     ProxyFence,
     Publishes,
@@ -225,6 +226,10 @@ class Synchroniser:
             passed = self._finished(event.use)
             for warp in self.units(team, WARP):
                 knowledge.teach(warp, passed & self.own(warp), passed)
+
+    def needs_peer(self, event: NeedsPeer) -> None:
+        if early := self._lacking(self.team(event.cta, event.mask), self.layout.started.get(event.peer, 0)):
+            self.report(Rule.PEER_NOT_STARTED, None, event, 0, early, False)
 
     def grid_wait(self, event: GridWait) -> None:
         self.knowledge.settle()

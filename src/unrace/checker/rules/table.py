@@ -12,6 +12,7 @@ from unrace.checker.rules.asynchronous import (
     groups,
     tcgen05,
     tensor_maps,
+    tensor_transfers,
     wgmma,
 )
 from unrace.checker.rules.barriers import (
@@ -79,7 +80,8 @@ EFFECTS: dict[type[ops.Op], Rule | None] = {
     ops.TensorAllocate: allocations.lower_allocation,
     ops.TensorFree: allocations.lower_allocation,
     ops.TensorRelinquish: allocations.lower_relinquish,
-    ops.TensorTransfer: tcgen05.lower_transfer,
+    ops.TensorTransfer: tensor_transfers.lower_transfer,
+    ops.TensorShift: tcgen05.lower_shift,
     ops.TensorMma: tcgen05.lower_product,
     ops.TensorCopy: tcgen05.lower_copy,
     ops.TensorCommit: tcgen05.lower_commit,

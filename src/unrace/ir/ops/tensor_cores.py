@@ -127,6 +127,14 @@ class TensorCopy(Op):
 
 
 @dataclass(eq=False, slots=True)
+class TensorShift(Op):
+    """tcgen05.shift: rows of 32 bytes move down one lane."""
+
+    paired: bool
+    address: Address
+
+
+@dataclass(eq=False, slots=True)
 class TensorCommit(MbarrierOp):
     """Arrives once the thread's earlier MMAs and copies have finished."""
 

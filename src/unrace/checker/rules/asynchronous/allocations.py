@@ -1,9 +1,15 @@
-"""Allocating and freeing tensor memory, and placing accesses in it (PTX ISA 9.7.16.1 and 9.7.16.7).
+"""Allocating and freeing tensor memory, and placing accesses in it (PTX ISA 9.7.16.1, 9.7.16.5, 9.7.16.7).
 
-Columns are used only while allocated, and are freed before exit. Freeing counts as a write to them, so every
+An access stays inside one allocation, and all are freed before exit. Freeing counts as a write, so every
 access must be ordered before it. An allocation blocks until its columns are free.
 
-It can miss: a kernel that relies on getting column 0, and a wait for columns that another CTA holds.
+A paired call may or may not wait for the peer's. So it is taken to wait when hangs are looked for, and to
+order nothing otherwise. The pair's allocations talk through each other's shared memory. With no cluster
+barrier before the allocation or the free, one CTA can free and exit first, and the launch fails (CUTLASS
+issue 3435). The manual wants that barrier before the allocation.
+
+It can miss: a peer that is delayed between that barrier and its allocation; a kernel that relies on getting
+column 0; and a wait for columns that another CTA holds.
 """
 
 from collections import defaultdict
@@ -13,6 +19,7 @@ from functools import partial
 import numpy as np
 
 from unrace.checker.outcomes import Misuse
+from unrace.checker.rules.convergence.aligned import require_same_operands
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Cta, Machine
@@ -23,7 +30,6 @@ from unrace.checker.values import Memo, Value
 from unrace.footprints.patterns import Pattern
 from unrace.hardware.tensor_memory import (
     COLUMNS,
-    PIECE_LANES,
     Allocator,
     Block,
     is_allocation_size,
@@ -32,7 +38,7 @@ from unrace.hardware.tensor_memory import (
 from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.model.threads import WARP
-from unrace.ordering.events import Access, Kind, Role, Space
+from unrace.ordering.events import Access, Kind, NeedsPeer, Role, Space
 
 MISUSE = "tensor-memory-misuse"
 _FREE = Kind(Space.TENSOR, True, role=Role.ALLOCATION, collective=True)
@@ -74,6 +80,11 @@ class TensorMemory:
                 problem = f"columns {block.column} to {last} of tensor memory are not allocated"
                 self.machine.misuse(MISUSE, problem, op, lanes)
                 return []
+            if self.allocators[lanes.cta].crosses_an_end(block.column, block.columns):
+                problem = (
+                    f"columns {block.column} to {last} of tensor memory run past the end of their allocation"
+                )
+                self.machine.misuse(MISUSE, problem, op, lanes)
         moved = tuple((thread, block._replace(column=block.column - origin)) for thread, block in blocks)
         pattern, base = self._placed[moved,]
         return [self.machine.event(Access, op, lanes, kind, owner, pattern, base + origin * 128, lanes.maybe)]
@@ -93,6 +104,11 @@ class TensorMemory:
 
     def free(self, op: Op, warp: Lanes, address: int, columns: int) -> bool:
         block = whole_columns(address, columns)
+        if (
+            self.allocators[warp.cta].holds(block.column, 1)
+            and block.column not in self.allocators[warp.cta].owners
+        ):
+            self.machine.misuse(MISUSE, f"no allocation starts at column {block.column}", op, warp)
         self.machine.emit(self.access(op, warp, [(warp.first, block)], _FREE, warp.cta))
         self.allocators[warp.cta].free(min(block.column, COLUMNS), columns)
         self.scheduler.wake(self.waiting)
@@ -106,6 +122,8 @@ class TensorMemory:
                 MISUSE, "cta_group::2 needs a cluster of an even number of CTAs", op, group.lanes
             )
         if group not in self.announced:
+            peer = cta.peers[cta.rank ^ 1].index
+            self.machine.emit([self.machine.event(NeedsPeer, op, group.lanes, peer)])
             self.calls[cta.index, name] += 1
             self.announced[group] = self.calls[cta.index, name]
             self.scheduler.wake(self.waiting)
@@ -120,7 +138,7 @@ class TensorMemory:
     def _place(self, blocks: Sequence[tuple[int, Block]]) -> tuple[Pattern, int]:
         cells = [block.cells() for _, block in blocks]
         threads = np.repeat([thread for thread, _ in blocks], [len(each) for each in cells])
-        return self.machine.kernel.patterns.place(threads, np.concatenate(cells), PIECE_LANES)
+        return self.machine.kernel.patterns.place(threads, np.concatenate(cells), blocks[0][1].height)
 
 
 def lower_relinquish(lowering: Lowering, _: ops.TensorRelinquish) -> None:
@@ -143,7 +161,9 @@ def lower_allocation(lowering: Lowering, op: ops.TensorAllocate | ops.TensorFree
     def plan(lanes: Lanes, *values: Value) -> list[tuple[Lanes, int, int]]:
         found = []
         for warp in lanes.units(WARP):
-            address, columns = machine.spread(warp, op, "a tensor-memory allocation", *values)[0][1]
+            groups = machine.spread(warp, op, "a tensor-memory allocation", *values)
+            require_same_operands(lowering, op, [some for some, _ in groups], "operands")
+            address, columns = groups[0][1]
             if not is_allocation_size(columns & 0xFFFFFFFF):
                 problem = f"tensor memory comes in powers of two from 32 to 512 columns, not {columns}"
                 machine.fail(MISUSE, problem, op, warp)

@@ -1,14 +1,16 @@
-"""Blackwell's tensor-core instructions: what each reads and writes, and how it finishes (PTX ISA 9.7.16).
+"""Blackwell's MMAs, copies and shifts: what each reads and writes, and their commit (PTX ISA 9.7.16.9 to 12).
 
-MMAs and copies finish at their thread's next commit, and loads and stores at their warp's wait. One thread's
-MMAs and copies run in issue order, as FlashAttention-4 and DeepGEMM assume; the manual promises that for
-fewer pairs.
+One thread issues each, and it touches its operands until a later commit of that thread is seen to arrive.
+A thread's work runs in issue order, as FlashAttention-4 and DeepGEMM assume; the manual promises that for
+fewer pairs. With cta_group::2 it touches both CTAs of the pair.
 
-It can miss: the lack of tcgen05.fence, which CUTLASS does without.
+It can miss: the lack of tcgen05.fence, which CUTLASS does without. The places of sparsity metadata and of
+scales at K = 96 are inferred, since the manual only draws them.
 """
 
 from collections.abc import Iterator
-from functools import partial
+from operator import add
+from typing import NamedTuple
 
 from unrace.checker.rules.asynchronous.allocations import MISUSE, TensorMemory
 from unrace.checker.rules.asynchronous.tiles import note_product
@@ -20,83 +22,29 @@ from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Value
 from unrace.hardware import tensor_memory
-from unrace.hardware.tensor_memory import LANES, PIECE_LANES, Block, MmaShape, matrix_block, whole_columns
+from unrace.hardware.tensor_memory import (
+    CELL_BYTES,
+    LANES,
+    PIECE_LANES,
+    Block,
+    MmaShape,
+    matrix_block,
+    whole_columns,
+)
 from unrace.ir import ops
 from unrace.ir.operands import Address
 from unrace.ir.ops import Op
-from unrace.model.threads import WARP, ones, warps_of
-from unrace.ordering.events import Access, Done, Drain, Event, Kind, Publishes, Space
+from unrace.model.threads import WARP, ones
+from unrace.ordering.events import Access, Done, Kind, Publishes, Space
 
 _OPERAND = Kind(Space.SHARED, False, Done.PIPE, async_proxy=True)
 _PIPE_READ, _PIPE_WRITE = (Kind(Space.TENSOR, writes, Done.PIPE) for writes in (False, True))
-_A_COLUMN_BYTES = 4
+_MASK_WORDS = 4  # of the disabled lanes, for each CTA
 
 
-def _drain(machine: Machine, at: Op, queue: Done, only: Op | None, lanes: Lanes) -> list[Event]:
-    return [machine.event(Drain, at, lanes, (queue,), -1, only, lanes.maybe)]
-
-
-def lower_transfer(lowering: Lowering, op: ops.TensorTransfer) -> None:
-    machine, address, writes = lowering.machine, op.address, op.writes
-    if machine.sees_global:
-        return
-    memory, (height, width) = machine.unit(TensorMemory), tensor_memory.TRANSFER_SHAPES[op.shape]
-    width *= op.repeats * (2 if op.packed else 1)
-    halves = (0,) if op.second_half is None else (0, op.second_half)
-    kind = Kind(Space.TENSOR, writes, Done.TENSOR_STORE if writes else Done.TENSOR_LOAD, collective=True)
-
-    def build(lanes: Lanes, place: Value) -> list[Access]:
-        blocks = []
-        for some, (known,) in machine.spread(lanes, op, "a tensor-memory address", place):
-            lane, column = tensor_memory.split_address(known + address.offset)
-            for warp in warps_of(some.mask):
-                # The hardware supplies a warp's own quarter, so DeepGEMM leaves those bits at zero.
-                if lane // WARP not in (0, warp % 4) or lane % WARP + height > WARP:
-                    problem = f"warp {warp} reaches only quarter {warp % 4} of the lanes, not lane {lane}"
-                    machine.misuse(MISUSE, problem, op, some)
-                first = warp % 4 * WARP + (lane % WARP if height < WARP else 0)
-                own = tuple(range(first, first + height, PIECE_LANES))
-                blocks += [(warp * WARP, Block(own, column + half, width)) for half in halves]
-        return memory.access(op, lanes, blocks, kind, lanes.cta)
-
-    lowering.emit(build, lowering.read(address), collective=WARP)
-    if not writes:
-        lowering.later.append(partial(_finish_at_first_use, lowering, lowering.position))
-
-
-def _finish_at_first_use(lowering: Lowering, position: int) -> None:
-    """A load has finished once one of its registers is read, even with no tcgen05.wait::ld."""
-    body, flow = lowering.program.body, lowering.flow
-    load = body[position]
-    loaded, seen, starts = set(load.results), set(), [position + 1]
-    while starts:
-        start = starts.pop()
-        block = flow.block_of[min(start, len(body)) - (start == position + 1)]
-        for at in range(start, flow.positions(block).stop):
-            if (
-                isinstance(wait := body[at], ops.Drain)
-                and wait.queue is ops.Queue.TENSOR_LOADS
-                and not wait.guard
-            ):
-                break
-            if not loaded.isdisjoint(body[at].sources):
-                lowering.at(at)
-                lowering.emit(
-                    partial(_drain, lowering.machine, body[at], Done.TENSOR_LOAD, load),
-                    first=True,
-                    collective=WARP,
-                )
-                break
-        else:
-            starts += [
-                flow.starts[after]
-                for after in flow.successors[block]
-                if after not in seen and after != flow.exit
-            ]
-            seen.update(flow.successors[block])
-
-
-def _owners(machine: Machine, op: ops.TensorMma | ops.TensorCopy, thread: Lanes) -> list[int]:
+def _owners(
+    machine: Machine, op: ops.TensorMma | ops.TensorCopy | ops.TensorShift, thread: Lanes
+) -> list[int]:
     cta = machine.ctas[thread.cta]
     if not op.paired:
         return [cta.index]
@@ -113,65 +61,98 @@ def _each_thread(
 
 
 def lower_product(lowering: Lowering, op: ops.TensorMma) -> None:
-    machine = lowering.machine
-    if machine.sees_global:
-        return
-    memory, matrices = machine.unit(TensorMemory), machine.unit(Operands)
-    operands = op.d, op.a, op.b, op.descriptor, *op.scales
-    offsets = [operand.offset if isinstance(operand, Address) else 0 for operand in operands]
+    if not lowering.machine.sees_global:
+        product = _Product(lowering.machine, op)
+        slots = map(lowering.read, product.operands)
+        note_product(lowering, lowering.emit(product.accesses, *slots, effect=Effect.SYNC))
 
-    def build(lanes: Lanes, *values: Value) -> Iterator[Access]:
-        for thread, numbers in _each_thread(machine, op, lanes, *values):
-            d, a, b, descriptor, *scales = (
-                number + offset for number, offset in zip(numbers, offsets, strict=True)
-            )
+
+class _Values(NamedTuple):
+    """An MMA's operands in one thread."""
+
+    d: int
+    a: int
+    b: int
+    descriptor: int
+    metadata: int
+    a_scales: int
+    b_scales: int
+    zero_columns: int
+
+
+class _Product:
+    def __init__(self, machine: Machine, op: ops.TensorMma) -> None:
+        self.machine, self.op = machine, op
+        self.memory, self.matrices = machine.unit(TensorMemory), machine.unit(Operands)
+        zero_columns = op.extras[0] if op.weight_stationary and op.extras else 0
+        named = op.d, op.a, op.b, op.descriptor, op.metadata or 0, *(op.scales or (0, 0)), zero_columns
+        self.operands = (*named, *op.disabled_lanes)
+        self.offsets = [each.offset if isinstance(each, Address) else 0 for each in self.operands]
+
+    def accesses(self, lanes: Lanes, *operands: Value) -> Iterator[Access]:
+        machine, op, count = self.machine, self.op, len(_Values._fields)
+        for thread, numbers in _each_thread(machine, op, lanes, *operands):
+            values = _Values(*map(add, numbers[:count], self.offsets))
             owners = _owners(machine, op, thread)
-            shape = tensor_memory.mma_shape(descriptor, op.kind, len(owners))
+            shape = tensor_memory.mma_shape(values.descriptor, op.kind, len(owners))
             if shape.rows not in (32, 64, LANES) or not 8 <= shape.columns <= 256:
                 machine.fail(MISUSE, "the instruction descriptor gives an impossible shape", op, thread)
             for owner in owners:
-                yield from read_operands(thread, owner, shape, a, b)
-                for scale, rows in zip(
-                    scales, (shape.rows, shape.columns * shape.rows // LANES), strict=False
-                ):
-                    yield from touch(thread, owner, whole_columns(scale, -(-rows // WARP)), _PIPE_READ)
-                folded = len(owners) > 1 or op.weight_stationary
-                yield from touch(
-                    thread, owner, matrix_block(d, shape.rows, shape.columns, folded=folded), _PIPE_WRITE
-                )
+                words = numbers[count:][machine.ctas[owner].rank % len(owners) * _MASK_WORDS :][:_MASK_WORDS]
+                disabled = sum((word & 0xFFFFFFFF) << 32 * at for at, word in enumerate(words))
+                yield from self._in_shared_memory(thread, owner, shape, values)
+                for block, kind in self._in_tensor_memory(thread, shape, values, disabled):
+                    yield from self.memory.access(op, thread, [(thread.first, block)], kind, owner)
 
-    def read_operands(thread: Lanes, owner: int, shape: MmaShape, a: int, b: int) -> Iterator[Access]:
-        sides = [(b, shape.b_rows, shape.b_bytes, shape.b_mn_major, False)]
-        if isinstance(op.a, Address):
-            rows = LANES if op.paired or op.weight_stationary else shape.rows
-            yield from touch(
-                thread,
-                owner,
-                matrix_block(a, rows, shape.a_bytes // _A_COLUMN_BYTES, folded=False),
-                _PIPE_READ,
+    def _in_shared_memory(
+        self, thread: Lanes, owner: int, shape: MmaShape, values: _Values
+    ) -> Iterator[Access]:
+        shift = values.zero_columns >> 56 & 0x3F  # B's columns can start further on
+        sides = [(values.b, range(shift, shift + shape.b_rows), shape.b_bytes, shape.b_mn_major, False)]
+        if not isinstance(self.op.a, Address):
+            sides.insert(
+                0, (values.a, range(shape.rows), shape.a_bytes, shape.a_mn_major, shape.rows == LANES)
             )
-        else:
-            sides.insert(0, (a, shape.rows, shape.a_bytes, shape.a_mn_major, shape.rows == LANES))
         for bits, rows, k_bytes, mn_major, row_is_lane in sides:
-            reader = thread.first, matrices.decode(op, bits), range(rows)
-            yield from matrices.read(
-                op,
-                thread,
-                [reader],
+            readers, layout = (
+                [(thread.first, self.matrices.decode(self.op, bits), rows)],
                 (k_bytes, shape.element_bytes, mn_major),
-                _OPERAND,
-                owner,
-                is_a=row_is_lane,
             )
+            yield from self.matrices.read(self.op, thread, readers, layout, _OPERAND, owner, is_a=row_is_lane)
 
-    def touch(thread: Lanes, owner: int, block: Block, how: Kind) -> list[Access]:
-        return memory.access(op, thread, [(thread.first, block)], how, owner)
-
-    note_product(lowering, lowering.emit(build, *map(lowering.read, operands), effect=Effect.SYNC))
+    def _in_tensor_memory(
+        self, thread: Lanes, shape: MmaShape, values: _Values, disabled: int
+    ) -> Iterator[tuple[Block, Kind]]:
+        op, descriptor = self.op, values.descriptor
+        is_half = tensor_memory.uses_half_the_lanes(
+            shape, paired=op.paired, sparse=op.metadata is not None, weight_stationary=op.weight_stationary
+        )
+        rows = shape.rows if is_half else LANES
+        for address in (values.d, values.a) if isinstance(op.a, Address) else (values.d,):
+            if (lane := tensor_memory.split_address(address)[0]) not in (0, PIECE_LANES * is_half):
+                problem = f"a matrix of {shape.rows} rows cannot start at lane {lane} of tensor memory"
+                self.machine.fail(MISUSE, problem, op, thread)
+        if isinstance(op.a, Address):
+            block = matrix_block(values.a, rows, shape.a_bytes // CELL_BYTES, folded=False)
+            yield block, _PIPE_WRITE if "ashift" in op.modifiers else _PIPE_READ
+        if op.metadata:
+            columns = tensor_memory.metadata_columns(descriptor, op.kind)
+            address = values.metadata & 0xFFFF | values.d & PIECE_LANES << 16
+            yield matrix_block(address + columns.start, rows, len(columns), folded=False), _PIPE_READ
+        scaled = (
+            (values.a_scales, shape.rows, True),
+            (values.b_scales, shape.columns * shape.rows // LANES, False),
+        )
+        for address, count, of_a in scaled if op.scales else ():
+            for columns in tensor_memory.scale_columns(descriptor, op.kind, op.modifiers, count, of_a=of_a):
+                yield whole_columns(address + columns.start, len(columns)), _PIPE_READ
+        result = matrix_block(values.d, shape.rows, shape.columns, folded=not is_half).without(disabled)
+        if result.lanes:
+            yield result, _PIPE_WRITE
 
 
 def lower_copy(lowering: Lowering, op: ops.TensorCopy) -> None:
-    machine, offset = lowering.machine, op.address.offset
+    machine = lowering.machine
     if machine.sees_global:
         return
     memory, matrices = machine.unit(TensorMemory), machine.unit(Operands)
@@ -180,16 +161,30 @@ def lower_copy(lowering: Lowering, op: ops.TensorCopy) -> None:
     def build(lanes: Lanes, *values: Value) -> Iterator[Access]:
         for thread, (address, bits) in _each_thread(machine, op, lanes, *values):
             reader = thread.first, matrices.decode(op, bits), range(rows)
-            block = whole_columns(address + offset, row_bytes // _A_COLUMN_BYTES)
-            if rows < PIECE_LANES:
-                block = block._replace(
-                    lanes=(tensor_memory.split_address(address)[0] % LANES & -PIECE_LANES,)
-                )
+            block = tensor_memory.copy_block(address + op.address.offset, op.shape)
             for owner in _owners(machine, op, thread):
                 yield from matrices.read(op, thread, [reader], (row_bytes, 1, False), _OPERAND, owner)
                 yield from memory.access(op, thread, [(thread.first, block)], _PIPE_WRITE, owner)
 
     lowering.emit(build, lowering.read(op.address), lowering.read(op.descriptor), effect=Effect.SYNC)
+
+
+def lower_shift(lowering: Lowering, op: ops.TensorShift) -> None:
+    """The manual does not say which quarters move, so all four are taken to."""
+    machine = lowering.machine
+    if machine.sees_global:
+        return
+    memory = machine.unit(TensorMemory)
+
+    def build(lanes: Lanes, place: Value) -> Iterator[Access]:
+        for thread, (address,) in _each_thread(machine, op, lanes, place):
+            if (lane := tensor_memory.split_address(address + op.address.offset)[0]) % WARP or lane >= LANES:
+                machine.misuse(MISUSE, f"a shift cannot start at lane {lane}", op, thread)
+            block = whole_columns(address + op.address.offset, tensor_memory.SHIFTED_COLUMNS)
+            for owner in _owners(machine, op, thread):
+                yield from memory.access(op, thread, [(thread.first, block)], _PIPE_WRITE, owner)
+
+    lowering.emit(build, lowering.read(op.address), effect=Effect.SYNC)
 
 
 def lower_commit(lowering: Lowering, op: ops.TensorCommit) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from unrace.checker.outcomes import Undecided
 from unrace.checker.rules.asynchronous.tiles import note_product
+from unrace.checker.rules.convergence.aligned import require_same_operands
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
@@ -101,7 +102,9 @@ def lower_product(lowering: Lowering, op: ops.WarpgroupMma) -> None:
     b_layout = 64 if op.sparsity else 32, op.element_bytes, op.transposed[1]
 
     def readers(lanes: Lanes, descriptor: Value, is_a: bool) -> Iterator[Reader]:
-        for some, (bits,) in machine.spread(lanes, op, "a matrix descriptor", descriptor):
+        groups = machine.spread(lanes, op, "a matrix descriptor", descriptor)
+        require_same_operands(lowering, op, [some for some, _ in groups], "matrix descriptors")
+        for some, (bits,) in groups:
             decoded = matrices.decode(op, bits)
             for warp in warps_of(some.mask):
                 first = warp % 4 * _ROWS_PER_WARP

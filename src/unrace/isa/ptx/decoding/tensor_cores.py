@@ -63,7 +63,8 @@ def wgmma(modifiers: Modifiers) -> Binder:
 def tcgen05(modifiers: Modifiers) -> Binder:
     modifiers.every("sync|aligned|b32|b64")
     action = modifiers.required(
-        "alloc|dealloc|relinquish_alloc_permit|ld|st|wait::(?:ld|st)|mma|cp|commit|fence::(?:before|after)_thread_sync"
+        "alloc|dealloc|relinquish_alloc_permit|ld|st|wait::(?:ld|st)|mma|cp|shift|commit"
+        "|fence::(?:before|after)_thread_sync"
     )
     paired = modifiers.is_paired()
     if action == "alloc":
@@ -83,6 +84,9 @@ def tcgen05(modifiers: Modifiers) -> Binder:
             modifiers.every(r"b[468]x16\w*"),
         )
         return lambda at, descriptor: ops.TensorCopy(paired, *fields, address(at), descriptor)
+    if action == "shift":
+        modifiers.required("down")
+        return lambda at: ops.TensorShift(paired, address(at))
     if action == "commit":
         modifiers.required("mbarrier::arrive::one")
         peers, multicasts = modifiers.space()[1], modifiers.has("multicast::cluster")

@@ -1,0 +1,132 @@
+"""Loops must end, including those that touch nothing and so would be left out of the slice.
+
+A counted loop steps a register by a fixed amount, and leaves on comparing it with a fixed bound. The register
+takes every value of one residue class and no other, so whether the loop ends can be told without running it.
+"""
+
+from typing import Any, NamedTuple
+
+from unrace.checker.rules.functions import comparison_function
+from unrace.checker.rules.registers import is_cheap
+from unrace.checker.values import where
+from unrace.ir import ops
+from unrace.ir.flow import Flow
+from unrace.ir.integers import INTEGER_BITS, mask_of
+from unrace.ir.operands import Operand, Scalar
+
+_MAX_COPIES = 8
+
+
+class CountedLoop(NamedTuple):
+    comparison: ops.Operation
+    counter_is_first: bool
+    leaves_if: bool
+    counter: Scalar
+    bound: Scalar
+    step: Scalar
+
+    def ends(self, counter: Any, bound: Any, step: Any) -> Any:
+        """Some value of the class leaves if one of its extremes does, signed or unsigned, or the bound."""
+        compare, bits = comparison_function(self.comparison), INTEGER_BITS[self.comparison.types[-1]]
+        assert compare
+        full, half = mask_of(bits), 1 << bits - 1
+        fixed = (step & full ^ full) & (step & full) + full & full  # the low bits, which never change
+        lowest, highest = counter & fixed, counter & fixed | full ^ fixed
+        flipped = half & (full ^ fixed)
+        hit = where((bound ^ counter) & fixed == 0, bound, lowest)
+        leaves = 0
+        for value in (lowest, highest, lowest ^ flipped, highest ^ flipped, hit):
+            leaves = leaves | (compare(value, bound) if self.counter_is_first else compare(bound, value)) ^ (
+                not self.leaves_if
+            )
+        return leaves
+
+
+def loop_exits(flow: Flow) -> list[int]:
+    """The blocks whose branch decides how often a loop runs."""
+    latches = (block for block, after in enumerate(flow.successors) if min(after, default=block + 1) <= block)
+    exits: set[int] = set()
+    for latch in latches:
+        branches = [latch] if len(flow.successors[latch]) > 1 else flow.controllers[latch]
+        exits.update(branch for branch in branches if branch in flow.region(branch))
+    return sorted(exits)
+
+
+def is_index_loop(flow: Flow, block: int) -> bool:
+    """Whether it counts, in place of testing data."""
+    return is_cheap(flow.program, flow.last(block).guard or 0)
+
+
+def counted_loop(flow: Flow, block: int) -> CountedLoop | None:
+    """If the block's branch is the only way out of a counted loop."""
+    branch, region = flow.last(block), flow.region(block)
+    outside = [
+        target not in region or block not in flow.reach([target], region.__contains__)
+        for target in flow.targets[block]
+    ]
+    if not branch.guard or block not in region or sorted(outside) != [False, True]:
+        return None
+    loop = _Loop(flow, block)
+    test = loop.writer(branch.guard)
+    if loop.has_other_exits or not isinstance(test, ops.Compute) or test.operation.name != "setp":
+        return None
+    if (
+        len(test.arguments) != 2
+        or len(test.destinations) != 1
+        or test.operation.types[-1] not in INTEGER_BITS
+    ):
+        return None
+    for counter_is_first in (True, False):
+        counter, bound = test.arguments[:: 1 if counter_is_first else -1]
+        step = loop.step_of(counter, INTEGER_BITS[test.operation.types[-1]])
+        if step is not None and (fixed := loop.invariant(bound)) is not None and isinstance(counter, str):
+            return CountedLoop(
+                test.operation, counter_is_first, outside[1] != branch.negated, counter, fixed, step
+            )
+    return None
+
+
+class _Loop:
+    def __init__(self, flow: Flow, block: int) -> None:
+        self.flow, self.block, region = flow, block, flow.region(block)
+        self.blocks = {each for each in region if block in flow.reach([each], region.__contains__)}
+        self.has_other_exits = any(
+            target not in self.blocks for each in self.blocks - {block} for target in flow.targets[each]
+        )
+
+    def writer(self, register: Operand) -> ops.Op | None:
+        """Its one writer in the loop, if that runs exactly once in each iteration."""
+        flow, inside = self.flow, self._writers(register)
+        if len(inside) != 1 or flow.program.body[inside[0]].guard:
+            return None
+        home = flow.block_of[inside[0]]
+        skipped = home != self.block and flow.on_cycle(self.block, lambda each: each in self.blocks - {home})
+        repeated = home != self.block and flow.on_cycle(home, lambda each: each in self.blocks - {self.block})
+        nested = flow.on_cycle(self.block, lambda each: each == self.block) and len(self.blocks) > 1
+        return None if skipped or repeated or nested else flow.program.body[inside[0]]
+
+    def invariant(self, operand: Operand) -> Scalar | None:
+        if isinstance(operand, int) or (isinstance(operand, str) and not self._writers(operand)):
+            return operand
+        return None
+
+    def step_of(self, counter: Operand, bits: int) -> Scalar | None:
+        """Follows the counter back through copies and one addition, to itself."""
+        register, steps = counter, []
+        for _ in range(_MAX_COPIES):
+            match self.writer(register):
+                case ops.Move(values=(source,)):
+                    register = source
+                case ops.Compute(ops.Operation("add" | "sub" as name, (kind,), ()), _, (first, second)):
+                    swaps = name == "add" and self.invariant(second) is None
+                    register, step = (second, first) if swaps else (first, second)
+                    steps.append(self.invariant(step) if INTEGER_BITS.get(kind) == bits else None)
+                case _:
+                    return None
+            if register == counter:
+                return steps[0] if len(steps) == 1 else None
+        return None
+
+    def _writers(self, register: Operand) -> list[int]:
+        positions = self.flow.program.writers.get(str(register), ())
+        return [at for at in positions if self.flow.block_of[at] in self.blocks]
