@@ -65,10 +65,7 @@ def test_a_loop_on_data_is_covered_once_it_repeats_itself():
         ("st.shared.u32 [%r2], %t;", "a shared-memory address depends on the contents of data"),
         ("frobnicate.shared.b32 [%own], %t;", "no rule for the instruction frobnicate"),
         ("frobnicate.sync.aligned;", "no rule for the instruction frobnicate"),
-        ("tcgen05.shift.cta_group::1.down [%r9];", "no rule for the instruction tcgen05.shift"),
-        ("FOREVER: bra FOREVER;", "never ends"),
-        ("FOREVER: bar.sync 0; bra FOREVER;", "never ends"),
-        ("FOREVER: setp.lt.u32 %p2, %t, 4096; @%p2 bra FOREVER;", "never ends"),
+        ("tcgen05.spin.cta_group::1 [%r9];", "no rule for the instruction tcgen05.spin"),
     ],
 )
 def test_what_cannot_be_decided_is_a_gap_with_its_line(culprit, reason):

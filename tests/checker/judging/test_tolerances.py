@@ -145,6 +145,13 @@ PAIRS = {
     "exit-with-bulk-load": Pair(
         f"{INIT} {EXPECT(64)} {CLUSTER_SYNC} {PEER} <>", LOAD("tile", "bars"), LOAD("%r9", "%r10"), PAIR
     ),
+    "paired-allocation-at-start": Pair(
+        """tcgen05.alloc.cta_group::2.sync.aligned.shared::cta.b32 [bars], 32; bar.sync 0; <>
+        ld.shared.u32 %r1, [bars]; tcgen05.dealloc.cta_group::2.sync.aligned.b32 %r1, 32;""",
+        CLUSTER_SYNC,
+        "",
+        PAIR | SM100 | {"threads": 32},
+    ),
     "exit-with-own-work": Pair(
         f"{CLUSTER_SYNC} {PEER} <>",
         "cp.async.cg.shared.global [tile], [%data], 16;",

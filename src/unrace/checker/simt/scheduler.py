@@ -55,6 +55,7 @@ class Scheduler:
         self.segments: list[Segment] = []
         self.exit_hooks: list[Callable[[Cta], None]] = []
         self.last_resorts: list[Callable[[], bool]] = []
+        self.cannot_be_freed: Callable[[Segment], bool] = lambda _: False
         self._live: dict[Segment, int] = {}
         self.live = Memo(self._live_at)
         self._choose = machine.pool.memo("choose", lambda: machine.pool.choose)
@@ -245,6 +246,8 @@ class Scheduler:
 
     def _check_for_repeat(self, group: Group, segment: Segment) -> None:
         if group.earlier == (segment, group.registers, self.changes):
+            if segment.op and not self.machine.run.guessed and self.cannot_be_freed(segment):
+                self.machine.fail("hang", "this loop never ends", segment.op, group.lanes)
             raise Endless(segment.op, "this loop never ends")
 
     def _charge(self, op: Op | None, *, stop: bool = True) -> None:

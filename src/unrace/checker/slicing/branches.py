@@ -13,6 +13,7 @@ from unrace.ir import ops
 
 _MAX_NESTED_GUESSES = 40
 _REPEATS_THAT_SETTLE = 2
+LOOPS_END = "loops whose length depends on unknown data come to an end"
 Sides = list[tuple[int, Segment]]
 
 
@@ -24,7 +25,7 @@ class Branch:
         self.machine, self.scheduler, self.flow = lowering.machine, lowering.scheduler, lowering.flow
         self.op = op = lowering.at(self.flow.starts[block + 1] - 1)
         self.index = op.index if isinstance(op, ops.Branch) else None
-        self.reads = (LANES, lowering.guard(), lowering.read(self.index))
+        self.reads: tuple[int, ...] = (LANES, lowering.guard(), lowering.read(self.index))
         self.key = itemgetter(*self.reads)
         self.plans = self.machine.memo(self._plan)
         self._exploring = 0
@@ -82,6 +83,11 @@ class Branch:
 
     def _follow_unknown(self, group: Group, guard: Unknown) -> Segment | None:
         machine, lanes, registers = self.machine, group.lanes, group.registers
+        if self._holds_loops:
+            machine.assume(LOOPS_END)
+        if self.effect <= Effect.LOCAL and not self.flow.endless.isdisjoint(self.flow.region(self.block)):
+            machine.ask_for(guard)
+            raise Undecided(self.op, machine.explain(guard, "whether the threads enter an endless loop"))
         if self.effect == Effect.NONE and not self.converges:
             self._forget_written(registers, guard)
             return self.join
@@ -122,6 +128,13 @@ class Branch:
     def repeats(self) -> bool:
         """Whether it decides how often a loop runs."""
         return self.block in self.flow.region(self.block)
+
+    @cached_property
+    def _holds_loops(self) -> bool:
+        region = self.flow.region(self.block)
+        return any(
+            after <= block and after in region for block in region for after in self.flow.successors[block]
+        )
 
     def _has_settled(self, group: Group) -> bool:
         """A loop whose known values have repeated would only repeat its events."""

@@ -4,17 +4,22 @@ A counted loop steps a register by a fixed amount, and leaves on comparing it wi
 takes every value of one residue class and no other, so whether the loop ends can be told without running it.
 """
 
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from unrace.checker.rules.functions import comparison_function
 from unrace.checker.rules.registers import is_cheap
-from unrace.checker.values import where
+from unrace.checker.simt.segments import LANES, Group, Segment
+from unrace.checker.slicing.branches import Branch
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.values import Unknown, where
 from unrace.ir import ops
 from unrace.ir.flow import Flow
 from unrace.ir.integers import INTEGER_BITS, mask_of
 from unrace.ir.operands import Operand, Scalar
 
 _MAX_COPIES = 8
+_PASSES_BETWEEN_TESTS = 4096
 
 
 class CountedLoop(NamedTuple):
@@ -41,6 +46,56 @@ class CountedLoop(NamedTuple):
             )
         return leaves
 
+    @property
+    def always_ends(self) -> bool:
+        """Whatever the counter starts at, and whatever the bound if that is a register."""
+        full = mask_of(INTEGER_BITS[self.comparison.types[-1]])
+        bounds = (
+            [self.bound & full] if isinstance(self.bound, int) else [0, full, full >> 1, full ^ full >> 1]
+        )
+        step = self.step & full if isinstance(self.step, int) else 0
+        return all(self.ends(start, bound, step) for bound in bounds for start in (0, full, bound ^ 1, bound))
+
+
+class CountedBranch(Branch):
+    """The exit of a counted loop. A loop that only counts is not run at all."""
+
+    def __init__(
+        self, lowering: Lowering, block: int, entries: dict[int, Segment], loop: CountedLoop
+    ) -> None:
+        super().__init__(lowering, block, entries)
+        self.slots = [lowering.read(operand) for operand in (loop.counter, loop.bound, loop.step)]
+        self.reads += tuple(self.slots)
+        self._ends = self.machine.memo(partial(lowering.pool.apply, loop.ends))
+        self._passes = 0
+
+    def finish(self, group: Group, segment: Segment) -> Segment | None:
+        self._passes += 1
+        if self._only_counts or not self._passes % _PASSES_BETWEEN_TESTS:
+            lanes, ends = (
+                group.registers[LANES],
+                self._ends[tuple(group.registers[slot] for slot in self.slots)],
+            )
+            if not isinstance(ends, Unknown):
+                if stuck := lanes.mask ^ self.machine.true_in[ends, lanes]:
+                    problem = "this loop never ends: its counter never meets its bound"
+                    self.machine.fail("hang", problem, self.op, lanes.only(stuck))
+                if self._only_counts:
+                    return self.join
+        return Branch.finish(self, group, segment)
+
+    @cached_property
+    def _only_counts(self) -> bool:
+        """An inner loop must still be shown to end."""
+        if self.effect != Effect.NONE or self.converges:
+            return False
+        region, written = self.flow.region(self.block), {item.destination for item in self._items}
+        is_innermost = not any(
+            self.flow.on_cycle(each, lambda b: b in region and b != self.block)
+            for each in region - {self.block}
+        )
+        return is_innermost and written.isdisjoint(self.scheduler.live[self.join])
+
 
 def loop_exits(flow: Flow) -> list[int]:
     """The blocks whose branch decides how often a loop runs."""
@@ -52,9 +107,17 @@ def loop_exits(flow: Flow) -> list[int]:
     return sorted(exits)
 
 
-def is_index_loop(flow: Flow, block: int) -> bool:
-    """Whether it counts, in place of testing data."""
-    return is_cheap(flow.program, flow.last(block).guard or 0)
+def depends_on_data(flow: Flow, block: int) -> bool:
+    """Whether anything but indices and parameters decides this branch, or whether it is reached."""
+    branches, stack = {block}, [block]
+    while stack:
+        branch = flow.last(stack[-1])
+        if not is_cheap(flow.program, branch.guard or 0):
+            return True
+        new = set(flow.controllers[stack.pop()]) - branches
+        stack += new
+        branches |= new
+    return False
 
 
 def counted_loop(flow: Flow, block: int) -> CountedLoop | None:

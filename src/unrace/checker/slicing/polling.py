@@ -6,10 +6,9 @@ the test, or to a trap, shows that the loop can give up.
 
 from collections.abc import Callable
 
-from unrace.checker.rules.functions import comparison_function, integer_function
+from unrace.checker.rules.functions import any_function, comparison_function
 from unrace.ir import ops
 from unrace.ir.flow import Flow
-from unrace.ir.integers import LOGIC
 from unrace.ir.operands import Operand
 
 _MAX_STEPS = 5000
@@ -91,13 +90,11 @@ def _computed(operation: ops.Operation, values: list[int | None]) -> int | None:
     if name == "or" and operation.types == ("pred",) and any(values):
         return 1
     if name == "setp" and len(values) == 3:
-        combined = ops.Operation(operation.choice(*LOGIC) or "and", ("pred",))
+        combined = ops.Operation(operation.choice("and", "or", "xor") or "and", ("pred",))
         return _computed(combined, [_computed(operation, values[:2]), values[2]])
     if None in values or name in ("add", "sub"):
         return None
-    if operation.types == ("pred",):
-        return (LOGIC[name](*values) if name in LOGIC else int(not values[0])) & 1
-    function = comparison_function(operation) if name == "setp" else integer_function(operation)
+    function = comparison_function(operation) if name == "setp" else any_function(operation)
     return int(function(*values)) if function else None
 
 

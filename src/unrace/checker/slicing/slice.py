@@ -12,7 +12,8 @@ from unrace.checker.rules.memory.stores import follow_stores
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.simt.segments import LANES, Finish, Group, Segment
-from unrace.checker.slicing.branches import Branch
+from unrace.checker.slicing import loops
+from unrace.checker.slicing.branches import LOOPS_END, Branch
 from unrace.checker.slicing.lowering import Item, Lowering
 from unrace.checker.values import Action
 from unrace.ir import ops
@@ -31,20 +32,23 @@ class Slice:
         self.branches: dict[int, Branch] = {}
         self._blocks: set[int] = set()
         self._results: set[int] = set()
+        self._loop_exits = set(loops.loop_exits(flow))
         for position, rule in table.effects(lowering):
             if flow.block_of[position] not in flow.trapping:
                 self._lower(rule, position, result=False)
         self._guarded(partial(follow_undefined_lanes, lowering))
-        self.loops = [
+        self.latches = [
             block for block, after in enumerate(flow.successors) if min(after, default=block + 1) <= block
         ]
-        lowering.wanted_blocks += [*flow.endless, *(self.loops if every_loop else ())]
+        lowering.wanted_blocks += [*flow.endless, *(self.latches if every_loop else ())]
         self._close()
+        self._add_other_loops()
+        lowering.scheduler.cannot_be_freed = self._cannot_be_freed
         self.first = self._assemble()
 
     @property
     def skips_loops(self) -> bool:
-        return any(block not in self._blocks and self.flow.on_cycle(block) for block in self.loops)
+        return any(block not in self._blocks and self.flow.on_cycle(block) for block in self.latches)
 
     def _lower(self, rule: Callable[[Lowering, Op], None], position: int, *, result: bool) -> None:
         self._guarded(partial(rule, self.lowering, self.lowering.at(position, result=result)))
@@ -81,7 +85,34 @@ class Slice:
                 self._guarded(lowering.later.pop())
 
     def _add_branch(self, block: int) -> None:
-        self.branches[block] = Branch(self.lowering, block, self.entries)
+        if loop := loops.counted_loop(self.flow, block) if block in self._loop_exits else None:
+            self.branches[block] = loops.CountedBranch(self.lowering, block, self.entries, loop)
+        else:
+            self.branches[block] = Branch(self.lowering, block, self.entries)
+
+    def _add_other_loops(self) -> None:
+        """Those that decide no effect must end too."""
+        for block in sorted(self._loop_exits - self.branches.keys()):
+            if (loop := loops.counted_loop(self.flow, block)) and loop.always_ends:
+                continue
+            if loops.depends_on_data(self.flow, block):
+                self.lowering.machine.assume(LOOPS_END)
+            else:
+                self.lowering.wanted_blocks.append(block)
+        self._close()
+
+    def _cannot_be_freed(self, head: Segment) -> bool:
+        """Whether the loop that starts here reads nothing that another thread could change."""
+        flow, body = self.flow, self.lowering.program.body
+        block = next(block for block, segment in self.entries.items() if segment is head)
+        after = flow.reach([block], lambda _: True)
+        loop = {each for each in after if block in flow.reach([each], lambda _: True)}
+        inside = (body[at] for at in self._results | self.lowering.self_defining if flow.block_of[at] in loop)
+        return all(
+            isinstance(op, ops.Compute | ops.Move | ops.Exchange)
+            or (isinstance(op, ops.Load) and op.space is ops.StateSpace.PARAM)
+            for op in inside
+        )
 
     def _only_exits(self, block: int) -> bool:
         flow, seen = self.flow, set()

@@ -7,6 +7,7 @@ for a CTA's own asynchronous work. If it does not, these tolerances miss damage 
 
 from unrace.checker.judging.cases import Case
 from unrace.checker.judging.tolerances.tolerance import tolerance
+from unrace.ir import ops
 from unrace.ordering.events import Done, Role
 
 
@@ -56,3 +57,15 @@ def exit_with_bulk_load(case: Case) -> bool:
 def exit_with_own_work(case: Case) -> bool:
     """What is unfinished is the CTA's own, in its own memory, and is no bulk copy's data."""
     return case.second.owner == case.second.cta
+
+
+@tolerance(
+    "peer-not-started",
+    outcome="warning",
+    source="CUTLASS's two-CTA tutorials; on a B300 a barrier before the free was enough (CUTLASS issue 3435)",
+    twin="No cluster barrier comes before the paired `tcgen05.dealloc` either",
+    message="a pair allocates tensor memory before both CTAs are known to have started",
+)
+def paired_allocation_at_start(case: Case) -> bool:
+    """It is a paired `tcgen05.alloc`, which the manual wants behind a cluster barrier."""
+    return isinstance(case.fault.second.origin, ops.TensorAllocate)

@@ -27,6 +27,7 @@ TOLERANCES = (
     proxies.copy_then_async_read,
     proxies.finished_read_then_async_write,
     proxies.read_then_async_write,
+    exits.paired_allocation_at_start,
     exits.exit_before_peers_commit,
     exits.exit_with_bulk_store,
     exits.exit_with_bulk_load,

@@ -1,8 +1,8 @@
 """mbarrier.try_wait and test_wait (PTX ISA 9.7.13.15.16).
 
 One that repeats until it says yes is a blocking wait, and acquires what the phase's arrivals released. Any
-other is a peek, and says no, which it always may. That stands for a yes too only if all that a yes skips is
-a wait for the same phase; otherwise the result is incomplete.
+other, such as a poll that gives up, is a peek. It says no, which it always may. That stands for a yes too
+only if all that a yes skips is a wait for the same phase; otherwise the result is incomplete.
 
 It can miss: a wait that times out into a trap is taken to be patient enough.
 """
@@ -11,16 +11,17 @@ from functools import cached_property
 
 from unrace.checker.rules.barriers.mbarriers import channels
 from unrace.checker.rules.barriers.phases import Phases
-from unrace.checker.rules.memory.addressing import is_polled
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.segments import Group, Segment
-from unrace.checker.slicing.lowering import Lowering
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.slicing.polling import repeats_until_yes
 from unrace.checker.values import Memo, Value
 from unrace.ir import ops
 from unrace.ordering.events import Channel, Event, Observe
 
 # For each set of threads: its barrier, its parity, and its events in the first phase and in later ones.
 Waits = list[tuple[Lanes, Channel, int, tuple[tuple[Event, ...], ...]]]
+_WHILE_WAITING = (ops.MbarrierWait, ops.MemoryFence, ops.AsyncProxyFence, ops.TensorMapFence, ops.WarpBarrier)
 
 
 def lower_wait(lowering: Lowering, op: ops.MbarrierWait) -> None:
@@ -90,9 +91,19 @@ class _Wait:
 
     @cached_property
     def spins(self) -> bool:
-        body, home = self.lowering.program.body, self.lowering.flow.block_of[self.position]
-        is_stored = any(isinstance(body[at], ops.Store) for at in self._users)
-        return (home in self._decided or is_stored) and is_polled(self.lowering, self.position)
+        body, effects = self.lowering.program.body, self.lowering.effects
+
+        def asks_again(other: ops.Op) -> bool:
+            asked = self.op.barrier, self.op.phase
+            return isinstance(other, ops.MbarrierWait) and (other.barrier, other.phase) == asked
+
+        def is_work(at: int) -> bool:
+            return effects.get(at, Effect.NONE) > Effect.NONE and not isinstance(body[at], _WHILE_WAITING)
+
+        flow = self.lowering.flow
+        return flow.on_cycle(flow.block_of[self.position]) and repeats_until_yes(
+            flow, self.position, asks_again=asks_again, is_work=is_work
+        )
 
     @cached_property
     def skippable_waits(self) -> list[int]:
