@@ -41,7 +41,7 @@ DRAIN = "s_waitcnt vmcnt(0) lgkmcnt(0)"
         (["buffer_atomic_cmpswap v[2:3], v0, s[0:3], 0 offen sc0"], True),
         (["buffer_load_dword v3, s[0:3], 0 offen lds"], True),
         (["ds_bpermute_b32 v3, v0, v1"], False),
-        ([GLOBAL, "s_cbranch_execz .Lpast", "s_waitcnt vmcnt(0)", ".Lpast:"], False),
+        ([GLOBAL, "s_mov_b64 exec, vcc", "s_cbranch_execz .Lpast", "s_waitcnt vmcnt(0)", ".Lpast:"], False),
         ([GLOBAL, "s_swappc_b64 s[30:31], s[16:17]"], True),
     ],
 )

@@ -165,3 +165,9 @@ def test_packed_fp32_beside_mfmas_on_gfx950_only(lines, expected):
     assert found(result) == ([("packed-fp32-beside-mfma", *expected)] if expected else [])
     assert result.verdict == "clean"
     assert found(amd(*lines, arch="gfx942")) == []
+
+
+def test_a_branch_on_exec_is_not_taken_while_every_lane_is_on():
+    skip = [FOUR, "s_cbranch_execz .Lshort", "s_nop 7", ".Lshort:", READ]
+    assert found(amd(*skip)) == []
+    assert amd("s_and_saveexec_b64 s[0:1], vcc", *skip).verdict == "hazard"

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.scanner import samples
@@ -7,7 +9,7 @@ from unrace.engine import judge
 from unrace.isa.ptx.parser import parse
 from unrace.model.codes import lookup
 from unrace.scanner import builds
-from unrace.scanner.launches import SOURCE_CHECK, judge_amd, judge_binary, judge_registers
+from unrace.scanner.launches import SOURCE_CHECK, judge_binary, judge_registers
 
 
 def registers(text):
@@ -87,12 +89,13 @@ def test_a_binary_without_ptx_is_scanned():
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_a_triton_kernel_for_amd_is_clean_until_its_waits_go(arch):
     listing = samples.triton_matmul(arch)["amdgcn"]
-    assert judge(Launch(listing, "matmul", arch)).verdict == "incomplete"
-    broken = judge_amd(listing.replace("s_waitcnt", "; s_waitcnt"), "matmul", arch)
-    assert kinds(broken) >= {("missing-waitcnt", "error"), ("lds-pending-at-barrier", "error")}
+    launch = Launch(listing, "matmul", arch, args={3: 128, 4: 256})
+    assert judge(launch).verdict == "clean"
+    broken = judge(replace(launch, ptx=listing.replace("s_waitcnt", "; s_waitcnt")))
+    assert kinds(broken) >= {("missing-waitcnt", "error"), ("unfinished-write", "error")}
     assert broken.errors[0].accesses[0].file.endswith("triton_corpus.py")
     with pytest.raises(InputError, match="no kernel 'other'"):
-        judge_amd(listing, "other", arch)
+        judge(replace(launch, kernel="other"))
 
 
 def _sass(text):

@@ -7,12 +7,25 @@ from unrace.isa.ptx.parser import parse
 from unrace.model.launch import Launch
 
 
+def is_amd(launch: Launch) -> bool:
+    """Then its `ptx` is an AMDGCN listing. That decoder loads on first use."""
+    return (launch.arch or "").startswith("gfx") or ".amdhsa_kernel " in launch.ptx
+
+
 def resolve(launch: Launch) -> Launch:
     """The launch with its kernel, architecture, block and cluster stated."""
+    if is_amd(launch):
+        from unrace.isa.amd import kernels
+
+        return kernels.resolve(launch)
     return geometry.resolve(launch)
 
 
 def program_of(launch: Launch) -> Program:
     """`launch` must have been resolved."""
+    if is_amd(launch):
+        from unrace.isa.amd import kernels
+
+        return kernels.program_of(launch)
     module = parse(launch.ptx, launch.ptx_name)
     return inlined(module, geometry.find_kernel(module, launch.kernel))

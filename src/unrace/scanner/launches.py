@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from unrace.isa.ptx.inlining import inlined
 from unrace.isa.ptx.syntax import Module
-from unrace.model.errors import InputError, UnraceError
+from unrace.model.errors import UnraceError
 from unrace.model.results import Coverage, Finding, Gap, Result, merged
 
 SOURCE_CHECK = "registers of wgmmas in flight"
@@ -36,24 +36,14 @@ def source_hazards(module: Module, kernel: str) -> tuple[Finding, ...]:
     return tuple(latent_hazards(inlined(module, function))) if function else ()
 
 
-def judge_amd(listing: str, kernel: str, arch: str) -> Result:
-    """Apply the AMD rules to one kernel of an AMDGCN listing, and to the functions beside it."""
-    from unrace.isa.amd.listing import read_listing
-    from unrace.scanner.amd.rules import check_program
+def judge_amd(listing: str, source: str, kernel: str, arch: str) -> Result:
+    """The rules on one kernel's registers. LDS is left to the checker, which has the addresses."""
+    from unrace.isa.amd.kernels import functions
+    from unrace.scanner.amd import rules
 
-    lines = listing.removeprefix("\ufeff").splitlines()
-    results = [
-        check_program(each) for each in read_listing(lines, f"{kernel}.amdgcn", arch=arch, name=kernel)
-    ]
-    if kernel not in (result.kernel for result in results):
-        raise InputError(f"the AMDGCN listing has no kernel {kernel!r}")
-    own = next(result for result in results if result.kernel == kernel)
-    unchecked = Result(kernel, gaps=(Gap("the addresses of an AMD launch are not checked"),))
-    return merged(
-        own,
-        unchecked,
-        *(result for result in results if f"{result.kernel}@" in listing and result is not own),
-    )
+    if arch not in rules.TARGETS:
+        return Result(kernel, arch)
+    return rules.check_registers(functions(listing, source, arch)[kernel])
 
 
 def judge_binary(image: bytes, kernel: str) -> Result:

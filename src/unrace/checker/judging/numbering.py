@@ -16,6 +16,7 @@ import numpy as np
 
 from unrace.checker.judging.hashes import compute, digest_of, mix, moved
 from unrace.checker.kernel import Kernel
+from unrace.checker.rules.waves import ballots, from_lanes
 from unrace.checker.special_registers import is_special, special_register
 from unrace.checker.values import MASK64, Array, Unknown, Value, Varying
 from unrace.hardware.warp import source_lanes
@@ -192,6 +193,11 @@ class Numbering:
                 )
                 taken = inputs[0]._replace(array=inputs[0].array[source], vague=not inputs[0].exact)
                 return [taken, Number((lanes < WARP).astype(np.uint64), exact=True)][:count]
+            case ops.LaneRead() if inputs[1].exact:
+                array = from_lanes(arrays[0], arrays[1], self.thread)[0]
+                return [inputs[0]._replace(array=array, vague=inputs[0].vague or not inputs[0].exact)]
+            case ops.Ballot() if exact:
+                return [inputs[0]._replace(array=ballots(arrays[0], self.thread)[0])]
             case _:
                 number = Number(
                     self._collective(op, mix(*arrays or [self.thread * 0])), vague=True, timed=True
@@ -205,6 +211,10 @@ class Numbering:
                 return mix(self._over(WARP, digest))
             case ops.Exchange(kind="match") | ops.Transpose() | ops.WarpMma():
                 return mix(self._over(WARP, digest), self.thread % WARP)
+            case ops.Ballot():
+                return mix(self._over(ops.WAVE, digest))
+            case ops.WaveMma() | ops.LaneRead():
+                return mix(self._over(ops.WAVE, digest), self.thread % ops.WAVE)
             case ops.MatrixTransfer() | ops.FragmentTransfer():
                 return mix(self._over(WARP, digest), self.thread % WARP, self._identity())
             case ops.WarpgroupMma() | ops.TensorTransfer() | ops.Exchange(kind="shuffle"):

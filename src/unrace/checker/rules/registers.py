@@ -47,6 +47,7 @@ from unrace.model.targets import RANK_SHIFT
 _MAX_FLOAT_STEPS = 24
 _MAKES_DATA = (
     ops.WarpMma,
+    ops.WaveMma,
     ops.WarpgroupMma,
     ops.TensorTransfer,
     ops.MatrixTransfer,
@@ -119,7 +120,13 @@ def is_cheap(program: Program, operand: Operand, limit: int = 256) -> bool:
 
 def _is_index_arithmetic(op: Op) -> bool:
     match op:
-        case ops.Load(space=ops.StateSpace.PARAM) | ops.Move() | ops.Exchange(kind="shuffle"):
+        case (
+            ops.Load(space=ops.StateSpace.PARAM)
+            | ops.Move()
+            | ops.Exchange(kind="shuffle")
+            | ops.LaneRead()
+            | ops.Ballot()
+        ):
             return True
         case ops.Compute(ops.Operation("selp" | "cvta" | "mapa")):
             return True
@@ -130,8 +137,17 @@ def _is_index_arithmetic(op: Op) -> bool:
 
 def _is_short(program: Program, op: ops.Compute) -> bool:
     is_scalar = len(op.destinations) == 1 and not any(isinstance(a, Address | Vector) for a in op.arguments)
+    sources = [] if _starts_floats(op) else op.sources
     return is_scalar and _cone_passes(
-        program, op.sources, _MAX_FLOAT_STEPS, lambda writer: not isinstance(writer, _MAKES_DATA)
+        program, sources, _MAX_FLOAT_STEPS, lambda writer: not isinstance(writer, _MAKES_DATA)
+    )
+
+
+def _starts_floats(op: Op) -> bool:
+    """AMD code divides integers by way of floats, however long it took to compute them."""
+    return isinstance(op, ops.Compute) and op.operation[:2] in (
+        ("cvt", ("f32", "u32")),
+        ("cvt", ("f32", "s32")),
     )
 
 
@@ -146,7 +162,7 @@ def _cone_passes(program: Program, registers: list[str], limit: int, allowed: Ca
             writer = program.body[position]
             if len(seen) > limit or not allowed(writer):
                 return False
-            registers += [] if isinstance(writer, ops.Load) else writer.sources
+            registers += [] if isinstance(writer, ops.Load) or _starts_floats(writer) else writer.sources
     return True
 
 

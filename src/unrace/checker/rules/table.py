@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any
 
-from unrace.checker.rules import calls, exchanges, registers
+from unrace.checker.rules import calls, exchanges, registers, waves
 from unrace.checker.rules.asynchronous import (
     allocations,
     bulk_copies,
@@ -85,11 +85,13 @@ EFFECTS: dict[type[ops.Op], Rule | None] = {
     ops.TensorMma: tcgen05.lower_product,
     ops.TensorCopy: tcgen05.lower_copy,
     ops.TensorCommit: tcgen05.lower_commit,
+    ops.WaveMeet: waves.lower_meet,
     ops.Call: calls.lower_call,
     ops.Unknown: _lower_unknown,
     # These touch only registers.
     **dict.fromkeys((ops.Compute, ops.Move, ops.WarpMma, ops.Transpose, ops.QueryCancel)),
     **dict.fromkeys((ops.Hint, ops.Opaque, ops.LaunchDependents)),
+    **dict.fromkeys((ops.Ballot, ops.LaneRead, ops.WaveMma, ops.Shadow, ops.Unshadow)),
     # The slice follows these where they control an effect.
     **dict.fromkeys((ops.Branch, ops.Exit, ops.Trap)),
 }
@@ -97,6 +99,10 @@ EFFECTS: dict[type[ops.Op], Rule | None] = {
 RESULTS: dict[type[ops.Op], Rule] = {
     ops.Load: loads.lower_loaded_value,
     ops.Atomic: stores.lower_atomic_value,
+    ops.Ballot: waves.lower_ballot,
+    ops.Shadow: waves.lower_shadow,
+    ops.Unshadow: waves.lower_unshadow,
+    ops.LaneRead: waves.lower_lane_read,
     ops.QueryCancel: work_stealing.lower_query,
     ops.Exchange: exchanges.lower_exchange,
 }

@@ -11,11 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.segments import LANES
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import Array, Pool, Sameness, Unknown, Value, sameness_of
 from unrace.ir import ops
 from unrace.ir.ops import WAVE
 from unrace.ordering.events import Meet
+
+_MARK = 0xF0F0_DEAD_DEAD_F0F0
 
 
 def lower_meet(lowering: Lowering, op: ops.WaveMeet) -> None:
@@ -32,13 +36,36 @@ def lower_lane_read(lowering: Lowering, op: ops.LaneRead) -> None:
     lowering.define(op.destination, table, lowering.read(op.value), lowering.read(op.lane))
 
 
+def lower_shadow(lowering: Lowering, op: ops.Shadow) -> None:
+    table = lowering.pool.memo("shadow", lambda: lambda value: _MARK if isinstance(value, Unknown) else value)
+    lowering.define(op.destination, table, lowering.read(op.value))
+
+
+def lower_unshadow(lowering: Lowering, op: ops.Unshadow) -> None:
+    machine, pool = lowering.machine, lowering.pool
+
+    def recovered(lanes: Lanes, value: Value, shadow: Value, active: Value) -> Value:
+        if not isinstance(value, Unknown) or isinstance(shadow, Unknown):
+            return value
+        reading = active.at_most if isinstance(active, Unknown) else active
+        is_marked = pool.apply(lambda bits, reads: np.logical_and(bits == _MARK, reads), shadow, reading)
+        return value if machine.true_in[is_marked, lanes] else shadow
+
+    slots = map(lowering.read, (*op.values, op.shadow, op.active))
+    lowering.define(op.destinations[0], machine.shared_memo("unshadow", recovered), LANES, *slots)
+
+
 def _threads(lowering: Lowering) -> Value:
     return lowering.pool.of(np.arange(lowering.kernel.threads)[None, :])
 
 
 def _ballot(pool: Pool, thread: Value, predicate: Value) -> Value:
     if isinstance(predicate, Unknown):
-        return Unknown(predicate.sources, max(predicate.sameness, Sameness.WARP))
+        if predicate.at_least is not predicate.at_most:
+            return Unknown(predicate.sources, max(predicate.sameness, Sameness.WARP))
+        predicate = predicate.at_least
+    if not getattr(predicate, "by_thread", False):
+        return pool.choose(predicate, pool.apply(ballots, 1, thread), 0)
     return pool.apply(ballots, predicate, thread)
 
 

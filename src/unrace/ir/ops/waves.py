@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from unrace.ir.operands import Operand
-from unrace.ir.ops.base import Op, Operands
+from unrace.ir.ops.base import Move, Op, Operands
 
 WAVE = 64
 
@@ -31,6 +31,22 @@ class WaveMma(Op):
 
     destinations: Operands
     arguments: Operands
+
+
+@dataclass(eq=False, slots=True)
+class Shadow(Op):
+    """The value if it is known, and else a mark. Unlike an unknown value, a mark can fill just some lanes."""
+
+    destination: Operand
+    value: Operand
+
+
+@dataclass(eq=False, slots=True)
+class Unshadow(Move):
+    """A copy. If the value is unknown, and its `shadow` has no mark in the `active` lanes, that serves."""
+
+    shadow: Operand
+    active: Operand
 
 
 @dataclass(eq=False, slots=True)

@@ -68,7 +68,7 @@ def names(registers: int) -> str:
 
 
 @lru_cache(maxsize=1 << 14)
-def _registers(operand: str) -> int:
+def registers_in(operand: str) -> int:
     registers = 0
     for bank, single, bounds, name in _REGISTER.findall(operand):
         if name:
@@ -94,9 +94,9 @@ def decode(text: str) -> AmdInstruction:
         is_plain = results < 2 and "_" not in operands and "z" not in operands
         if kind & _PLAIN == kind != 0 and is_plain:  # four lines in five
             result, _, sources = operands.partition(",")
-            instruction.writes = _registers(result) if results else 0
+            instruction.writes = registers_in(result) if results else 0
             for each in (sources if results else operands).split(","):
-                instruction.reads |= _registers(each)
+                instruction.reads |= registers_in(each)
         elif kind & Kind.CONTROL:
             _read_control(instruction, operands.strip())
         elif kind:
@@ -111,7 +111,7 @@ def decode(text: str) -> AmdInstruction:
 
 
 def _read_operands(instruction: AmdInstruction, operands: str, results: int) -> None:
-    registers = [*map(_registers, operands.split(","))]
+    registers = [*map(registers_in, operands.split(","))]
     if instruction.kind & Kind.VMEM:
         results = _read_memory(instruction, operands, registers, results)
     kind = instruction.kind
@@ -210,13 +210,13 @@ def _read_control(instruction: AmdInstruction, operands: str) -> None:
         instruction.targets, instruction.falls = (operands,), opcode != "s_branch"
         instruction.reads = VCC if "vcc" in opcode else 0
     elif opcode in ("s_swappc_b64", "s_call_b64"):
-        instruction.reads = _registers(operands.rpartition(",")[2])
+        instruction.reads = registers_in(operands.rpartition(",")[2])
         instruction.slots = opcodes.LONGEST_WAIT
         # By the calling convention, a function waits for everything on entry and before it returns.
         instruction.vm_keeps = instruction.lgkm_keeps = 0
     else:
         instruction.falls = False
-        instruction.reads = _registers(operands)
+        instruction.reads = registers_in(operands)
         if opcode == "s_setpc_b64" and operands != "s[30:31]":  # which holds the return address
             instruction.unknown = "its target is in a register"
 

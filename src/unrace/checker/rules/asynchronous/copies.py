@@ -22,7 +22,7 @@ from unrace.ordering.events import Access, Done, Kind, Publishes, Space, Strengt
 def lower_copy(lowering: Lowering, op: ops.AsyncCopy) -> None:
     machine, size = lowering.machine, op.size_bytes
     shared, destination = machine.unit(SharedMemory), op.destination
-    kind = Kind(Space.SHARED, True, Done.COPY_GROUP)
+    kind = Kind(Space.SHARED, True, Done.COPY_GROUP, lockstep=op.lockstep)
     if not machine.sees_global:
         lowering.emit(
             lambda lanes, address: shared.accesses(op, lanes, address, destination.offset, size, kind),
@@ -46,7 +46,12 @@ def _lower_source(lowering: Lowering, op: ops.AsyncCopy) -> None:
             return
         for some, (number,) in machine.spread(lanes, op, "", amount):
             if taken := size * (not number) if says_ignore else min(size, number & 0xFFFFFFFF):
-                kind = Kind(Space.GLOBAL, False, Done.COPY_GROUP)
+                kind = Kind(
+                    Space.GLOBAL,
+                    False,
+                    Done.AT_ONCE if op.lockstep else Done.COPY_GROUP,
+                    lockstep=op.lockstep,
+                )
                 yield from machine.unit(GlobalMemory).accesses(op, some, address, source.offset, taken, kind)
 
     lowering.emit(build, lowering.read(source), lowering.read(length))

@@ -17,6 +17,7 @@ MAX_PENDING_GROUPS = 64
 _EVERYTHING = -1  # as a Drain's `keep`: also the work in no group
 _ACCESSES = {
     Queue.COPIES: (Done.COPY_GROUP,),
+    Queue.LDS: (Done.LDS_GROUP,),
     Queue.BULK: (Done.BULK_READ, Done.BULK_WRITE),
     Queue.BULK_READS: (Done.BULK_READ,),
     Queue.WGMMA: (Done.MMA_GROUP,),

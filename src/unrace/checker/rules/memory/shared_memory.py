@@ -98,7 +98,7 @@ class SharedMemory:
             self._check_pieces(op, lanes, arrays, pattern, base)
             if base < SHARED_START or base + pattern.span > self._arrays.whole.end:
                 return []
-        if (base | pattern.stray_bits) & align - 1:
+        if (base | pattern.stray_bits) & align - 1 and not kind.lockstep:
             message = f"this needs a shared address that is a multiple of {align}"
             machine.misuse("misaligned-access", message, op, lanes)
         owner = named_owner if owner is None else owner
