@@ -16,7 +16,7 @@ from unrace.programs import events
 from unrace.programs.reporter import Reporter
 from unrace.sources.triton.selection import Selection
 from unrace.sources.triton.support import require_triton
-from unrace.virtual import adapters, timings
+from unrace.virtual import adapters, nvidia_smi, timings
 from unrace.virtual.adapters.device import Device
 from unrace.virtual.gpu import Gpu
 
@@ -92,6 +92,7 @@ class Recorder:
         patches.callback(when_imported("torch", lambda: patches.enter_context(device.with_torch())))
         if not card.is_amd:  # After the shim, so that its torch.compile gives way to the adapter's.
             patches.enter_context(adapters.capturing(device))
+            nvidia_smi.install(patches, card)
 
     def _watch_triton(self, patches: Patches) -> None:
         try:

@@ -18,7 +18,7 @@ from unrace.streams.sites import call_site
 from unrace.streams.torch_operators import tensors_in, touch
 from unrace.streams.uses import Operation
 from unrace.virtual.gpu import Gpu
-from unrace.virtual.shim import fake_devices, stand_ins, storages
+from unrace.virtual.shim import fake_devices, overrides, stand_ins, storages
 from unrace.virtual.shim.devices import DeviceMode
 from unrace.virtual.shim.operators import OperatorMode, Placement
 from unrace.virtual.shim.storages import TensorMemory
@@ -39,6 +39,7 @@ class Machine:
         with Patches() as patches:
             torch.default_generator.manual_seed(0)  # Integer inputs are part of a launch's identity.
             fake_devices.install(patches)
+            overrides.install(patches, self._as_program)
             stand_ins.install(patches, self._gpu)
             self._gpu.memory.others.append(self._located)
             patches.callback(self._gpu.memory.others.remove, self._located)

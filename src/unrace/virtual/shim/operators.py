@@ -19,11 +19,11 @@ from unrace.virtual.gpu import Gpu
 from unrace.virtual.shim import storages
 from unrace.virtual.shim.allocator import Allocator, Block
 from unrace.virtual.shim.fake_devices import is_tracing
+from unrace.virtual.shim.overrides import has_python_kernel
 from unrace.virtual.shim.storages import state_of
 from unrace.virtual.shim.values import Values, compute, first_unknown, skip
 
 _Key = torch._C.DispatchKey
-_PYTHON_KEYS = ("CUDA", "CompositeExplicitAutograd")
 _COPIES = {"copy_", "_to_copy"}
 
 
@@ -63,6 +63,10 @@ class OperatorMode(TorchDispatchMode):
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A tensor subclass unwraps itself, and its operations come back here.
+        if has_python_kernel(func) and self._is_for_device(args, kwargs):
+            kwargs = {**kwargs, "device": storages.CUDA} if kwargs.get("device") else kwargs
+            with self, self._as_program():
+                return func.redispatch(torch._C.DispatchKeySet(_Key.CUDA), *args, **kwargs)
         if func.namespace != "aten":
             return self._run_custom(func, args, kwargs)
         operator = operator_of(func)
@@ -82,6 +86,12 @@ class OperatorMode(TorchDispatchMode):
             result = self._compute(func, operator, args, kwargs, on_device)
             self._order(operator, args, kwargs, result, stream, Operation(f"aten.{operator.name}"))
             return result
+
+    def _is_for_device(self, args: Any, kwargs: Any) -> bool:
+        with torch._C.DisableTorchFunction():
+            places = [state_of(each).on_device for each in tensors_in((args, kwargs))]
+        is_moved = bool(places) and self._placement.on_device not in (None, any(places))
+        return not is_moved and (any(places) or bool(self._placement.on_device))
 
     def _compute(self, func: Any, operator: Operator, args: Any, kwargs: Any, on_device: bool) -> Any:
         if operator.written:
@@ -149,15 +159,10 @@ class OperatorMode(TorchDispatchMode):
         return result
 
     def _run_custom(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """An operator written in Python may launch Triton kernels. One in CUDA C++ cannot run at all."""
+        """An operator written in CUDA C++ cannot run at all."""
         with torch._C.DisableTorchFunction():
             inputs = list(tensors_in((args, kwargs)))
             on_device, unknown = any(state_of(each).on_device for each in inputs), first_unknown(inputs)
-        name = func.name().replace("::", "/")
-        if on_device and any(f"{name}/{key}" in torch.library._impls for key in _PYTHON_KEYS):
-            with self, self._as_program():
-                return func.redispatch(torch._C.DispatchKeySet(_Key.CUDA), *args, **kwargs)
-        with torch._C.DisableTorchFunction():
             if not on_device or not has_kernel(func, _Key.CUDA):
                 return compute(func, args, kwargs, unknown)
             self._gpu.observer.unchecked(
