@@ -59,9 +59,8 @@ def compare(card_path, cpu_path):
     ran = [test for test in card if test in cpu and card[test][0] != "skipped"]
     for test in ran:
         if card[test][0] != cpu[test][0]:
-            print(
-                f"{test}: {card[test][0]} on the card, {cpu[test][0]} here: {(cpu[test][1] or card[test][1])[:200]!r}"
-            )
+            why = (cpu[test][1] or card[test][1])[:200]
+            print(f"{test}: {card[test][0]} on the card, {cpu[test][0]} here: {why!r}")
     print(dict(collections.Counter(f"{card[test][0]}/{cpu[test][0]}" for test in ran)))
     print(f"the same for {sum(card[test][0] == cpu[test][0] for test in ran)} of {len(ran)}")
 

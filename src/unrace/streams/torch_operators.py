@@ -26,6 +26,7 @@ class Operator:
     is_view: bool
     is_composite: bool
     reveals_values: bool
+    is_random: bool
 
     @property
     def is_blank(self) -> bool:
@@ -81,6 +82,7 @@ def operator_of(func: Any) -> Operator:
         only_relabels,
         has_kernel(func, _Key.CompositeImplicitAutograd) and not has_kernel(func, _Key.CPU),
         torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags,
+        torch.Tag.nondeterministic_seeded in func.tags,
     )
 
 

@@ -119,9 +119,9 @@ class Gpu:
         """Says what the outputs are, if they are not computed."""
         inputs = (*start.buffers.values(), *start.variables.values())
         if None in inputs:
-            return f"the output of {start.kernel}, which was given a tensor with no memory"
-        if self.card.is_amd:
-            reason = "AMD code is not executed"
+            reason = "it is given a pointer to no memory, as a TensorSpec is"
+        elif self.card.is_amd:
+            reason = "values are not computed for AMD"
         elif not self.limit_seconds:
             reason = f"none is executed; {RAISE_LIMIT}"
         elif stale := next((each.uncomputed for each in inputs if each and each.uncomputed), None):

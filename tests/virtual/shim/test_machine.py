@@ -282,7 +282,27 @@ def test_streams_events_graphs_and_generators(machine):
     graph.replay()
     torch.cuda.synchronize()
     assert start.elapsed_time(stream.record_event()) > 0
-    assert drawn.tolist() == torch.rand(2, generator=torch.Generator().manual_seed(1)).tolist()
+    assert (
+        drawn.tolist()
+        == torch.rand(2, device="cuda", generator=torch.Generator("cuda").manual_seed(1)).tolist()
+    )
+
+
+def test_the_device_has_a_generator_of_its_own(machine):
+    torch.manual_seed(5)
+    first, state, on_host = torch.rand(3, device="cuda"), torch.cuda.get_rng_state(), torch.get_rng_state()
+    second = torch.rand(3, device="cuda")
+    torch.cuda.set_rng_state(state)
+    assert torch.rand(3, device="cuda").tolist() == second.tolist() != first.tolist()
+    assert state.view(torch.int64).tolist() == [5, 4] and torch.equal(on_host, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("operator", ["neg", "square"])  # one with a CPU kernel, and a composite
+def test_a_library_can_replace_an_operator_for_cuda(machine, operator):
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(operator, lambda tensor: torch.full_like(tensor, 7), "CUDA")
+        results = [getattr(torch, operator)(torch.zeros(1, device=where)).item() for where in ("cuda", "cpu")]
+    assert results == [7, 0] and getattr(torch, operator)(torch.zeros(1, device="cuda")).item() == 0
 
 
 def test_checkpoints_load_onto_the_device(machine):

@@ -44,15 +44,6 @@ def leaves(signature: Mapping[str, Any], values: Sequence[Any]) -> Iterator[tupl
             yield name, kind, value
 
 
-def tensors(signature: Mapping[str, Any], values: Sequence[Any]) -> list[Any]:
-    """The tensor behind each pointer and descriptor, in order."""
-    return [
-        value if kind.startswith("*") else value.base
-        for _, kind, value in leaves(signature, values)
-        if kind.startswith(("*", "tensordesc"))
-    ]
-
-
 def record(signature: Mapping[str, Any], values: Sequence[Any], buffers: Buffers) -> Recorded:
     return tuple(
         (name, _record(name, kind, value, buffers)) for name, kind, value in leaves(signature, values)

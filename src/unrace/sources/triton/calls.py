@@ -69,11 +69,11 @@ class Bound:
 
 
 def bind(
-    call: Call, signature: Mapping[str, Any], values: Sequence[Any], is_known: Callable[[Any], bool]
+    call: Call, signature: Mapping[str, Any], values: Sequence[Any], new_buffers: Callable[[], Buffers]
 ) -> Bound:
     """Gives `call` its arguments, with what their tensors hold now."""
     with unobserved():
-        recorded = arguments.record(signature, values, Buffers(is_known))
+        recorded = arguments.record(signature, values, buffers := new_buffers())
     kinds = (kind for _, kind, _ in arguments.leaves(signature, values))
     pointers = [
         value
@@ -82,10 +82,9 @@ def bind(
     ]
     names = [getattr(getattr(each, "buffer", each), "name", None) for each in pointers]  # None if it is null
     writes = call.build.writes or Writes(tuple(range(len(names))), indirect=True)
-    tensors = zip(names, arguments.tensors(signature, values), strict=True)
     return Bound(
         replace(call, arguments=recorded),
-        {name: tensor for name, tensor in tensors if name is not None},
+        buffers.tensors,
         frozenset(filter(None, (names[index] for index in writes.tensors))),
         writes.indirect,
     )

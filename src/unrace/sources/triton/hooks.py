@@ -169,7 +169,7 @@ class Interceptor:
             (),
             config,
         )
-        binder = partial(bind, call, specialised.signature, list(bound.values()), self._listener.is_known)
+        binder = partial(bind, call, specialised.signature, list(bound.values()), self._listener.buffers)
         if starts:
             self._listener.start(binder, stream)
         elif self._selection.wants(kernel.__name__):

@@ -1,8 +1,9 @@
 """What the Triton interceptor tells and asks its owner. Safe to import without Triton."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from unrace.sources.tensors import Buffers
 from unrace.sources.triton.configs import Config, describe
 
 if TYPE_CHECKING:
@@ -23,9 +24,9 @@ class Listener:
     def skipped(self, kernel: str, config: Config, reason: str) -> None:
         """An autotuner would drop this configuration."""
 
-    def is_known(self, tensor: Any) -> bool:
-        """Whether this tensor holds what it would in a real run."""
-        return True
+    def buffers(self) -> Buffers:
+        """For one launch."""
+        return Buffers(lambda _: True)
 
     def current_stream(self) -> int:
         return 0

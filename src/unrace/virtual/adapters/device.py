@@ -14,7 +14,7 @@ from unrace.sources.tensors import Buffers, unobserved
 from unrace.streams.clocks import Stream
 from unrace.virtual.adapters.triton_launches import CallObserver, TritonLaunches
 from unrace.virtual.gpu import Gpu, Start
-from unrace.virtual.memory import STAND_IN_ADDRESS, Allocation
+from unrace.virtual.memory import STAND_IN_ADDRESS, Allocation, Block
 
 if TYPE_CHECKING:
     from unrace.virtual.shim.machine import Machine
@@ -51,10 +51,12 @@ class Device:
         return self._machine is None or self._machine.is_known(tensor)
 
     def allocations(self, tensors: Mapping[str, Any], stream: Stream) -> dict[str, Allocation | None]:
-        return {
-            name: self._machine.allocation_of(each, stream) if self._machine else None
-            for name, each in tensors.items()
-        }
+        def allocation(tensor: Any) -> Allocation | None:
+            if isinstance(tensor, Block):
+                return tensor
+            return self._machine.allocation_of(tensor, stream) if self._machine else None
+
+        return {name: allocation(tensor) for name, tensor in tensors.items()}
 
     def address_of(self, tensor: Any) -> int:
         """An address for the tensor, aligned as on a GPU. `Pointers` can trace it, and the true one, back."""

@@ -47,7 +47,7 @@ def install(
             {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
         )
         call = Call(kernel.__name__, kernel.fn.__code__.co_filename, card, build, grid, (), labels)
-        return build, partial(bind, call, signature, values, listener.is_known)
+        return build, partial(bind, call, signature, values, listener.buffers)
 
     def run(tuner: Any, *args: Any, benchmark_run: bool = False, **_: Any) -> None:
         candidates = [binder(tuner, config, args) for config in tuner.configs]

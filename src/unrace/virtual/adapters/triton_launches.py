@@ -1,12 +1,13 @@
 """Starts Triton's launches on the absent GPU."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from unrace.model.launch import Buffer
 from unrace.sources.triton.configs import Config
 from unrace.sources.triton.listening import Listener
 from unrace.streams.clocks import Stream
+from unrace.virtual.adapters.buffers import DeviceBuffers
 from unrace.virtual.gpu import Start
 from unrace.virtual.memory import Block
 from unrace.virtual.timings import Milliseconds
@@ -38,8 +39,8 @@ class TritonLaunches(Listener):
     def skipped(self, kernel: str, config: Config, reason: str) -> None:
         self._observer.skipped(kernel, config, reason)
 
-    def is_known(self, tensor: Any) -> bool:
-        return self._device.is_known(tensor)
+    def buffers(self) -> DeviceBuffers:
+        return DeviceBuffers(self._device.gpu.memory, self._device.is_known)
 
     def current_stream(self) -> int:
         return self._queues.current.handle

@@ -40,7 +40,7 @@ class Machine:
             torch.default_generator.manual_seed(0)  # Integer inputs are part of a launch's identity.
             fake_devices.install(patches)
             overrides.install(patches, self._as_program)
-            stand_ins.install(patches, self._gpu)
+            stand_ins.install(patches, self._gpu, self._operators.generator)
             self._gpu.memory.others.append(self._located)
             patches.callback(self._gpu.memory.others.remove, self._located)
             patches.set(torch, "compile", self._compile)
@@ -63,9 +63,12 @@ class Machine:
     def allocation_of(self, tensor: Any, stream: Stream) -> TensorMemory | None:
         """For a kernel on `stream`. Anything but a tensor on the CPU has no memory."""
         with torch._C.DisableTorchFunction():
-            if not isinstance(tensor := unwrap(tensor), torch.Tensor) or not tensor.is_cpu:
+            if isinstance(tensor, TensorMemory):
+                storage = tensor.storage
+            elif isinstance(tensor := unwrap(tensor), torch.Tensor) and tensor.is_cpu:
+                storage = tensor.untyped_storage()
+            else:
                 return None
-            storage = tensor.untyped_storage()
         return TensorMemory(storage, self._operators.block_of(storage, stream).history)
 
     def address_of(self, tensor: Any) -> None:

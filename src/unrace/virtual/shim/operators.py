@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,8 @@ from unrace.virtual.gpu import Gpu
 from unrace.virtual.shim import storages
 from unrace.virtual.shim.allocator import Allocator, Block
 from unrace.virtual.shim.fake_devices import is_tracing
-from unrace.virtual.shim.overrides import has_python_kernel
+from unrace.virtual.shim.generators import DeviceGenerator
+from unrace.virtual.shim.overrides import python_kernel
 from unrace.virtual.shim.storages import state_of
 from unrace.virtual.shim.values import Values, compute, first_unknown, skip
 
@@ -43,6 +44,7 @@ class OperatorMode(TorchDispatchMode):
         self._gpu, self._queues, self._placement = gpu, gpu.queues, placement
         self._as_program = as_program
         self._values = Values(gpu)
+        self.generator = DeviceGenerator()
         self.allocator = Allocator(gpu.queues.timeline)
 
     @classmethod
@@ -63,10 +65,10 @@ class OperatorMode(TorchDispatchMode):
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A tensor subclass unwraps itself, and its operations come back here.
-        if has_python_kernel(func) and self._is_for_device(args, kwargs):
+        if (kernel := python_kernel(func)) and self._is_for_device(args, kwargs):
             kwargs = {**kwargs, "device": storages.CUDA} if kwargs.get("device") else kwargs
             with self, self._as_program():
-                return func.redispatch(torch._C.DispatchKeySet(_Key.CUDA), *args, **kwargs)
+                return kernel(*args, **kwargs)
         if func.namespace != "aten":
             return self._run_custom(func, args, kwargs)
         operator = operator_of(func)
@@ -94,9 +96,12 @@ class OperatorMode(TorchDispatchMode):
         return not is_moved and (any(places) or bool(self._placement.on_device))
 
     def _compute(self, func: Any, operator: Operator, args: Any, kwargs: Any, on_device: bool) -> Any:
-        if operator.written:
-            return self._values.change(func, operator, args, kwargs, on_device)
-        result = self._values.make(func, operator, args, kwargs, on_device)
+        generator = kwargs.get("generator") or self.generator
+        draws = on_device and operator.is_random and isinstance(generator, DeviceGenerator)
+        with generator.drawing() if draws else nullcontext():
+            if operator.written:
+                return self._values.change(func, operator, args, kwargs, on_device)
+            result = self._values.make(func, operator, args, kwargs, on_device)
         return self._placed(result, on_device, operator.is_blank, kwargs)
 
     def _placed(self, result: Any, on_device: bool, is_blank: bool, kwargs: Any) -> Any:

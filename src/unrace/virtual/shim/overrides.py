@@ -2,22 +2,27 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 
 from unrace.plumbing.patching import Patches
-from unrace.streams.torch_operators import tensors_in
+from unrace.streams.torch_operators import has_kernel, tensors_in
 from unrace.virtual.shim.storages import state_of
 
 _Key = torch._C.DispatchKey
 _COMPOSITE = _Key.CompositeImplicitAutograd
+_ATEN_KERNELS: dict[Any, Callable[..., Any]] = {}
 
 
-def has_python_kernel(func: Any) -> bool:
-    keys = ("CUDA",) if func.namespace == "aten" else ("CUDA", "CompositeExplicitAutograd")
+def python_kernel(func: Any) -> Callable[..., Any] | None:
     name = func.name().replace("::", "/")
-    return any(f"{name}/{key}" in torch.library._impls for key in keys)
+    if func.namespace == "aten":  # Called directly, since the dispatcher takes no number for a tensor.
+        return _ATEN_KERNELS.get(func) if f"{name}/CUDA" in torch.library._impls else None
+    if any(f"{name}/{key}" in torch.library._impls for key in ("CUDA", "CompositeExplicitAutograd")):
+        return partial(func.redispatch, torch._C.DispatchKeySet(_Key.CUDA))
+    return None
 
 
 def install(patches: Patches, as_program: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -34,11 +39,16 @@ def install(patches: Patches, as_program: Callable[[], AbstractContextManager[An
             return
         packet, _, overload = name.removeprefix("aten::").partition(".")
         func = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
-        if (
-            func is None
-            or func.has_kernel_for_dispatch_key(_Key.CPU)
-            or not func.has_kernel_for_dispatch_key(_COMPOSITE)
-        ):
+        if func is None:
+            return
+        own = (
+            partial(given["fn"], torch._C.DispatchKeySet(_Key.CUDA))
+            if given.get("with_keyset")
+            else given["fn"]
+        )
+        if key == "CUDA":
+            _ATEN_KERNELS[func] = own
+        if has_kernel(func, _Key.CPU) or not has_kernel(func, _COMPOSITE):
             return
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -46,7 +56,7 @@ def install(patches: Patches, as_program: Callable[[], AbstractContextManager[An
                 if not any(state_of(each).on_device for each in tensors_in((args, kwargs))):
                     return func._op_dk(_COMPOSITE, *args, **kwargs)
             with as_program():
-                return given["fn"](*args, **kwargs)
+                return own(*args, **kwargs)
 
         original(name, kernel, key.replace("CUDA", "CPU"))
 

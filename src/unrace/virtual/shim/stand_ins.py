@@ -11,11 +11,10 @@ import torch
 from unrace.model.cards import Card
 from unrace.plumbing.patching import Patches
 from unrace.virtual.gpu import Gpu
-from unrace.virtual.shim import streams
+from unrace.virtual.shim import generators, streams
 
 _DO_NOTHING = (
     *("init", "_lazy_init", "_lazy_call", "_sleep", "set_device", "empty_cache"),
-    *("seed", "seed_all"),
     *("reset_peak_memory_stats", "reset_accumulated_memory_stats", "reset_max_memory_allocated"),
     *("set_per_process_memory_fraction", "set_sync_debug_mode", "ipc_collect", "graph_pool_handle"),
     "set_device_index",
@@ -40,20 +39,8 @@ class _Inert:
     __exit__ = _answer(None)
 
 
-class _GeneratorType(type):
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, torch._C.Generator)
-
-    def __call__(cls, device: Any = "cpu") -> Any:
-        return torch._C.Generator("cpu")
-
-
-class Generator(metaclass=_GeneratorType):
-    """Makes a CPU generator for any device."""
-
-
-def install(patches: Patches, gpu: Gpu) -> None:
-    card, generator = gpu.card, torch.default_generator
+def install(patches: Patches, gpu: Gpu, generator: generators.DeviceGenerator) -> None:
+    card = gpu.card
     properties = _properties(card)
     members = {
         # Each is an object of its own, since Dynamo keys its rules by them.
@@ -70,14 +57,7 @@ def install(patches: Patches, gpu: Gpu) -> None:
         "mem_get_info": _answer((card.memory_bytes, card.memory_bytes)),
         "memory_stats": lambda *args, **kwargs: defaultdict(int),
         "memory_summary": _answer(""),
-        "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
-        "get_rng_state_all": lambda: [torch.get_rng_state()],
-        "default_generators": (torch.default_generator,),
-        "manual_seed": lambda seed: generator.manual_seed(seed),
-        "manual_seed_all": lambda seed: generator.manual_seed(seed),
-        "initial_seed": lambda: generator.initial_seed(),
-        "set_rng_state": lambda new_state, device=None: generator.set_state(new_state),
-        "set_rng_state_all": lambda new_states: generator.set_state(new_states[0]),
+        **generators.members(generator),
     }
     for module in (
         torch.cuda,
@@ -92,7 +72,7 @@ def install(patches: Patches, gpu: Gpu) -> None:
     patches.set(torch.cuda, "get_device_capability", _answer(card.capability))
     patches.set(torch.cuda.nvtx, "_nvtx", _Silent())
     patches.set(torch._C, "_cuda_getCurrentRawStream", lambda device=0: gpu.queues.current.handle)
-    patches.set(torch, "Generator", Generator)
+    patches.set(torch, "Generator", generators.Generator)
     patches.set(torch.version, "hip", "7.0.0" if card.is_amd else None)
     patches.set(torch.version, "cuda", None if card.is_amd else torch.version.cuda or "13.0")
 
