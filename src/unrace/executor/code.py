@@ -1,5 +1,6 @@
 """A kernel as a list of steps, each a function that runs one operation for a whole strand."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -64,7 +65,8 @@ class Code:
         flow, program = self._flow, self.program
         order = block_order(flow)
         live_out = live_after_blocks(flow, order)
-        self._given = sorted({name for op in program.body for name in reads_of(op)} - program.writers.keys())
+        reads = Counter(name for op in program.body for name in reads_of(op))
+        self._given = sorted(reads.keys() - program.writers.keys())
         self._odd = {
             name for name in self._given if CLOCKS.fullmatch(name) or UNMODELLED_REGISTERS.fullmatch(name)
         }
@@ -75,7 +77,7 @@ class Code:
         for block, following in zip(order, [*order[1:], flow.exit], strict=False):
             self._starts[block] = len(self.steps)
             body = program.body[flow.starts[block] : flow.starts[block + 1]]
-            self._add_block(body if self.is_steered else bundled(body), live_out[block])
+            self._add_block(body if self.is_steered else bundled(body, reads), live_out[block])
             if (
                 block + 1 in flow.targets[block]
                 and following != block + 1

@@ -43,7 +43,6 @@ class Grid:
         self.news = 0
         self.undo: list[tuple[Lanes, Lanes, Lanes]] | None = None
         self.recent_regions: dict[object, Region] = {}
-        self.fragments: dict[object, tuple[object, Lanes]] = {}
         self._clock = 0
 
     def keep_clusters_of(self, ctas: Sequence[int]) -> None:

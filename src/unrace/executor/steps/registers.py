@@ -91,6 +91,19 @@ def move(op: ops.Move, operands: Operands) -> Step:
     return copy if len(targets) == len(readers) == 1 else run
 
 
+def opaque(op: ops.Opaque, operands: Operands) -> Step:
+    if not op.meaning:
+        raise Undefined("textures and surfaces cannot be executed")
+    # A policy is only ever a hint, and an arrival's state has its pending count in the high half.
+    state = operands.reader(op.inputs[0] if op.meaning == "pending count" else 0, U64)
+    target = operands.target((*op.results, "_")[0])
+
+    def run(strand: Strand, registers: Registers) -> None:
+        registers[target] = state(registers) >> 32
+
+    return run
+
+
 def _address_function(operation: ops.Operation) -> LaneFunction:
     name = operation.name
     if name == "mapa":

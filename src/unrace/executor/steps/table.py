@@ -26,6 +26,7 @@ from unrace.model.threads import WARP, WARPGROUP
 _MAKERS: dict[type[ops.Op], Callable[[Any, Operands], Step | list[Step]]] = {
     ops.Compute: registers.compute,
     ops.Move: registers.move,
+    ops.Opaque: registers.opaque,
     ops.Exchange: exchanges.exchange,
     ops.Exit: lambda *_: control.leave,
     ops.Trap: calls.trap,

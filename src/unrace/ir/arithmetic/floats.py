@@ -11,7 +11,7 @@ from functools import reduce
 import numpy as np
 
 from unrace.ir.arithmetic.formats import DOUBLE, FORMATS, SINGLE, Format, odd_sum
-from unrace.ir.arithmetic.fused import fma_double, fma_single, rational
+from unrace.ir.arithmetic.fused import fma_double, fma_half, fma_single, rational
 from unrace.ir.arithmetic.lanes import F32, F64, U16, U64, UNSIGNED, LaneFunction, Lanes, in_pairs
 from unrace.ir.ops import Operation
 
@@ -107,8 +107,8 @@ def _computation(operation: Operation, number: Format) -> Compute:
         return lambda a, b: np.where(np.abs(b) > 2.0**126, a * np.copysign(np.float32(0), b), a / b)
     if mode == "rn" and name != "fma":
         return _NEAREST[name]
-    if mode == "rn" and number is SINGLE:
-        return fma_single
+    if mode == "rn":
+        return fma_single if number is SINGLE else fma_half
     wide = _without_rounding(name, mode)
     return lambda *operands: number.round(wide(*(each.astype(F64) for each in operands)), mode).astype(F32)
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from unrace.ir.arithmetic.lanes import F32, F64, U8, U16, U32, U64, DType, Lanes
+from unrace.ir.arithmetic.lanes import F32, F64, U8, U16, U32, U64, UNSIGNED, DType, Lanes
 
 TO_INTEGER: dict[str, Callable[[Lanes], Lanes]] = {
     "rn": np.rint,
@@ -103,10 +103,11 @@ def exact_sum(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
 
 
 def odd_sum(a: Lanes, b: Lanes) -> Lanes:
-    """A float64 sum whose last bit is set if it is inexact, so that rounding it again is rounding once."""
+    """A sum whose last bit is set if it is inexact, so that rounding it again is rounding once."""
     total, lost = exact_sum(a, b)
-    moves = (np.abs(lost) > 0) & (total.view(U64) & 1 == 0)
-    return np.where(moves, np.nextafter(total, np.copysign(np.inf, lost)), total)
+    is_inexact = np.abs(lost) > 0
+    inward = total.view(UNSIGNED[total.itemsize]) - (is_inexact & ((lost < 0) != (total < 0)))
+    return (inward | is_inexact).view(total.dtype)
 
 
 F16 = Format(U16, 16, 10, -14, 65504.0, 0x7FFF)

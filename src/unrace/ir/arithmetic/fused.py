@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from unrace.ir.arithmetic.formats import DOUBLE, exact_sum, odd_sum, rounds_inward
-from unrace.ir.arithmetic.lanes import F32, F64, U64, Lanes, one_by_one
+from unrace.ir.arithmetic.formats import DOUBLE, SINGLE, exact_sum, odd_sum, rounds_inward
+from unrace.ir.arithmetic.lanes import F32, F64, U32, U64, Lanes, one_by_one
 
 # A float64 halfway between two float32 values has just the top one of its 29 extra bits set.
 _EXTRA_BITS, _HALFWAY = np.uint64((1 << 29) - 1), np.uint64(1 << 28)
@@ -26,8 +26,10 @@ def fma_single(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
         if not total.ndim:
             return odd_sum(product, c.astype(F64)).astype(F32)
         at = np.flatnonzero(ties)
-        parts = (np.broadcast_to(each, total.shape).flat[at] for each in (product, c))
-        total.flat[at] = odd_sum(*(part.astype(F64) for part in parts))
+        parts = (
+            each if each.shape == total.shape else np.broadcast_to(each, total.shape) for each in (product, c)
+        )
+        np.put(total, at, odd_sum(*(part.take(at).astype(F64) for part in parts)))
     try:
         return _narrow(total)
     except FloatingPointError:
@@ -37,6 +39,21 @@ def fma_single(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
 @np.errstate(under="raise")
 def _narrow(values: Lanes) -> Lanes:
     return values.astype(F32)
+
+
+def fma_half(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+    """For f16 and bf16 values held in float32. The result is rounded to odd, to be rounded again."""
+    try:
+        return odd_sum(_exact_product(a, b), c)
+    except FloatingPointError:
+        wide = odd_sum(a.astype(F64) * b, c.astype(F64))
+        inward = SINGLE.round(wide, "rz").astype(F32)
+        return (inward.view(U32) | (np.abs(inward) < np.abs(wide))).view(F32)
+
+
+@np.errstate(under="raise", over="raise")
+def _exact_product(a: Lanes, b: Lanes) -> Lanes:
+    return a * b
 
 
 def fma_double(a: Lanes, b: Lanes, c: Lanes) -> Lanes:

@@ -157,7 +157,9 @@ class Hint(Op):
 
 @dataclass(eq=False, slots=True)
 class Opaque(Op):
-    """Has a result that is not defined here."""
+    """Has a result that is not defined here. `meaning` says what it is, where an execution can supply it."""
+
+    meaning: Literal["", "cache policy", "pending count"] = ""
 
 
 @dataclass(eq=False, slots=True)

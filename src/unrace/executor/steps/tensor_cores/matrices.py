@@ -14,6 +14,8 @@ from unrace.ir.arithmetic.formats import FORMATS
 from unrace.ir.arithmetic.lanes import F32, F64, S8, S32, S64, U8, U16, U32, Lanes
 from unrace.model.targets import SHARED_START
 
+# Operands, product and accumulator of this many elements stay in the cache together.
+ELEMENTS_AT_ONCE = 1 << 16
 # How elements of under 8 bits lie: end to end, 16 at the start of each 16 bytes, or one in each byte.
 Packing = Literal["dense", "padded", "bytes"]
 
@@ -47,11 +49,13 @@ def numbers(data: Lanes, type_name: str, packing: Packing = "dense") -> Lanes:
 
 
 def accumulated(product: Lanes, old: Lanes | None, type_name: str, *, saturates: bool = False) -> Lanes:
-    """Adds the old values, and gives the accumulator's type; f16 as its codes."""
+    """Adds the old values to a product that it may change, and gives the accumulator's type; f16 as its
+    codes.
+    """
     if type_name == "s32":
         total = product.astype(S64) + (0 if old is None else old)
         return (np.clip(total, -1 << 31, (1 << 31) - 1) if saturates else total).astype(U32)
-    total = product if old is None else product + old
+    total = product if old is None else np.add(product, old, out=product)
     return FORMATS["f16"].encode(total) if type_name == "f16" else total
 
 

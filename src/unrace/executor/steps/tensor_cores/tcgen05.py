@@ -10,7 +10,14 @@ import numpy as np
 from unrace.executor.operands import Operands
 from unrace.executor.simt.strand import Registers, Step, Strand
 from unrace.executor.simt.wave import Wave
-from unrace.executor.steps.tensor_cores.matrices import Packing, SharedOperand, accumulated, numbers, scaled
+from unrace.executor.steps.tensor_cores.matrices import (
+    ELEMENTS_AT_ONCE,
+    Packing,
+    SharedOperand,
+    accumulated,
+    numbers,
+    scaled,
+)
 from unrace.executor.steps.tensor_cores.tensor_memory import TensorMemory, columns_from, with_peers
 from unrace.executor.stops import Fault, Stopped, Undefined
 from unrace.hardware.tensor_memory import LANES, mma_shape
@@ -31,7 +38,6 @@ _OPERAND_TYPES = {
     "mxf4nvf4": {1: "e2m1"},
 }
 _SCALE_IDS = 3 << 29 | 3 << 4
-_ELEMENTS_AT_ONCE = 1 << 16
 
 
 class _Link(NamedTuple):
@@ -101,7 +107,7 @@ class _Product:
         self.folds = LANES // shape.rows if shape.rows and (op.paired or op.weight_stationary) else 1
         try:
             self._check(bits)
-            step = max(1, _ELEMENTS_AT_ONCE // (shape.rows * shape.columns))
+            step = max(1, ELEMENTS_AT_ONCE // (shape.rows * shape.columns))
             for start in range(0, len(self.issuers), step):
                 self._multiply(with_peers(self.wave, self.issuers[start : start + step], op.paired), bits)
         except Stopped as stopped:

@@ -6,7 +6,14 @@ import numpy as np
 
 from unrace.executor.operands import Operands
 from unrace.executor.simt.strand import Registers, Step, Strand
-from unrace.executor.steps.tensor_cores.matrices import Packing, accumulated, expanded, numbers, scaled
+from unrace.executor.steps.tensor_cores.matrices import (
+    ELEMENTS_AT_ONCE,
+    Packing,
+    accumulated,
+    expanded,
+    numbers,
+    scaled,
+)
 from unrace.executor.stops import Undefined
 from unrace.hardware import fragments
 from unrace.ir import ops
@@ -16,7 +23,6 @@ from unrace.ir.operands import items_of
 from unrace.model.threads import WARP
 
 Fragment = Callable[[Strand, Registers], Lanes]
-_CACHED_FRAGMENTS = 48
 _ACCUMULATORS: dict[str, DType] = {"f32": F32, "f64": F64, "s32": S32}
 
 
@@ -51,11 +57,17 @@ def warp_mma(op: ops.WarpMma, operands: Operands) -> Step:
     a, b = _fragment(op, operands, "a", a_type), _fragment(op, operands, "b", b_type)
     c = [operands.as_held(register, U64 if c_type == "f64" else U32) for register in op.c]
     targets, saturates = [operands.target(register) for register in op.d], "satfinite" in op.modifiers
+    warps = max(1, ELEMENTS_AT_ONCE // (op.shape[0] * op.shape[1]))
 
     def run(strand: Strand, registers: Registers) -> None:
         left, right = a(strand, registers), b(strand, registers).swapaxes(1, 2)
-        product = (1 - left) @ right + left @ (1 - right) if "xor" in op.modifiers else left @ right
-        products = fragments.accumulator_elements(product).reshape(-1, *strand.shape)
+        if "xor" in op.modifiers:  # a bit differs where it is set in just one
+            left, right = np.concatenate([1 - left, left], axis=2), np.concatenate([right, 1 - right], axis=1)
+        products = np.empty((op.shape[0] * op.shape[1] // WARP, len(left), WARP), left.dtype)
+        for start in range(0, len(left), warps):
+            some = np.s_[start : start + warps]
+            products[:, some] = fragments.accumulator_elements(left[some] @ right[some])
+        products = products.reshape(-1, *strand.shape)
         old = old_elements([read(registers) for read in c], c_type)
         new = [accumulated(*pair, d_type, saturates=saturates) for pair in zip(products, old, strict=True)]
         for target, value in zip(targets, new_registers(new, d_type), strict=True):
@@ -70,7 +82,7 @@ def _fragment(op: ops.WarpMma, operands: Operands, side: str, type_name: str) ->
     if op.is_wmma and type_name == "f16":
         names = names[: rows // 4]  # the rest repeat these
     word = U64 if type_name == "f64" else U32
-    readers = [operands.as_held(name, word) for name in names]
+    readers = [operands.reader(name, word) for name in names]
     packing: Packing = "bytes" if any(modifier.endswith("f8f6f4") for modifier in op.modifiers) else "dense"
     indices = (
         sparse_indices(operands, op.extras[:2], type_name, len(names)) if op.sparse and side == "a" else None
@@ -78,24 +90,14 @@ def _fragment(op: ops.WarpMma, operands: Operands, side: str, type_name: str) ->
     scales = _scales(op, operands, side) if "block_scale" in op.modifiers else None
 
     def compute(strand: Strand, registers: Registers) -> Lanes:
-        words = by_warp(strand, [read_as(read(registers), word) for read in readers])
+        words = by_warp(strand, [read(registers) for read in readers])
         data = fragments.operand_rows(words, rows)
         if indices:
             data = expanded(data, indices(strand, registers), type_name)
         values = numbers(data, type_name, packing)
         return scaled(values, scales(strand, registers)) if scales else values
 
-    def remembered(strand: Strand, registers: Registers) -> Lanes:
-        """A fragment serves many instructions. Registers never change in place, so their identity tells."""
-        held, known = [read(registers) for read in readers], strand.wave.grid.fragments
-        key = (*map(id, held), rows, type_name, packing, strand.shape)
-        if key not in known:
-            if len(known) >= _CACHED_FRAGMENTS:
-                del known[next(iter(known))]
-            known[key] = held, compute(strand, registers)
-        return known[key][1]
-
-    return compute if indices or scales else remembered
+    return compute
 
 
 def sparse_indices(

@@ -7,7 +7,13 @@ import numpy as np
 from unrace.executor.operands import Operands
 from unrace.executor.simt.strand import Registers, Step, Strand
 from unrace.executor.steps.control import sides
-from unrace.executor.steps.tensor_cores.matrices import SharedOperand, accumulated, expanded, numbers
+from unrace.executor.steps.tensor_cores.matrices import (
+    ELEMENTS_AT_ONCE,
+    SharedOperand,
+    accumulated,
+    expanded,
+    numbers,
+)
 from unrace.executor.steps.tensor_cores.warp_mma import by_warp, new_registers, old_elements, sparse_indices
 from unrace.executor.stops import Fault
 from unrace.hardware import fragments
@@ -18,8 +24,6 @@ from unrace.model.threads import WARP, WARPGROUP
 
 _ROWS, _K_BYTES = 64, 32
 _ROWS_PER_WARP = _ROWS * WARP // WARPGROUP
-# Operands, product and accumulator of this many elements stay in the cache together.
-_ELEMENTS_AT_ONCE = 1 << 16
 
 
 class _Link:
@@ -85,7 +89,7 @@ def _product(strand: Strand, registers: Registers, links: list[_Link]) -> Lanes:
         strand.shape[0], strand.shape[1] // 2, -1
     )
     result = np.empty((strand.shape[0], n // 2, strand.shape[1]), F64 if d_type == "s32" else F32)
-    for rows, warpgroups in _batches(strand, descriptors, max(1, _ELEMENTS_AT_ONCE // (n * _ROWS))):
+    for rows, warpgroups in _batches(strand, descriptors, max(1, ELEMENTS_AT_ONCE // (n * _ROWS))):
         ctas, known = strand.rows[rows], {}
         for column, values in warpgroups:
             of_b, of_a = values[: len(links)], values[len(links) :]

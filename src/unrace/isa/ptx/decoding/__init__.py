@@ -56,7 +56,8 @@ DECODERS: dict[str, Callable[[Modifiers], Binder]] = {
     "nanosleep": partial(control.hint, known="u32"),
     "pmevent": partial(control.hint, known="mask"),
     "brkpt": control.hint,
-    **dict.fromkeys(("createpolicy", "istypep", "tex", "tld4", "txq", "suq"), control.opaque),
+    "createpolicy": partial(control.opaque, is_policy=True),
+    **dict.fromkeys(("istypep", "tex", "tld4", "txq", "suq"), control.opaque),
 }
 # Their first operand is read, though it is a register.
 _NO_RESULT = (ops.Branch, ops.Hint, ops.WarpBarrier, ops.TensorFree, ops.Trap, ops.Call, ops.NamedBarrier)

@@ -41,7 +41,7 @@ def mbarrier(modifiers: Modifiers) -> Binder:
     if action == "inval":
         return lambda at: ops.MbarrierInvalidate(peers, address(at))
     if action == "pending_count":
-        return lambda _count, _state: ops.Opaque()
+        return lambda _count, _state: ops.Opaque("pending count")
     scope = modifiers.scope(Scope.CTA)
     if action.endswith("wait"):
         order, by_parity = modifiers.order(Order.ACQUIRE), modifiers.has("parity")

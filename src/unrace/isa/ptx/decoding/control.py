@@ -37,6 +37,6 @@ def hint(modifiers: Modifiers, *, known: str = "") -> Binder:
     return lambda *_: ops.Hint()
 
 
-def opaque(modifiers: Modifiers) -> Binder:
+def opaque(modifiers: Modifiers, *, is_policy: bool = False) -> Binder:
     modifiers.left.clear()
-    return lambda *_: ops.Opaque()
+    return lambda *_: ops.Opaque("cache policy" if is_policy else "")
