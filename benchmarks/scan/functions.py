@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from unrace.binaries import elf, folders, images
+from unrace.binaries import disassembly, elf, folders, images
 from unrace.ir.machine_program import Program
 from unrace.isa.amd import listing as amd_listing
 from unrace.isa.sass import listing as sass_listing
 from unrace.model.errors import UnraceError
 from unrace.model.results import Result
-from unrace.scanner import code_objects as binaries
 from unrace.scanner import listings
 from unrace.scanner.amd import rules as amd_rules
 from unrace.scanner.sass import rules as sass_rules
@@ -44,10 +43,10 @@ def functions(paths: Iterable[str], every: int = 1) -> Iterator[Function]:
         if isinstance(code, list):
             yield from _split(code, name, "", amd_listing)
         elif code.arch in amd_rules.TARGETS:
-            with binaries.amdgcn_of(code) as lines:
+            with disassembly.amdgcn_of(code) as lines:
                 yield from _split(list(lines), name, code.arch, amd_listing)
         else:
-            with binaries.sass_of(code.data, _with_gmma(code)) as lines:
+            with disassembly.sass_of(code.data, _with_gmma(code)) as lines:
                 yield from _split(list(lines), name, code.arch, sass_listing)
 
 

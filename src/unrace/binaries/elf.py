@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from unrace.binaries.compression import read_at
 from unrace.model.errors import InputError
 
 MAGIC = b"\x7fELF"
@@ -16,6 +17,7 @@ CUDA, AMDGPU = 190, 224
 HEADER_BYTES = 64
 _TABLES = struct.Struct("<32xQQI2xHHHH2x")  # where the segment and section tables are, flags, and their sizes
 _AMD_TARGETS = {0x4C: "gfx942", 0x4F: "gfx950"}
+_DESCRIPTOR_BYTES, _METADATA_NOTE = 64, ("AMDGPU", 32)
 _AMD_TARGET_NOTE = re.compile(rb"-amd-amdhsa-\w*-(gfx[0-9a-f]+(?:-\d+)?(?:-generic)?)")
 # The low nine bits of a 16-byte sm_90 instruction are 0x1F0 to 0x1F3 in HGMMA, IGMMA, BGMMA and QGMMA.
 _GMMA_MASK, _GMMA_BITS = 0x1FC, 0x1F0
@@ -89,6 +91,32 @@ def _has_gmma(image: bytes, section: Any) -> bool:
 
 def amd_functions(image: bytes) -> list[str]:
     with opened(io.BytesIO(image)) as elf:
-        tables = (*elf.iter_sections("SHT_SYMTAB"), *elf.iter_sections("SHT_DYNSYM"))
-        symbols = (symbol for table in tables[:1] for symbol in table.iter_symbols())
-        return [symbol.name for symbol in symbols if symbol["st_info"]["type"] == "STT_FUNC"]
+        return [symbol.name for symbol in _symbols(elf) if symbol["st_info"]["type"] == "STT_FUNC"]
+
+
+def amd_descriptors(image: bytes) -> dict[str, bytes]:
+    """Each kernel's descriptor, which says how it is started."""
+    found = {}
+    with opened(io.BytesIO(image)) as elf:
+        for symbol in (each for each in _symbols(elf) if each.name.endswith(".kd")):
+            section = elf.get_section(symbol["st_shndx"])
+            start = section["sh_offset"] + symbol["st_value"] - section["sh_addr"]
+            found[symbol.name.removesuffix(".kd")] = read_at(io.BytesIO(image), start, _DESCRIPTOR_BYTES)
+    return found
+
+
+def amd_metadata(image: bytes) -> list[dict[str, Any]]:
+    """An entry for each kernel, with its arguments."""
+    import msgspec
+
+    with opened(io.BytesIO(image)) as elf:
+        notes = (note for section in elf.iter_sections("SHT_NOTE") for note in section.iter_notes())
+        packed = [note["n_descdata"] for note in notes if (note["n_name"], note["n_type"]) == _METADATA_NOTE]
+        return [
+            kernel for each in packed for kernel in msgspec.msgpack.decode(each).get("amdhsa.kernels", ())
+        ]
+
+
+def _symbols(elf: Any) -> Iterator[Any]:
+    tables = (*elf.iter_sections("SHT_SYMTAB"), *elf.iter_sections("SHT_DYNSYM"))
+    return (symbol for table in tables[:1] for symbol in table.iter_symbols())

@@ -23,13 +23,15 @@ _INSTALL = {
     "nvcc": "pip install nvidia-cuda-nvcc, or install the CUDA toolkit",
     "nvdisasm": "pip install nvidia-cuda-nvdisasm",
     "cuobjdump": "pip install nvidia-cuda-cuobjdump",
+    "hipcc": "install ROCm",
     "llvm-objdump": f"install ROCm, or LLVM {MIN_LLVM} or later (conda-forge has it as llvm-tools)",
 }
 _TOOLKITS = {"CUDA_HOME": "bin", "CUDA_PATH": "bin", "ROCM_PATH": "llvm/bin", "CONDA_PREFIX": "bin"}
-_USUAL_FOLDERS = ("/usr/local/cuda/bin", "/opt/rocm/llvm/bin")
+_USUAL_FOLDERS = ("/usr/local/cuda/bin", "/opt/rocm/bin", "/opt/rocm/llvm/bin")
 _WHEEL_FOLDERS = ("nvidia/cu13/bin", "nvidia/cuda_nvcc/bin", "triton/backends/nvidia/bin")
 _OTHER_NAMES = {
     "ptxas": ("ptxas-blackwell",),
+    "hipcc": ("amdclang++",),
     "llvm-objdump": tuple(f"llvm-objdump-{major}" for major in range(MIN_LLVM + 8, MIN_LLVM - 1, -1)),
 }
 

@@ -6,10 +6,12 @@ from unrace.isa.ptx.inlining import inlined
 from unrace.isa.ptx.parser import parse
 from unrace.model.launch import Launch
 
+_AMD_SIGNS = (".amdhsa_kernel ", "s_endpgm")
+
 
 def is_amd(launch: Launch) -> bool:
     """Then its `ptx` is an AMDGCN listing. That decoder loads on first use."""
-    return (launch.arch or "").startswith("gfx") or ".amdhsa_kernel " in launch.ptx
+    return (launch.arch or "").startswith("gfx") or any(sign in launch.ptx for sign in _AMD_SIGNS)
 
 
 def resolve(launch: Launch) -> Launch:

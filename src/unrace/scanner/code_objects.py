@@ -1,16 +1,13 @@
 """From one cubin or AMD code object to a result for each function, by way of a disassembler."""
 
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import IO
+from collections.abc import Callable, Iterator
 
-from unrace.binaries import elf, tools
+from unrace.binaries import elf
+from unrace.binaries.disassembly import amdgcn_of, sass_of
 from unrace.binaries.images import Image
 from unrace.isa.amd import listing as amd_listing
 from unrace.isa.sass import listing as sass_listing
-from unrace.model.errors import InputError, ToolError
+from unrace.model.errors import InputError
 from unrace.model.results import Result
 from unrace.scanner import summary
 from unrace.scanner.amd import rules as amd_rules
@@ -58,38 +55,3 @@ def _check_code_object(image: Image, name: str, wanted: Wanted) -> Iterator[Resu
         for program in amd_listing.read_listing(lines, name, arch=image.arch, symbols=functions):
             if wanted(program.name):
                 yield amd_rules.check_program(program)
-
-
-@contextmanager
-def sass_of(cubin: bytes, functions: Sequence[elf.CubinFunction]) -> Iterator[IO[str]]:
-    options = ["--print-code", "--print-line-info-inline"]
-    if all(each.symbol for each in functions):  # cuBLAS's own assembler leaves the symbol out
-        options += ["-fun", ",".join(str(each.symbol) for each in functions)]
-    with _disassembled("nvdisasm", options, cubin) as lines:
-        yield lines
-
-
-@contextmanager
-def amdgcn_of(image: Image) -> Iterator[IO[str]]:
-    options = ["--disassemble", "--line-numbers", f"--mcpu={image.arch}"]
-    with _disassembled("llvm-objdump", options, image.data) as lines:
-        yield lines
-
-
-@contextmanager
-def _disassembled(tool: str, options: list[str], data: bytes) -> Iterator[IO[str]]:
-    """The listing goes through a file, so that only one function of it is in memory at a time."""
-    tools.require(tool)
-    with tempfile.TemporaryDirectory(prefix="unrace-") as scratch:
-        Path(scratch, "code").write_bytes(data)
-        listing, failures = Path(scratch, "listing"), []
-        for path in tools.candidates(tool):  # an older one may not know the format
-            try:
-                tools.run([path.absolute(), *options, "code"], cwd=Path(scratch), output=listing)
-                break
-            except ToolError as error:
-                failures.append(error)
-        else:
-            raise failures[0]
-        with listing.open(encoding="utf-8", errors="replace") as lines:
-            yield lines

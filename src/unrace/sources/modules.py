@@ -7,11 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from unrace.binaries.embedded_ptx import is_binary, units
+from unrace.isa.amd import metadata
 from unrace.model.errors import InputError
 from unrace.model.launch import Launch
 from unrace.plumbing import fields
 from unrace.plumbing.names import function_name
 from unrace.plumbing.reading import PathLike, decode
+from unrace.sources import amd
 from unrace.sources.overrides import LaunchOptions, apply
 from unrace.sources.parameter_names import parameter_names
 
@@ -25,8 +27,10 @@ _LISTED_KERNELS = 8
 def launches_in_file(
     path: PathLike, data: bytes, options: LaunchOptions, compile_cuda: Callable[..., str]
 ) -> list[Launch]:
-    """One launch of each kernel in PTX, CUDA C++ or a binary, described by normalised `options`."""
+    """One launch of each kernel in a listing, a source or a binary, described by normalised `options`."""
     name, suffix = os.fspath(path), Path(path).suffix.lower()
+    if found := amd.listings_in(path, data, options):
+        return launches_in_ptx(found[1], found[0], options)
     if is_binary(data):
         return _launches_in_binary(name, data, options)
     if suffix == ".py":
@@ -66,6 +70,8 @@ def launches_in_ptx(modules: list[str], name: str, options: LaunchOptions) -> li
 
 
 def kernel_names(ptx: str) -> list[str]:
+    if ".amdhsa_kernel " in ptx:
+        return metadata.kernel_names(ptx)
     return list(dict.fromkeys(filter(None, _ENTRY.findall(ptx))))
 
 

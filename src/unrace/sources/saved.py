@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from unrace.binaries.embedded_ptx import is_binary
+from unrace.binaries.images import MAGICS
 from unrace.model.errors import InputError
 from unrace.model.launch import Launch
 from unrace.plumbing import fields
@@ -84,7 +84,7 @@ def launches_at(path: PathLike, given: LaunchOptions) -> list[Launch]:
 def _launches(
     path: PathLike, data: bytes, options: LaunchOptions, compiler: Callable[..., str]
 ) -> list[Launch]:
-    if not is_binary(data):
+    if not data.startswith(MAGICS):
         text = decode(data, path)
         if Path(path).suffix.lower() == ".json" or text.lstrip().startswith("{"):
             return [

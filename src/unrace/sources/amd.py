@@ -1,0 +1,88 @@
+"""AMDGCN listings, each with what a launch needs, from a listing, a code object, a library or HIP source."""
+
+import io
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from unrace.binaries import bundle, elf, images, tools
+from unrace.binaries.disassembly import amdgcn_of
+from unrace.isa.amd import metadata
+from unrace.model.errors import InputError, ToolError, UnraceError
+from unrace.plumbing import fields
+from unrace.plumbing.overwrites import note_read
+from unrace.plumbing.reading import PathLike, decode
+from unrace.sources.overrides import LaunchOptions
+
+DEFAULT_ARCH = "gfx942"
+COMPILE_LIMIT_SECONDS = 900
+_LISTING_SUFFIXES = (".amdgcn", ".s", ".asm")
+_CPP_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc")
+
+
+def listings_in(path: PathLike, data: bytes, options: LaunchOptions) -> tuple[str, list[str]] | None:
+    """How reports call them, and the listings. None if this is not AMD code."""
+    name, suffix, arch = os.fspath(path), Path(path).suffix.lower(), options.get("arch") or ""
+    if data.startswith(images.MAGICS):
+        if not _holds_amd_code(data, arch):
+            return None
+        with fields.within(name):
+            return f"{name} (AMDGCN)", _disassembled(data, arch)
+    if suffix == ".hip" or (suffix in _CPP_SUFFIXES and arch.startswith("gfx")):
+        return f"{name} (AMDGCN)", [_compiled(Path(path), arch or DEFAULT_ARCH, options)]
+    if suffix in _LISTING_SUFFIXES or b".amdhsa_kernel " in data:
+        from unrace.isa.amd import listing  # slow to load, and most checks are of PTX
+
+        return (name, [text]) if listing.is_listing(text := decode(data, name)) else None
+    return None
+
+
+def _holds_amd_code(data: bytes, arch: str) -> bool:
+    if data.startswith(bundle.MAGICS) or elf.machine(data) == elf.AMDGPU or arch.startswith("gfx"):
+        return True
+    return not arch and any(f"\0{section}\0".encode() in data for section in bundle.SECTIONS)
+
+
+def _disassembled(data: bytes, arch: str) -> list[str]:
+    listings = []
+    for image in images.images(io.BytesIO(data), arch or None):
+        if isinstance(image, UnraceError):
+            raise image
+        if image.data.startswith(elf.MAGIC) and elf.machine(image.data) == elf.AMDGPU:
+            listings += [_listing_of(image)] if elf.amd_descriptors(image.data) else []
+    if not listings:
+        raise InputError(f"it has no kernel for {arch or 'an AMD GPU'}")
+    return listings
+
+
+def _listing_of(image: images.Image) -> str:
+    header = [f'.amdgcn_target "amdgcn-amd-amdhsa--{image.arch}"']
+    header += (f".type {function},@function" for function in elf.amd_functions(image.data))
+    described = metadata.as_directives(elf.amd_descriptors(image.data), elf.amd_metadata(image.data))
+    with amdgcn_of(image) as code:
+        return "\n".join([*header, code.read(), described])
+
+
+def _compiled(path: Path, arch: str, options: LaunchOptions) -> str:
+    """hipcc hands its arguments to a shell, so they go in a response file."""
+    if not arch.startswith("gfx"):
+        raise InputError(f"HIP cannot be compiled for {arch}; give --arch gfx942 or gfx950")
+    flags = ["-x", "hip", f"--offload-arch={arch}", "--cuda-device-only", "-S", "-O3", "-std=c++20", "-w"]
+    flags += ["-gline-tables-only", *(options.get("nvcc_flags") or ())]
+    flags += (f"-I{Path(folder).absolute()}" for folder in options.get("include") or ())
+    flags += (f"-D{macro}" for macro in options.get("define") or ())
+    with tempfile.TemporaryDirectory(prefix="unrace-") as scratch:
+        arguments, output, headers = (Path(scratch, name) for name in ("arguments", "kernel.s", "headers.d"))
+        flags += [str(path.absolute()), "-o", str(output), "-MD", "-MF", str(headers)]
+        arguments.write_text("\n".join(re.sub(r"\W", r"\\\g<0>", flag) for flag in flags), encoding="utf-8")
+        try:
+            tools.run([tools.require("hipcc"), f"@{arguments}"], timeout_s=COMPILE_LIMIT_SECONDS)
+        except ToolError as error:
+            raise ToolError(f"cannot compile {path}: {error}") from None
+        read = headers.read_text(encoding="utf-8", errors="surrogateescape") if headers.exists() else ""
+        note_read(*(name.replace("\\ ", " ") for name in re.findall(r"(?:\\ |\S)+", read)))
+        text = output.read_text(encoding="utf-8", errors="replace")
+    if not metadata.kernel_names(text):
+        raise InputError(f"{path} defines no __global__ function; a template has to be instantiated")
+    return text
