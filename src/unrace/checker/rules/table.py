@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any
 
-from unrace.checker.rules import calls, exchanges, registers, waves
+from unrace.checker.rules import exchanges, outside, registers, waves
 from unrace.checker.rules.asynchronous import (
     allocations,
     bulk_copies,
@@ -25,7 +25,7 @@ from unrace.checker.rules.barriers import (
     work_stealing,
 )
 from unrace.checker.rules.convergence import aligned, member_masks
-from unrace.checker.rules.memory import fences, loads, matrices, stores
+from unrace.checker.rules.memory import fences, loads, matrices, stores, surfaces
 from unrace.checker.slicing.lowering import Lowering
 from unrace.ir import ops
 
@@ -86,11 +86,13 @@ EFFECTS: dict[type[ops.Op], Rule | None] = {
     ops.TensorCopy: tcgen05.lower_copy,
     ops.TensorCommit: tcgen05.lower_commit,
     ops.WaveMeet: waves.lower_meet,
-    ops.Call: calls.lower_call,
+    ops.Call: outside.lower_call,
+    ops.Opaque: outside.lower_opaque,
+    ops.SurfaceAccess: surfaces.lower_surface_access,
     ops.Unknown: _lower_unknown,
     # These touch only registers.
     **dict.fromkeys((ops.Compute, ops.Move, ops.WarpMma, ops.Transpose, ops.QueryCancel)),
-    **dict.fromkeys((ops.Hint, ops.Opaque, ops.LaunchDependents)),
+    **dict.fromkeys((ops.Hint, ops.LaunchDependents)),
     **dict.fromkeys((ops.Ballot, ops.LaneRead, ops.WaveMma, ops.Shadow, ops.Unshadow)),
     # The slice follows these where they control an effect.
     **dict.fromkeys((ops.Branch, ops.Exit, ops.Trap)),
@@ -111,13 +113,18 @@ RESULTS: dict[type[ops.Op], Rule] = {
 def effects(lowering: Lowering) -> Iterator[tuple[int, Rule]]:
     """Each position that may have an effect, with its rule. The check of its lanes comes first."""
     yield from ((position, aligned.lower_aligned) for position, _ in lowering.program.find(*aligned.ALIGNED))
+    accesses: list[tuple[int, Any]] = lowering.program.find(ops.MemoryOp, ops.BulkCopy)
+    yield from ((position, outside.lower_multimem) for position, op in accesses if op.multimem)
     for kind, positions in lowering.program.by_type.items():
         if rule := EFFECTS[kind]:
             yield from ((position, rule) for position in positions)
 
 
 def lower_result(lowering: Lowering, op: ops.Op) -> None:
-    RESULTS.get(type(op), registers.lower_value)(lowering, op)
+    if isinstance(op, ops.Load) and op.multimem:
+        registers.lower_opaque(lowering, op)
+    else:
+        RESULTS.get(type(op), registers.lower_value)(lowering, op)
 
 
 def meetings(lowering: Lowering) -> dict[int, Meeting]:

@@ -6,6 +6,7 @@ from operator import itemgetter
 
 from unrace.checker.outcomes import Undecided
 from unrace.checker.rules import table
+from unrace.checker.rules.barriers.rising_loads import lower_rising_loads
 from unrace.checker.rules.convergence.undefined_lanes import follow_undefined_lanes
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.rules.memory.stores import follow_stores
@@ -37,6 +38,7 @@ class Slice:
             if flow.block_of[position] not in flow.trapping:
                 self._lower(rule, position, result=False)
         self._guarded(partial(follow_undefined_lanes, lowering))
+        self._guarded(partial(lower_rising_loads, lowering))
         self.latches = [
             block for block, after in enumerate(flow.successors) if min(after, default=block + 1) <= block
         ]

@@ -143,11 +143,16 @@ class Trap(Op):
 
 @dataclass(eq=False, slots=True)
 class Call(Op):
-    """A call that is not inlined. `callee` is a register if it is indirect."""
+    """A call that is not inlined. `callee` is a register if it is indirect.
+
+    A "pure" target is defined in the module, and touches nothing but its own registers and stack.
+    """
 
     callee: str
     destinations: Operands
     arguments: Operands
+    target: Literal["external", "indirect", "defined", "pure"] = "defined"
+    passes_scalars: bool = False  # no struct goes either way, so the operands name all that does
 
 
 @dataclass(eq=False, slots=True)
@@ -159,7 +164,7 @@ class Hint(Op):
 class Opaque(Op):
     """Has a result that is not defined here. `meaning` says what it is, where an execution can supply it."""
 
-    meaning: Literal["", "cache policy", "pending count"] = ""
+    meaning: Literal["", "cache policy", "pending count", "texture"] = ""
 
 
 @dataclass(eq=False, slots=True)

@@ -72,6 +72,7 @@ class BulkCopy(Op):
     multicast: Operand | None = None
     byte_mask: Operand | None = None
     im2col_offsets: Operands = ()
+    multimem: bool = False  # the destination stands for memory on several GPUs
 
 
 @dataclass(eq=False, slots=True)

@@ -1,6 +1,7 @@
 """Operations that touch memory before the thread goes on, and the fences that order them."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from unrace.ir.operands import Address, Operand
 from unrace.ir.ops.base import Op, Operands, Order, Scope, StateSpace
@@ -21,6 +22,7 @@ class MemoryOp(Op):
     # On AMD: the lanes of a wave, whose accesses take effect in program order and need no alignment.
     lockstep: int = field(default=0, kw_only=True)
     queued: bool = field(default=False, kw_only=True)  # in flight until a Drain of Queue.LDS
+    multimem: bool = field(default=False, kw_only=True)  # the address stands for memory on several GPUs
 
     @property
     def size_bytes(self) -> int:
@@ -50,6 +52,16 @@ class Atomic(MemoryOp):
     @property
     def is_float(self) -> bool:
         return "f" in self.type
+
+
+@dataclass(eq=False, slots=True)
+class SurfaceAccess(Op):
+    """The first coordinate runs along a row. It counts bytes if there is a `size_bytes`, and else texels."""
+
+    action: Literal["load", "store", "reduce"]
+    size_bytes: int | None
+    surface: Operand
+    coordinates: Operands
 
 
 @dataclass(eq=False, slots=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count
+from typing import Any
 
 from unrace.ir import ops
 from unrace.ir.operands import Address, Operand, Variable, Vector, items_of, names_in
@@ -16,6 +17,10 @@ from unrace.isa.ptx.syntax import Function, Instruction, Module
 MAX_INSTRUCTIONS = 2_000_000
 MAX_CALL_DEPTH = 32
 _ENDS_THE_KERNEL = ("__assertfail", "__assert_fail", "abort", "__trap")
+# Cooperative groups keep their barriers for wide tiles in shared memory that the driver reserves. They clear
+# each bit before they use it, so any first contents will do.
+_SCRATCH = Variable("%reserved_smem_offset_1", "shared", "b8", 288, 8, is_array=True, initial=bytes(288))
+_OWN_SPACES = (ops.StateSpace.PARAM, ops.StateSpace.LOCAL, ops.StateSpace.CONST)
 
 
 @lru_cache(maxsize=1)  # the checker and the register rule ask in turn
@@ -23,7 +28,13 @@ def inlined(module: Module, kernel: Function) -> Program:
     """External, indirect and recursive calls stay as calls."""
     flat = _Inliner(module, kernel)
     body = _decoded(flat.body, flat.branch_tables, module.name)
+    for op, instruction in zip(body, flat.body, strict=True) if flat.scalar_calls else ():
+        if isinstance(op, ops.Call):
+            op.passes_scalars = flat.scalar_calls[instruction]
+            op.target = _target(module, op.callee, body)
     variables = flat.variables
+    if _SCRATCH.name in module.text and any(_SCRATCH.name in op.sources for op in body):
+        variables[_SCRATCH.name] = _SCRATCH
     if len(module.functions) > 1:  # The other kernels' variables take no room in this one.
         used = {name for op in body for operand in op.inputs for name in names_in(operand)}
         variables = {name: each for name, each in variables.items() if name in used or each.space == "param"}
@@ -37,6 +48,32 @@ def as_written(module: Module, function: Function) -> Program:
     return Program(
         function.name, module.name, body, function.labels, function.params, variables, function.directives
     )
+
+
+def _target(module: Module, callee: str, body: list[ops.Op]) -> Any:
+    if callee not in module.functions:
+        return "indirect" if any(callee in op.results for op in body) else "external"
+    names, seen = [callee], {callee}
+    while names:
+        for op in as_written(module, module.functions[names.pop()]).body:
+            if isinstance(op, ops.Call) and op.callee in module.functions:
+                names += {op.callee} - seen
+                seen.add(op.callee)
+            elif (
+                (
+                    not isinstance(op, ops.Compute | ops.Move | ops.Branch | ops.Exit)
+                    and not (isinstance(op, ops.Load | ops.Store) and op.space in _OWN_SPACES)
+                )
+                or (isinstance(op, ops.Exit) and not op.returns)
+                or _takes_an_address(op)
+            ):
+                return "defined"
+    return "pure"
+
+
+def _takes_an_address(op: ops.Op) -> bool:
+    """A generic pointer that is made local may be into the caller's stack."""
+    return isinstance(op, ops.Compute) and op.operation.name == "cvta" and op.operation.has("to")
 
 
 def _decoded(
@@ -58,6 +95,8 @@ class _Inliner:
         self.variables = module.variables | {param.name: param for param in kernel.params}
         self._call_numbers = count()
         self._passed: dict[str, str] = {}
+        self._structs: set[str] = set()
+        self.scalar_calls: dict[Instruction, bool] = {}
         self._append(kernel, {}, (kernel.name,))
 
     def _append(self, function: Function, names: dict[str, str], stack: tuple[str, ...]) -> None:
@@ -66,6 +105,7 @@ class _Inliner:
             name = names.get(name, name)
             if variable.space == "param":
                 self._passed[name] = name
+                self._structs |= {name} if variable.is_array else set()
             else:
                 self.variables[name] = replace(variable, name=name)
         for name, targets in function.branch_tables.items():
@@ -105,6 +145,8 @@ class _Inliner:
             self.body.append(
                 _become(call, "trap", *operands[1:2]) if is_fatal else replace(call, operands=operands)
             )
+            named = (name for operand in call.operands for name in names_in(operand))
+            self.scalar_calls[self.body[-1]] = self._structs.isdisjoint(named)
         else:
             returned = items_of(call.operands[0]) if at else ()
             passed = items_of(call.operands[at + 1]) if len(call.operands) > at + 1 else ()

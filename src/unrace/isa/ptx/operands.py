@@ -37,6 +37,8 @@ _BINARY: dict[type, Callable[[int, int], int]] = {
 
 def parse_operands(text: str, float_format: str) -> tuple[Operand, ...]:
     """`float_format` is the struct code that a decimal float literal takes in this instruction."""
+    # A texture fetch can write `{a, b}|p`. `[a].unified` is a plain address here.
+    text = re.sub(r"\}\s*\|\s*([^,\s]+)", r", \1}", text) if "|" in text else text.replace("].unified", "]")
     if "[" in text or "{" in text or "(" in text:
         return tuple(_operand(piece.strip(), float_format) for piece in _PIECE.findall(text))
     return tuple([_operand(piece.strip(), float_format) for piece in text.split(",")]) if text else ()

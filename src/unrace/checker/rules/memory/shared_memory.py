@@ -56,8 +56,15 @@ class SharedMemory:
         self._arrays = Arrays(self.kernel, "shared", whole)
 
     def reset(self) -> None:
-        self.cells: dict[int, Cells] = defaultdict(lambda: Cells(self.machine.pool))
+        self.cells: dict[int, Cells] = defaultdict(self._first_contents)
         self._writes: dict[Access, int] = {}
+
+    def _first_contents(self) -> Cells:
+        cells = Cells(self.machine.pool)
+        for name, variable in self.kernel.program.variables.items():
+            if variable.space == "shared" and variable.initial:
+                cells.write_bytes(self.kernel.arguments.offsets[name], variable.initial)
+        return cells
 
     def accesses(
         self,

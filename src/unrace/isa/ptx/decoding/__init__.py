@@ -8,7 +8,16 @@ from functools import cache, partial
 
 from unrace.ir import ops
 from unrace.ir.operands import Address, Operand, Vector, items_of
-from unrace.isa.ptx.decoding import arithmetic, barriers, control, copies, memory, tensor_cores
+from unrace.isa.ptx.decoding import (
+    arithmetic,
+    barriers,
+    control,
+    copies,
+    images,
+    memory,
+    multimem,
+    tensor_cores,
+)
 from unrace.isa.ptx.decoding.modifiers import Binder, Modifiers, Unsupported
 from unrace.isa.ptx.syntax import Instruction
 from unrace.model.errors import InputError
@@ -56,8 +65,21 @@ DECODERS: dict[str, Callable[[Modifiers], Binder]] = {
     "nanosleep": partial(control.hint, known="u32"),
     "pmevent": partial(control.hint, known="mask"),
     "brkpt": control.hint,
-    "createpolicy": partial(control.opaque, is_policy=True),
-    **dict.fromkeys(("istypep", "tex", "tld4", "txq", "suq"), control.opaque),
+    "createpolicy": partial(
+        control.opaque, known=r"range|fractional|cvt|global|b64|L2(?:::evict_\w+)?", meaning="cache policy"
+    ),
+    "discard": memory.discard,
+    "multimem": multimem.multimem,
+    "alloca": partial(control.opaque, known="u32|u64"),
+    "stacksave": partial(control.opaque, known="u32|u64"),
+    "stackrestore": partial(control.hint, known="u32|u64"),
+    "tex": images.texture,
+    "tld4": images.texture,
+    "suld": partial(images.surface, action="load"),
+    "sust": partial(images.surface, action="store"),
+    "sured": partial(images.surface, action="reduce"),
+    "istypep": partial(control.opaque, known="texref|samplerref|surfref"),
+    **dict.fromkeys(("txq", "suq"), partial(control.opaque, known=r"\w+")),  # every query is of a constant
 }
 # Their first operand is read, though it is a register.
 _NO_RESULT = (ops.Branch, ops.Hint, ops.WarpBarrier, ops.TensorFree, ops.Trap, ops.Call, ops.NamedBarrier)

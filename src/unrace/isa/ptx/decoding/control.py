@@ -1,5 +1,7 @@
 """Branches, calls, and instructions that change nothing (PTX ISA 9.7.12 and 9.7.19)."""
 
+from typing import Any
+
 from unrace.ir import ops
 from unrace.ir.operands import Operand, items_of
 from unrace.isa.ptx.decoding.modifiers import Binder, Modifiers
@@ -37,6 +39,6 @@ def hint(modifiers: Modifiers, *, known: str = "") -> Binder:
     return lambda *_: ops.Hint()
 
 
-def opaque(modifiers: Modifiers, *, is_policy: bool = False) -> Binder:
-    modifiers.left.clear()
-    return lambda *_: ops.Opaque("cache policy" if is_policy else "")
+def opaque(modifiers: Modifiers, *, known: str, meaning: Any = "") -> Binder:
+    modifiers.every(known)
+    return lambda *_: ops.Opaque(meaning)

@@ -34,11 +34,19 @@ def store(modifiers: Modifiers) -> Binder:
     if modifiers.has("bulk"):
         modifiers.every("weak|shared::cta")
         return lambda at, size, _zero: ops.Fill(address(at), size)
-    if modifiers.has("async") and modifiers.has("mbarrier::complete_tx::bytes"):
+    if modifiers.has("async") and _counts_on_a_barrier(modifiers):
         return _remote_store(modifiers, None)
     access = _access(modifiers, Order.WEAK, Scope.SYSTEM)
     modifiers.optional("wb|cg|cs|wt")
     return lambda at, values, _policy=0: ops.Store(*access, address(at), items_of(values))
+
+
+def discard(modifiers: Modifiers) -> Binder:
+    """It acts as a weak store of 128 bytes that nothing defines."""
+    modifiers.required("L2")
+    modifiers.optional("global")
+    access = StateSpace.GLOBAL, False, Order.WEAK, Scope.SYSTEM, "b64", 8, 16
+    return lambda at, _size: ops.Store(*access, address(at), ("<indeterminate>",) * 16)
 
 
 def atomic(modifiers: Modifiers) -> Binder:
@@ -54,11 +62,16 @@ def atomic(modifiers: Modifiers) -> Binder:
 
 def reduction(modifiers: Modifiers) -> Binder:
     update = modifiers.required(UPDATE)
-    if modifiers.has("async") and modifiers.has("mbarrier::complete_tx::bytes"):
+    if modifiers.has("async") and _counts_on_a_barrier(modifiers):
         return _remote_store(modifiers, update)
     access = _access(modifiers, Order.RELAXED, Scope.GPU)
     modifiers.optional("noftz")
     return lambda at, values, _policy=0: ops.Atomic(*access, address(at), update, items_of(values))
+
+
+def _counts_on_a_barrier(modifiers: Modifiers) -> bool:
+    """The other asynchronous form is a release to global memory, which is checked as a plain one."""
+    return modifiers.has("mbarrier::complete_tx::bytes") or "release" not in modifiers.left
 
 
 def _remote_store(modifiers: Modifiers, update: str | None) -> Binder:
@@ -121,5 +134,7 @@ def _proxy_fence(modifiers: Modifiers) -> Binder:
     if proxy == "tensormap::generic":
         return lambda: ops.TensorMapFence(scope)
     is_restricted = modifiers.has("sync_restrict::shared::(?:cta|cluster)")
+    if order is Order.ACQUIRE:
+        return ops.Hint  # It hands nothing on to the async proxy, and ptxas emits nothing for it.
     space = StateSpace.SHARED if is_restricted else modifiers.space()[0]
     return lambda: ops.AsyncProxyFence(space)
