@@ -101,6 +101,7 @@ class Meet(Event):
 
     orders_writes: bool = True
     width: int = WARP
+    shares_acquired: bool = False  # even so, they hand on what they know of other warps
 
 
 @dataclass(eq=False, slots=True)

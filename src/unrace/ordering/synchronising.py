@@ -97,7 +97,8 @@ class Synchroniser:
         team, passed = self.team(event.cta, event.mask), -1 if event.orders_writes else self.reads
         for warp in self.units(team, event.width):
             if len(warp) > 1:
-                knowledge.teach(warp, knowledge.joined(warp) & passed, 0)
+                acquired = ~self.own(warp) if event.shares_acquired else 0
+                knowledge.teach(warp, knowledge.joined(warp) & (passed | acquired), 0)
         knowledge.private &= ~(self.own(team) & passed)
 
     def commit(self, event: Commit) -> None:

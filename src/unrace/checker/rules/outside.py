@@ -19,7 +19,7 @@ _RUNTIME = ("vprintf", "malloc", "free")
 def lower_call(lowering: Lowering, op: ops.Call) -> None:
     if op.target == "external" and op.callee in _RUNTIME:
         return
-    if op.target == "pure" and op.passes_scalars:
+    if op.target == "pure" and op.passes_scalars and op.destinations:
         lowering.machine.assume(f"the recursion in {op.callee} comes to an end")
     elif op.target == "external" and _is_function_of_numbers(lowering, op):
         lowering.machine.assume(

@@ -37,7 +37,8 @@ class Meeting(IntEnum):
 
     NONE = 0
     CONVERGES = 1  # earlier reads have their values, but nothing is promised about writes
-    ORDERS = 2
+    SHARES_ACQUIRED = 2  # also what one lane has acquired from other warps
+    ORDERS = 3
 
 
 def _lower_unknown(lowering: Lowering, op: ops.Unknown) -> None:
@@ -130,7 +131,16 @@ def lower_result(lowering: Lowering, op: ops.Op) -> None:
 def meetings(lowering: Lowering) -> dict[int, Meeting]:
     """By position."""
     find = lowering.program.find
-    exchanged = {at: Meeting.CONVERGES for at, op in find(ops.Exchange) if op.kind != "active_mask"}
-    return exchanged | {
-        at: Meeting.ORDERS for at, _ in find(ops.WarpMma, ops.Transpose, ops.FragmentTransfer)
-    }
+    found = {at: Meeting.ORDERS for at, _ in find(ops.WarpMma, ops.Transpose, ops.FragmentTransfer)}
+    for at, op in find(ops.Exchange):
+        if op.kind != "active_mask":
+            found[at] = Meeting.SHARES_ACQUIRED if _broadcasts_a_flag(lowering, op) else Meeting.CONVERGES
+    return found
+
+
+def _broadcasts_a_flag(lowering: Lowering, op: ops.Exchange) -> bool:
+    """Cooperative groups let one lane acquire for its warp, and shuffle what it read to the rest."""
+    writers = (each for name in op.sources[:1] for each in lowering.program.written_by(name))
+    return op.kind == "shuffle" and any(
+        isinstance(each, ops.Load | ops.Atomic) and each.order.acquires for each in writers
+    )

@@ -215,9 +215,10 @@ class _BlockBuilder:
         elif meeting <= self.met or op.guard:
             return
         machine, orders = self.machine, meeting == table.Meeting.ORDERS
+        shares = meeting == table.Meeting.SHARES_ACQUIRED
 
         def events(lanes: Lanes) -> tuple[Meet]:
-            return (machine.event(Meet, op, lanes, orders),)
+            return (machine.event(Meet, op, lanes, orders, shares_acquired=shares),)
 
         self._step(
             Item((LANES,), self.lowering.temporary(()), machine.memo(events), itemgetter(LANES), emits=True)

@@ -65,6 +65,12 @@ class Meetings:
         self.waiting[place].append(arrival)
         self._finish_if_full(place)
 
+    def check_bypass(self, group: Group, op: Masked, exited: int) -> None:
+        """The meeting ends only because lanes that branched round it happen to run on to their exit."""
+        if any(join.parted & exited and not join.segment.only_exits for join in group.joins):
+            problem = "lanes of the member mask branch round this instruction"
+            self.machine.misuse("divergent-barrier", problem, op, group.lanes)
+
     def _absent(self, place: Place) -> int:
         cta, members, _ = place
         return members & cta.live & ~sum(arrival.group.lanes.mask for arrival in self.waiting[place])
@@ -74,6 +80,7 @@ class Meetings:
             return
         (cta, members, _), arrivals, machine = place, self.waiting.pop(place), self.machine
         met = [arrival.left.popleft() for arrival in arrivals]
+        self.check_bypass(arrivals[0].group, met[0], members & ~cta.live)
         if isinstance(met[-1], ops.WarpBarrier):
             machine.emit([machine.event(Meet, met[-1], machine.lanes.get(cta.index, members & cta.live))])
         elif len(set(met)) > 1:
@@ -95,7 +102,7 @@ class Meetings:
 
     def _obstacle(self, place: Place) -> Obstacle:
         absent, name = self._absent(place), place[2].partition(" ")[0]
-        missing = f"{absent.bit_count()} lanes of its member mask never came"
+        missing = f"{absent.bit_count()} of the lanes in its member mask never came"
         return Obstacle(f"a warp {name}", missing, ((place[0].index, absent),), rank=1)
 
 
@@ -115,8 +122,10 @@ class _Series:
         self.lowering, self.machine, self.series, self.op = lowering, lowering.machine, series, series[0]
         self.meetings, self.splits = self.machine.unit(Meetings), self.machine.unit(UnknownSplits)
         self.orders = isinstance(self.op, ops.WarpBarrier)
-        shuffles = any(isinstance(op, ops.Exchange) and op.kind == "shuffle" for op in series)
-        self.hides_sources = shuffles and not (self.machine.sees_global or self.machine.tracked & {*series})
+        self.shuffles = any(isinstance(op, ops.Exchange) and op.kind == "shuffle" for op in series)
+        self.hides_sources = self.shuffles and not (
+            self.machine.sees_global or self.machine.tracked & {*series}
+        )
         self.active, self.plans = lowering.active(Effect.NONE), self.machine.memo(self._plan)
         mask = _constant(lowering.program, self.op.members or 0)
         reads = (LANES, lowering.guard(), lowering.read(mask))
@@ -132,7 +141,7 @@ class _Series:
             return segment.next
         plan: Plan = self.plans[running, mask]
         if running.maybe or type(mask) is Unknown:
-            self.splits.check_mask(self.op, running, guard, mask, plan.sets)
+            self.splits.check_mask(self.op, running, guard, mask, plan.sets, may_exit=not self.shuffles)
         if plan.meetings:
             self.machine.pending.append(plan.meetings)
         if plan.are_whole_warps:
@@ -148,6 +157,7 @@ class _Series:
         machine, waits = self.machine, []
         for here, members in short:
             if not members & group.cta.live & ~here:
+                self.meetings.check_bypass(group, self.op, members & ~here)
                 machine.emit([machine.event(Meet, self.op, running.only(here))] if self.orders else [])
             elif running.maybe:
                 machine.misuse("hang", "lanes of the member mask do not come", self.op, running.only(here))

@@ -3,24 +3,22 @@
 Both sides of such a branch are run with every lane that could take them. That hides a split, so an
 instruction that needs its lanes together is decided only if they provably agree on each such branch.
 
-It can miss: a mask from activemask or match is taken to name the lanes that use it.
+It can miss: a mask from activemask, match or a binary partition is taken to name the lanes that use it.
 """
 
 from collections.abc import Iterable
 from functools import cache
+from itertools import product
 
+from unrace.checker.rules.functions import comparison_function
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.simt.scheduler import Scheduler, Split
-from unrace.checker.values import Sameness, Unknown, Value
+from unrace.checker.values import MASK64, Sameness, Unknown, Value
 from unrace.ir import ops
 from unrace.ir.operands import Operand, names_in
 
 _MAX_STEPS_FROM_A_MASK = 64
-_OPPOSITES = [{"eq", "ne"}, {"lt", "ge"}, {"le", "gt"}, {"lo", "hs"}, {"ls", "hi"}]
-_FLOAT_OPPOSITES = [
-    {pair[0], pair[1] + "u"} for each in _OPPOSITES for pair in (sorted(each), sorted(each)[::-1])
-]
 _MEETS = (
     ops.Exchange,
     ops.WarpBarrier,
@@ -47,21 +45,28 @@ class UnknownSplits:
                 self._give_up(op, split.guard, f"whether the whole {unit} comes here")
 
     def check_mask(
-        self, op: ops.Exchange | ops.WarpBarrier, lanes: Lanes, guard: Value, mask: Value, sets: list[int]
+        self,
+        op: ops.Exchange | ops.WarpBarrier,
+        lanes: Lanes,
+        guard: Value,
+        mask: Value,
+        sets: list[int],
+        *,
+        may_exit: bool,
     ) -> None:
-        """`sets` are the threads that the mask names, if it is known. Lanes that exit need not come."""
+        """`sets` are the threads that the mask names. With `may_exit`, lanes that exit need not come."""
         assert op.members is not None
         splits = [
             split
             for split in self._around(op, guard)
-            if not (split.other is not None and self._only_leaves(split.other))
+            if not (may_exit and split.other is not None and self._only_leaves(split.other))
         ]
         voted = [split for split in self._around(op, guard) if self._is_ballot_of(op.members, split)]
         parting = [split for split in splits if split not in voted and not self._agree(split, lanes, sets)]
         if not parting and (voted or not isinstance(mask, Unknown)):
             return
-        if self._follows_active_lanes(op):
-            self.machine.assume("a mask from activemask or match names the lanes that use it")
+        if self._follows_active_lanes(op) or (not parting and self._is_side_of_a_vote(op.members)):
+            self.machine.assume("a mask that a warp works out for itself names the lanes that use it")
         elif isinstance(mask, Unknown):
             self._give_up(op, mask, "a member mask")
         else:
@@ -95,12 +100,10 @@ class UnknownSplits:
             return first is not None and is_same
         if not (isinstance(first, ops.Compute) and isinstance(second, ops.Compute)):
             return False
-        alike = first.arguments == second.arguments and first.operation[:2] == second.operation[:2]
-        if not alike or first.operation.name != "setp" or len(first.arguments) != 2:
+        answers = [_answers(each, first, second) for each in (first, second)]
+        if answers[0] is None or answers[1] is None:
             return False
-        relations = {first.operation.modifiers[0], second.operation.modifiers[0]}
-        opposites = _FLOAT_OPPOSITES if "f" in first.operation.types[-1] else _OPPOSITES
-        return len(relations) == 1 if is_same else relations in opposites
+        return all((ours == theirs) == is_same for ours, theirs in zip(answers[0], answers[1], strict=True))
 
     def _definition(self, operand: Operand) -> ops.Op | None:
         """The one operation that gives a register its value, through copies."""
@@ -121,6 +124,12 @@ class UnknownSplits:
             guards, ("active_mask",)
         )
 
+    def _is_side_of_a_vote(self, mask: Operand) -> bool:
+        """As in a binary partition, where each lane takes the vote or its complement."""
+        choice = self._definition(mask)
+        is_choice = isinstance(choice, ops.Compute) and choice.operation.name in ("selp", "xor")
+        return is_choice and self._comes_from(names_in(mask), ("vote",))
+
     def _comes_from(self, registers: Iterable[str], kinds: tuple[str, ...]) -> bool:
         stack, seen = list(registers), set[str]()
         while stack and len(seen) < _MAX_STEPS_FROM_A_MASK:
@@ -131,3 +140,23 @@ class UnknownSplits:
                 if isinstance(writer, ops.Compute | ops.Move | ops.Exchange):
                     stack += sorted(set(writer.sources) - seen)
         return False
+
+
+def _answers(test: ops.Compute, *both: ops.Compute) -> list[int] | None:
+    """A comparison's results on every case that tells two comparisons of the same registers apart."""
+    compare = (
+        test.operation.name == "setp" and len(test.arguments) == 2 and comparison_function(test.operation)
+    )
+    registers = sorted({name for each in both for name in each.sources})
+    if not compare or len(registers) > 2 or set(test.sources) != set(registers):
+        return None
+    edges = [0, *(1 << bits - 1 for bits in (16, 32, 64))]  # beside these lie the extremes, and NaN
+    edges += [operand for each in both for operand in each.arguments if isinstance(operand, int)]
+    values = [edge + step & MASK64 for edge in edges for step in (-1, 0, 1)]
+    cases = (dict(zip(registers, case, strict=True)) for case in product(values, repeat=len(registers)))
+    return [
+        int(
+            compare(*(each & MASK64 if isinstance(each, int) else case[str(each)] for each in test.arguments))
+        )
+        for case in cases
+    ]
