@@ -143,6 +143,7 @@ _code = lru_cache(maxsize=32)(Code)
 
 
 def _run(grid: Grid, code: Code, tick: Callable[[int], None], resident_ctas: int) -> None:
+    grid.is_steered = code.is_steered
     scheduler = Scheduler(
         grid, code, _clusters_per_wave(grid, code.program, len(code.operands.initial)), tick
     )

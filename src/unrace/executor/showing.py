@@ -156,7 +156,8 @@ class _Runs:
     limit_seconds: float | None
     ctas: tuple[int, ...] = ()
 
-    def run(self, schedule: Schedule | None) -> dict[str, Bytes]:
+    def run(self, schedule: Schedule) -> dict[str, Bytes]:
+        """Always with a schedule: without one, products are joined, and so rounded differently."""
         memory = DeviceMemory()
         for name, contents in self.initial.items():
             memory.add(name, allocate(contents.size, contents), self.addresses[name])
@@ -182,8 +183,8 @@ def _ordinary_run(
         try:
             with suppress(Fault, TooLong):
                 whole = replace(runs, ctas=(), limit_seconds=_WHOLE_LAUNCH_SECONDS)
-                return replace(whole, limit_seconds=limit_seconds), whole.run(None)
-            return runs, runs.run(None)
+                return replace(whole, limit_seconds=limit_seconds), whole.run(Schedule())
+            return runs, runs.run(Schedule())
         except Fault as fault:
             if not (is_guessed and fault.kind == "stray") or guess == _GUESSED_BYTES[-1]:
                 raise

@@ -41,6 +41,7 @@ class Grid:
         self.clusters_started = 0
         self._chosen: Lanes = None
         self.news = 0
+        self.is_steered = False
         self.undo: list[tuple[Lanes, Lanes, Lanes]] | None = None
         self.recent_regions: dict[object, Region] = {}
         self._clock = 0

@@ -77,6 +77,8 @@ def tensor_mma(op: ops.TensorMma, operands: Operands) -> Step:
                 memory.finish()
                 earlier = memory.unfinished[ctas] = _Product(op, strand.wave, rows, key, extra, disabled)
             earlier.links.append(link)
+        if strand.wave.grid.is_steered:  # The schedule says when operands are read.
+            memory.finish()
 
     return run
 
