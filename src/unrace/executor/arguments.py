@@ -2,6 +2,7 @@
 
 import re
 import struct
+import zlib
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -18,6 +19,7 @@ from unrace.model.errors import InputError
 from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
 
 _ADDRESS = re.compile(rf"(?:(?P<mask>0[xX]\w+)\()?(?:generic\()?(?P<name>{NAME})\)?(?P<offset>[-+]\d+)?\)?")
+_CODE_START = 1 << 58
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
 
 
@@ -48,12 +50,17 @@ def _storage(variables: Mapping[str, Variable]) -> dict[str, Bytes]:
     return storage
 
 
+def _code_address(function: str) -> int:
+    """Only ever compared, and the same in every launch."""
+    return _CODE_START | zlib.crc32(function.encode()) << 8
+
+
 def _linked(text: str, storage: Mapping[str, Bytes]) -> int:
     """One element of an initializer: a number, or an address, or the byte of it that a mask picks."""
     match = _ADDRESS.fullmatch(text)
     if match is None:
         return parse_constant(text)
-    address = storage[match["name"]].ctypes.data if match["name"] in storage else 0
+    address = storage[match["name"]].ctypes.data if match["name"] in storage else _code_address(match["name"])
     mask = int(match["mask"], 16) if match["mask"] else -1
     return (address + int(match["offset"] or 0) & mask) // (mask & -mask)
 
@@ -94,7 +101,7 @@ class Arguments:
         self, launch: Launch, program: Program, memory: DeviceMemory, variables: dict[str, Bytes] | None
     ) -> None:
         self.launch, self.program, self.memory = launch, program, memory
-        self.addresses: dict[str, int] = {}
+        self.addresses = {each.name: _code_address(each.name) for each in self._in("function")}
         self.params = allocate(_aligned(self._place(program.params, 0), 128))
         self.shared_bytes = self._place_shared()
         self.local_bytes = _aligned(self._place(self._in("local"), 0), 16)

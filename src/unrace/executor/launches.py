@@ -17,9 +17,11 @@ from unrace.executor.steering import Schedule
 from unrace.executor.stops import TooLong
 from unrace.hardware import tensor_memory
 from unrace.ir import ops
+from unrace.ir.operands import Variable
 from unrace.ir.program import Program
 from unrace.isa.ptx.geometry import find_kernel, resolve
 from unrace.isa.ptx.inlining import inlined
+from unrace.isa.ptx.linking import linked
 from unrace.isa.ptx.parser import parse
 from unrace.model.launch import Dim3, Launch
 
@@ -136,7 +138,11 @@ def _geometry(
 @lru_cache(maxsize=32)
 def _program(ptx: str, ptx_name: str, kernel: str) -> Program:
     module = parse(ptx, ptx_name)
-    return inlined(module, find_kernel(module, kernel))
+    program = inlined(module, find_kernel(module, kernel))
+    if any(op.callee in module.functions or op.callee in program.writers for _, op in program.find(ops.Call)):
+        program = inlined(module, linked(module, find_kernel(module, kernel)))
+    functions = {name: Variable(name, "function", "b8", 0, 1) for name in module.functions}
+    return replace(program, variables=program.variables | functions)
 
 
 _code = lru_cache(maxsize=32)(Code)

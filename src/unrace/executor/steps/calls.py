@@ -1,6 +1,4 @@
-"""The functions that the driver provides: printf, assert, malloc and free. Other calls are inlined, or stop
-the run.
-"""
+"""The functions that the driver provides: printf, assert, malloc and free."""
 
 import re
 import struct
@@ -94,9 +92,7 @@ _PROVIDED: dict[str, Callable[..., int]] = {"vprintf": _printf, "malloc": _mallo
 def call(op: ops.Call, operands: Operands) -> Step:
     function = _PROVIDED.get(op.callee)
     if function is None:
-        raise Undefined(
-            f"this call cannot be followed: its target {op.callee} is external, indirect or recursive"
-        )
+        raise Undefined(f"the target of this call, {op.callee}, is not a function of this module")
     readers = [operands.reader(argument, U64) for argument in op.arguments]
     targets = [operands.target(destination) for destination in op.destinations]
 
