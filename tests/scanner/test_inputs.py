@@ -274,3 +274,13 @@ def test_only_one_function_is_held_at_a_time(write):
         return size
 
     assert peak(12) < 1.5 * peak(3)
+
+
+@nvidia
+@pytest.mark.parametrize(
+    ("arch", "verdict"), [("sm_100", "clean"), ("sm_120", "clean"), ("sm_80", "incomplete")]
+)
+def test_blackwell_needs_no_register_rule(write, arch, verdict):
+    assert verdicts(
+        unrace.scan(write("kernel.cubin", cubin(PLAIN.replace(".version 8.4", ".version 8.7"), arch)))
+    ) == [verdict]

@@ -10,6 +10,16 @@ from unrace.model.results import Coverage, Finding, Gap, Result
 
 MAX_PER_CODE = 5
 TARGETS = ("sm_90", "gfx942", "gfx950")
+# wgmma exists only on sm_90a. tcgen05.mma has no register operand that it holds, and the result of tcgen05.ld
+# may be used with no wait (PTX ISA 9.7.16.6.4.5). So no instruction here leaves registers for code to guard.
+BLACKWELL = ("sm_100", "sm_101", "sm_103", "sm_110", "sm_120", "sm_121")
+_NONE_NEEDED = Coverage(
+    checks=("SASS: registers in flight (no instruction of this target leaves any to the program)",),
+    assumptions=(
+        "ptxas guards the registers of tcgen05.ld and tcgen05.st as it does those of any load or store",
+    ),
+    skipped=("races in shared and tensor memory need a launch: use `unrace check` or `unrace run`",),
+)
 
 
 class Violation(NamedTuple):
@@ -52,8 +62,11 @@ def result(
 
 
 def no_rules(kernel: str, arch: str, source: str) -> Result:
+    """Clean for a target that needs none, and else incomplete."""
+    if arch in BLACKWELL:
+        return Result(kernel, arch, coverage=_NONE_NEEDED, source=source)
     if arch:
-        reason = f"there are no machine-code rules for {arch}, only for {', '.join(TARGETS)}"
+        reason = f"there are no machine-code rules for {arch}, only for {', '.join((*TARGETS, *BLACKWELL))}"
     else:
         reason = "the listing does not state its target; give it with --arch"
     return Result(kernel, arch, gaps=(Gap(reason),), source=source)

@@ -26,6 +26,7 @@ USER_SGPRS = {
     "private_segment_size": 1,
 }
 SYSTEM_SGPRS = ("workgroup_id_x", "workgroup_id_y", "workgroup_id_z", "workgroup_info")
+_SIZES = ("group_segment_fixed_size", "private_segment_fixed_size")  # a directive may give a symbol instead
 _BINARY = struct.Struct("<I40xIIIHH4x")  # LDS bytes, resource words 3, 1 and 2, user SGPRs, preload
 
 
@@ -82,8 +83,11 @@ def _description(kernel: str, settings: dict[str, int], entry: Mapping[str, Any]
         )
         for each in entry.get(".args") or ()
     )
+    sizes = {name: int(entry[f".{name}"]) for name in _SIZES if f".{name}" in entry}
     required = tuple(map(int, entry.get(".reqd_workgroup_size") or ()))
-    return Description(kernel, settings, arguments, int(entry.get(".max_flat_workgroup_size", 0)), required)
+    return Description(
+        kernel, settings | sizes, arguments, int(entry.get(".max_flat_workgroup_size", 0)), required
+    )
 
 
 @lru_cache(maxsize=2)

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from unrace.isa.amd.decode import registers_in
@@ -45,11 +45,19 @@ class Statement(NamedTuple):
 @lru_cache(maxsize=1 << 13)
 def parse(text: str) -> Statement:
     opcode, _, rest = text.replace("\t", " ").partition(" ")
-    words = [_WORD.findall(piece) for piece in _COMMA.split(rest)]
+    if ":[" in rest or "(" in rest or " :" in rest or ": " in rest:
+        words = [_WORD.findall(piece) for piece in _COMMA.split(rest)]
+    else:
+        words = [piece.split() for piece in rest.split(",")]
     takes_operands = not opcode.startswith(("buffer_inv", "buffer_wb"))
     terms = tuple(_term(each[0]) for each in words if each and takes_operands)
     modifiers = dict(word.partition(":")[::2] for word in words[-1][takes_operands:])
-    return Statement(_SUFFIX.sub("", opcode), terms, modifiers)
+    return Statement(_name(opcode), terms, modifiers)
+
+
+@cache
+def _name(opcode: str) -> str:
+    return _SUFFIX.sub("", opcode)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -33,7 +33,8 @@ def translate(code: AmdProgram, kernel: Description, *, has_dynamic_lds: bool) -
     code.link()
     entry = Entry(kernel)
     body, labels = _Translation(code, kernel, entry).operations()
-    variables = {each.name: each for each in (*entry.params, *_lds(kernel, has_dynamic_lds))}
+    stack = Variable("<stack>", "local", "b8", kernel.settings.get("private_segment_fixed_size", 0), 1, True)
+    variables = {each.name: each for each in (*entry.params, *_lds(kernel, has_dynamic_lds), stack)}
     return Program(kernel.name, code.file, body, labels, entry.params, variables, splits_pointers=True)
 
 

@@ -47,7 +47,9 @@ class Target(NamedTuple):
 
     def pieces(self, step: Step, size: int, count: int) -> Iterator[tuple["Target", int]]:
         """Each with its number of elements. The range is checked a word at a time."""
-        if self.limit is None or (isinstance(self.limit, int) and self.limit >= _NO_REAL_LIMIT):
+        if self.space is StateSpace.LOCAL:  # where only a word has to be aligned
+            yield from ((self._replace(offset=self.offset + size * index), 1) for index in range(count))
+        elif self.limit is None or (isinstance(self.limit, int) and self.limit >= _NO_REAL_LIMIT):
             yield self.checked(step), count
         else:
             yield from ((self.checked(step, size * index), 1) for index in range(count))

@@ -3,11 +3,13 @@
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from enum import Enum
-from functools import cache
+from collections.abc import Callable, Hashable, Iterable
+from enum import IntEnum, auto
+from functools import cache, cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
+from unrace.ir.graph import Graph
 from unrace.isa.amd import decode, statements
 from unrace.isa.amd.listing import AmdProgram
 from unrace.model.threads import ones
@@ -21,13 +23,13 @@ _KEEPS_SCC = re.compile(
 )
 
 
-class View(Enum):
+class View(IntEnum):
     """A register is read as 32 bits; a pair as 64, or as a mask, of which each lane sees its own bit."""
 
-    WORD = ""
-    PAIR = "+"
-    MASK = "?"
-    LANE = ":"  # one lane of a VGPR, where compilers spill an SGPR
+    WORD = auto()
+    PAIR = auto()
+    MASK = auto()
+    LANE = auto()  # one lane of a VGPR, where compilers spill an SGPR
 
 
 class Place(NamedTuple):
@@ -52,18 +54,16 @@ class Definitions:
         self.block_of = [number for number, block in enumerate(program.blocks) for _ in block]
         self.reachable = self.graph.reach([0], lambda _: True)
         self.writes = [each.writes | _implied(each.opcode) for each in program.instructions]
-        self._by_register: dict[int, list[int]] = defaultdict(list)
-        for position, registers in enumerate(self.writes):
-            for register in _members(registers):
-                self._by_register[register].append(position)
-        self._writers = cache(self._find_writers)
-        self._entering: dict[tuple[Place, int], frozenset[int]] = {}
+        self._words = _Reaching(self, map(_members, self.writes))
 
     def reaching(self, place: Place, position: int) -> frozenset[int]:
         """The instructions that can be the last to have written it before `position`."""
-        block = self.block_of[position]
-        last = self._last(place, self.program.blocks[block].start, position)
-        return self._at_start(place, block) if last is None else frozenset([last])
+        view, register, lane = place
+        if view is View.WORD or register == SCC:
+            return self._words.before(register, position)
+        if view is View.LANE:
+            return self._lanes.before((register, lane), position)
+        return self._pairs.before(register // 2, position)
 
     def leading_to(self, ends: Iterable[int], stops: Callable[[int], bool]) -> set[int]:
         """What one of `ends` can run after, with none of `stops` in between."""
@@ -79,44 +79,76 @@ class Definitions:
             stack += new
         return found
 
-    def _last(self, place: Place, start: int, stop: int) -> int | None:
-        writers = self._writers(place)
-        index = bisect_left(writers, stop)
-        return writers[index - 1] if index and writers[index - 1] >= start else None
+    @cached_property
+    def _pairs(self) -> "_Reaching":
+        return _Reaching(self, map(_pairs_in, self.writes))
 
-    def _at_start(self, place: Place, home: int) -> frozenset[int]:
-        found, seen, stack = set[int](), set[int](), [home]
-        while stack:
-            if (known := self._entering.get((place, block := stack.pop()))) is not None:
-                if block == home:
-                    return known
-                found |= known
-                continue
-            if block == 0:
-                found.add(ENTRY)
-            for earlier in self.graph.predecessors[block]:
-                if earlier not in seen and earlier in self.reachable:
-                    seen.add(earlier)
-                    span = self.program.blocks[earlier]
-                    if (last := self._last(place, span.start, span.stop)) is None:
-                        stack.append(earlier)
-                    else:
-                        found.add(last)
-        return self._entering.setdefault((place, home), frozenset(found))
+    @cached_property
+    def _lanes(self) -> "_Reaching":
+        """A write to a whole VGPR is one to each of its lanes that something reads."""
+        code, read = self.program.instructions, defaultdict(set)
+        for each in (each for each in code if each.opcode.startswith("v_readlane")):
+            _, source, lane = statements.parse(each.text).terms
+            read[getattr(source, "first", None)].add(lane)
 
-    def _find_writers(self, place: Place) -> list[int]:
-        own = self._by_register[place.register]
-        if place.view is View.LANE:
-            return [each for each in own if self._written_lane(each) in (None, place.lane)]
-        is_single = place.view is View.WORD or place == CONDITION
-        return own if is_single else sorted({*own, *self._by_register[place.register + 1]})
+        def written(each: decode.AmdInstruction) -> list[tuple[int, object]]:
+            lane = statements.parse(each.text).terms[-1] if each.opcode.startswith("v_writelane") else None
+            registers = read.keys() & _members(each.writes)
+            return [(one, at) for one in registers for at in ([lane] if type(lane) is int else read[one])]
 
-    def _written_lane(self, position: int) -> int | None:
-        instruction = self.program.instructions[position]
-        if not instruction.opcode.startswith("v_writelane"):
-            return None
-        lane = statements.parse(instruction.text).terms[-1]
-        return lane if isinstance(lane, int) else None
+        return _Reaching(self, map(written, code))
+
+
+class _Reaching:
+    """Reaching definitions, as sets of bits. Each place has a run of them: the entry's, then its writers'."""
+
+    def __init__(self, definitions: Definitions, places: Iterable[Iterable[Hashable]]) -> None:
+        self._blocks, self._block_of = definitions.program.blocks, definitions.block_of
+        self._writers: dict[Hashable, list[int]] = {}
+        for position, written in enumerate(places):
+            for place in written:
+                self._writers.setdefault(place, [ENTRY]).append(position)
+        self._first = dict(
+            zip(self._writers, accumulate(map(len, self._writers.values()), initial=0), strict=False)
+        )
+        self._entering = self._solve(definitions.graph)
+        self._sets: dict[tuple[Hashable, int], frozenset[int]] = {}
+
+    def before(self, place: Hashable, position: int) -> frozenset[int]:
+        if not (writers := self._writers.get(place)):
+            return frozenset([ENTRY])
+        block = self._block_of[position]
+        if (last := writers[bisect_left(writers, position) - 1]) >= self._blocks[block].start:
+            return frozenset([last])
+        bits = self._entering[block] >> self._first[place] & (1 << len(writers)) - 1
+        if (place, bits) not in self._sets:
+            self._sets[place, bits] = frozenset(writers[index] for index in ones(bits))
+        return self._sets[place, bits]
+
+    def _solve(self, graph: Graph) -> list[int]:
+        made, replaced, entering = ([0] * len(graph.successors) for _ in range(3))
+        for place, writers in self._writers.items():
+            first = self._first[place]
+            entering[0] |= 1 << first
+            for block, index in {
+                self._block_of[at]: index for index, at in enumerate(writers) if index
+            }.items():
+                made[block] |= 1 << first + index
+                replaced[block] |= (1 << len(writers)) - 1 << first
+        waiting = {0}
+        while waiting:
+            waiting.remove(block := min(waiting))
+            leaving = entering[block] & ~replaced[block] | made[block]
+            for after in graph.successors[block]:
+                if leaving & ~entering[after]:
+                    entering[after] |= leaving
+                    waiting.add(after)
+        return entering
+
+
+@cache
+def _pairs_in(registers: int) -> frozenset[int]:
+    return frozenset(each // 2 for each in _members(registers) if each != SCC)
 
 
 @cache

@@ -70,7 +70,7 @@ class Expressions:
 
     def function(self, name: str, *arguments: Scalar) -> str:
         """One whose value is not worked out. Equal arguments give equal results."""
-        return self.do(f"<{name.replace('.', ' ')}>.f32", *arguments or (0,))
+        return self.do(f"<{name.replace('.', ' ')}>.approx.f32", *arguments or (0,))
 
     def copy(self, value: Scalar, bits: int = 32) -> str:
         return self.define(lambda to: ops.Move(bits, (to,), (value,)), value)

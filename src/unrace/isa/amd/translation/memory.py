@@ -1,6 +1,7 @@
 """Loads, stores and atomics (CDNA3 and CDNA4 guides, chapters 8 to 11)."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from unrace.ir import ops
@@ -20,6 +21,7 @@ _ATOMIC = re.compile(r"(?:(global|flat|buffer)_atomic|ds)_(pk_)?([a-z]+?)(?:_rtn
 _UPDATES = {name: name for name in ("add", "min", "max", "and", "or", "xor", "inc", "dec")}
 _UPDATES |= {"sub": "add", "swap": "exch", "wrxchg": "exch", "cmpswap": "cas", "cmpst": "cas"}
 _BYTES = {"byte": 1, "short": 2, "dword": 4}
+_Fields = tuple[ops.StateSpace, bool, Order, Scope, str, int, int, Address]  # those of every MemoryOp
 
 
 class Width(NamedTuple):
@@ -110,7 +112,7 @@ class Memory:
 
     def _fields(
         self, step: Step, target: Target, order: tuple[Order, Scope], kind: str, size: int, count: int
-    ) -> tuple:
+    ) -> _Fields:
         return target.space, False, *order, kind, size, count, target.address(step)
 
     def _emit(
@@ -167,7 +169,7 @@ class Memory:
         if unit:
             data = terms.pop(unit != "buffer")
             assert isinstance(data, Register)
-            operands: list[Term] = [
+            operands: Sequence[Term] = [
                 Register(data.first + at, size // 4) for at in range(0, data.size, size // 4)
             ][::-1]
             target = self._target(step, unit, terms).checked(step)
@@ -181,7 +183,7 @@ class Memory:
         is_signed = name in ("smin", "smax") or kind[0] == "i"
         type_name = kind + "x2" * bool(packed) if "f" in kind else f"{'s' if is_signed else 'u'}{8 * size}"
         order = Order.RELAXED, Scope.SYSTEM if "sc1" in step.modifiers else Scope.GPU if unit else Scope.CTA
-        results = (step.fresh(),) if returns else ()
+        results: tuple[str, ...] = (step.fresh(),) if returns else ()
         fields = self._fields(step, target, order, type_name, size, 1)
         self._emit(
             step, ops.Atomic(*fields, _UPDATES.get(name, name[1:]), values, results), target, results, values

@@ -11,7 +11,7 @@ lanes, and a read falls back on the shadow if none of its own lanes is marked.
 import struct
 from collections import defaultdict, deque
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import cache, partial
 
 from unrace.ir import ops
@@ -27,7 +27,7 @@ _APERTURES = {"src_shared_base": "cvta.shared.u64", "src_private_base": "cvta.lo
 Lazy = Scalar | Callable[[], Scalar]
 
 
-class Lanes(Enum):
+class Lanes(IntEnum):
     """In which lanes a result is wanted."""
 
     ACTIVE = auto()
@@ -53,11 +53,10 @@ class Renaming(Listing):
 
     def read(self, step: "Step", place: Place, lanes: Lanes) -> Scalar:
         writers = self.definitions.reaching(place, step.position)
-        is_blended = place.is_vector and not self.masked.isdisjoint(writers)
-        if lanes is Lanes.ACTIVE and not (is_blended and self._ran_alike(writers, place, step.position)):
+        if self.masked.isdisjoint(writers) or not place.is_vector:
+            return self._value(step, writers, place, lanes if lanes is Lanes.SHADOW else Lanes.ACTIVE)
+        if lanes is Lanes.ACTIVE and not self._ran_alike(writers, place, step.position):
             value = self._value(step, writers, place, Lanes.ALL)
-            if not is_blended:
-                return value
             shadow, active = self._value(step, writers, place, Lanes.SHADOW), step.active
             return step.define(
                 lambda to: ops.Unshadow(_BITS[place.view], (to,), (value,), shadow, active), value
@@ -141,9 +140,9 @@ class Step(Expressions):
     def read(self, place: Place, lanes: Lanes = Lanes.ACTIVE) -> Scalar:
         if self.position == ENTRY:
             return self.result(place)
-        if (place, lanes) not in self._read:
-            self._read[place, lanes] = self.renaming.read(self, place, lanes)
-        return self._read[place, lanes]
+        if (value := self._read.get((place, lanes))) is None:
+            value = self._read[place, lanes] = self.renaming.read(self, place, lanes)
+        return value
 
     def word(self, term: Term, index: int = 0, lanes: Lanes = Lanes.ACTIVE) -> Scalar:
         if isinstance(term, Register):

@@ -128,7 +128,7 @@ def with_carry(
         first, second = (
             ((partial_sum, a), (total, partial_sum)) if kind == "add" else ((a, b), (partial_sum, total))
         )
-        out = step.do("setp.lt.u32", *first)
+        out: Scalar = step.do("setp.lt.u32", *first)
         out = step.both(
             step.either(out, step.do("setp.lt.u32", *second)) if carry else out,
             step.active if step.name[0] == "v" else 1,
@@ -199,7 +199,7 @@ def _mask_logic(step: Step, name: str, variant: str | None) -> None:
         partial(step.pair, each) if each != "exec" else lambda: step.ballot(step.active) for each in sources
     ]
     on_masks = {"and": step.both, "or": step.either, "xor": step.differ}
-    on_pairs = {each: partial(step.do, f"{each}.b64") for each in on_masks}
+    on_pairs: dict[str, Formula] = {each: partial(step.do, f"{each}.b64") for each in on_masks}
     mask = cache(lambda: _logic(name, [each() for each in masks], on_masks, step.opposite))
     pair = cache(
         lambda: _logic(name, [each() for each in pairs], on_pairs, lambda a: step.do("xor.b64", a, PAIR))

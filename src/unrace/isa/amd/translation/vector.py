@@ -43,7 +43,7 @@ def _permute(e: Step, a: Scalar, b: Scalar, selector: Scalar) -> Scalar:
         sum(0xFF << 8 * at for at, c in enumerate(choices) if c in among)
         for among in (range(12), range(13, 256))
     )
-    value = e.do("prmt.b32", b, a, nibbles)
+    value: Scalar = e.do("prmt.b32", b, a, nibbles)
     return value if kept == WORD else e.or_(e.and_(value, kept), ones)
 
 
@@ -288,7 +288,7 @@ def _unknown_function(step: Step, kind: int) -> None:
     )
     for index in range(1, target.size):
         step.give(target, partial(step.function, f"{name} {index}", *arguments), index=index)
-    value = step.function(name, *arguments)
+    value: Scalar = step.function(name, *arguments)
     if kind & Kind.MERGES:
         value = step.insert(value, step.word(target), *_merged_part(step))
     _give(step, value)

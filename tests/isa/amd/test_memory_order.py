@@ -1,0 +1,122 @@
+"""Broken and fixed twins for what orders memory on gfx942 and gfx950."""
+
+import pytest
+
+from tests.isa.amd.listings import checked, outcome
+
+WAIT, BARRIER, LANDED = "s_waitcnt lgkmcnt(0)", "s_barrier", "s_waitcnt vmcnt(0)"
+WRITE = "ds_write_b32 v1, v0"
+OTHER_WAVE, OTHER_LANE = "v_xor_b32_e32 v2, 0x100, v1", "v_xor_b32_e32 v2, 0x84, v1"
+READ = "ds_read_b32 v3, v2"
+SLOT = "v_readfirstlane_b32 s8, v1|s_nop 4|s_mov_b32 m0, s8|s_nop 0"
+LOAD, NEXT_LOAD = "global_load_lds_dword v1, s[4:5]", "global_load_lds_dword v1, s[4:5] offset:512"
+STORE = "global_store_dword v1, v0, s[6:7]"
+DESCRIPTOR = "s_mov_b64 s[8:9], s[6:7]|s_mov_b32 s11, 0x27000|s_movk_i32 s10, {}"
+TILE = "s_lshl_b32 s12, s2, {}|buffer_store_dword v0, v1, s[8:11], s12 offen"
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([OTHER_WAVE, WRITE, WAIT, BARRIER, READ], "clean"),
+        ([OTHER_WAVE, WRITE, WAIT, READ], ["read-write-race"]),
+        ([OTHER_WAVE, WRITE, BARRIER, READ], ["unfinished-write"]),
+        ([OTHER_LANE, WRITE, READ, WRITE], "clean"),
+        ([OTHER_LANE, WRITE, BARRIER, READ], "clean"),
+        ([OTHER_WAVE, WRITE, f"{WRITE} offset:512", "s_waitcnt lgkmcnt(1)", BARRIER, READ], "clean"),
+        (
+            [OTHER_WAVE, f"{WRITE} offset:512", WRITE, "s_waitcnt lgkmcnt(1)", BARRIER, READ],
+            ["unfinished-write"],
+        ),
+        ([OTHER_WAVE, WRITE, *[f"{WRITE} offset:512"] * 15, BARRIER, READ], "clean"),
+        ([OTHER_WAVE, WRITE, WAIT, BARRIER, READ, BARRIER, WRITE], ["operand-overwritten"]),
+        (["v_and_b32_e32 v1, 0x1f8, v1", WRITE], ["write-write-race"]),
+        (["ds_write2st64_b32 v1, v0, v0 offset1:2"], "clean"),
+        (["ds_write2st64_b32 v1, v0, v0 offset1:1"], ["write-write-race"]),
+        ([f"{WRITE} offset:3584"], "clean"),
+        ([f"{WRITE} offset:3588"], ["out-of-bounds"]),
+        (["v_lshlrev_b32_e32 v1, 4, v0", "ds_write_b128 v1, v[0:3] offset:4"], "clean"),
+    ],
+)
+def test_lds(lines, expected):
+    assert outcome(checked("|".join(lines))) == expected
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([OTHER_LANE, LOAD, LANDED, READ], "clean"),
+        ([OTHER_LANE, LOAD, WAIT, READ], ["unfinished-write"]),
+        ([OTHER_WAVE, LOAD, LANDED, BARRIER, READ], "clean"),
+        ([OTHER_WAVE, LOAD, BARRIER, LANDED, READ], ["unfinished-write"]),
+        ([OTHER_WAVE, LOAD, NEXT_LOAD, "s_waitcnt vmcnt(1)", BARRIER, READ], "clean"),
+        ([OTHER_WAVE, LOAD, STORE, "s_waitcnt vmcnt(1)", BARRIER, READ], "clean"),
+        ([OTHER_WAVE, NEXT_LOAD, LOAD, "s_waitcnt vmcnt(1)", BARRIER, READ], ["wrong-wait-count"]),
+        ([OTHER_LANE, LOAD, LANDED, READ, WAIT, LOAD], "clean"),
+        ([OTHER_LANE, LOAD, LANDED, READ, LOAD], ["operand-overwritten"]),
+        ([LOAD, LOAD], "clean"),
+    ],
+)
+def test_loads_into_lds(lines, expected):
+    assert outcome(checked("|".join([SLOT, *lines]))) == expected
+
+
+@pytest.mark.parametrize(
+    ("lines", "ctas", "expected"),
+    [
+        ([STORE, OTHER_LANE, "global_load_dword v3, v2, s[6:7]"], 1, "clean"),
+        ([STORE, OTHER_WAVE, "global_load_dword v3, v2, s[6:7]"], 1, ["global-race"]),
+        ([STORE, OTHER_WAVE, BARRIER, "global_load_dword v3, v2, s[6:7]"], 1, "clean"),
+        ([DESCRIPTOR.format(512), TILE.format(9)], 4, "clean"),
+        ([DESCRIPTOR.format(512), TILE.format(8)], 4, ["global-race"]),
+        ([DESCRIPTOR.format(256), TILE.format(8)], 4, "clean"),
+        ([DESCRIPTOR.format(260), TILE.format(8)], 4, ["global-race"]),
+        (["global_atomic_add v1, v0, s[6:7]"], 4, "clean"),
+        (["global_atomic_add_f32 v1, v0, s[6:7]"], 4, ["unordered-float-reduction"]),
+    ],
+)
+def test_global_memory(lines, ctas, expected):
+    assert outcome(checked("|".join(lines), ctas=ctas)) == expected
+
+
+HANDOFF = """
+    v_mov_b32_e32 v2, 0|v_mov_b32_e32 v3, 1|v_cmp_eq_u32_e32 vcc, 0, v0|s_cmp_lg_u32 s2, 0
+    s_cbranch_scc1 .Lwait
+    global_store_dword v1, v0, s[6:7]
+    buffer_wbl2 sc1|s_waitcnt vmcnt(0)
+    s_and_saveexec_b64 s[8:9], vcc|global_store_dword v2, v3, s[4:5] sc1|s_endpgm
+    .Lwait:|s_and_saveexec_b64 s[8:9], vcc
+    .Lspin:|global_load_dword v4, v2, s[4:5] sc1|s_waitcnt vmcnt(0) lgkmcnt(0)
+    v_cmp_eq_u32_e32 vcc, 0, v4|s_cbranch_vccnz .Lspin
+    buffer_inv sc1
+    s_or_b64 exec, exec, s[8:9]|global_load_dword v5, v1, s[6:7]
+"""
+
+
+@pytest.mark.parametrize("removed", ["", "buffer_wbl2 sc1|", "|s_waitcnt vmcnt(0)\n", "buffer_inv sc1"])
+def test_a_flag_needs_its_write_back_its_wait_and_its_invalidation(removed):
+    result = checked(HANDOFF.replace(removed, "\n") if removed else HANDOFF, 64, 2, source=bytes(4))
+    assert (outcome(result) == "clean") == (not removed)
+    assert not result.gaps
+
+
+def test_a_wave_that_has_ended_is_not_waited_for():
+    ends = "v_readfirstlane_b32 s8, v0|s_cmp_eq_u32 s8, 0|s_cbranch_scc0 .Lon|s_endpgm|.Lon:"
+    assert outcome(checked(f"{ends}|{BARRIER}|{STORE}")) == "clean"
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("image_store v0, v1, s[8:15]", "not an instruction of this target"),
+        ("ds_mskor_b32 v1, v0, v0", "no rule for the instruction ds_mskor_b32"),
+        ("s_setvskip s2, 0", "no rule for the instruction s_setvskip"),
+        ("s_swappc_b64 s[30:31], s[16:17]", "no rule for the instruction s_swappc_b64"),
+        ("v_new_u32 v1, v0|ds_write_b32 v1, v0", "depends on the result of v_new_u32"),
+        (DESCRIPTOR.format(4).replace("0x27000", "0x827000") + "|" + TILE.format(9), "swizzled"),
+    ],
+)
+def test_what_is_not_known_is_incomplete(line, reason):
+    result = checked(line)
+    assert result.verdict == "incomplete"
+    assert reason in result.gaps[0].reason
