@@ -33,7 +33,6 @@ def call(modifiers: Modifiers) -> Binder:
 
 
 def hint(modifiers: Modifiers, *, known: str = "") -> Binder:
-    modifiers.space()
     modifiers.cache_hints()
     modifiers.every(known)
     return lambda *_: ops.Hint()
