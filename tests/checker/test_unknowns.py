@@ -144,7 +144,7 @@ PAIR_ADDRESS = (
             "selp.f32 %f3, %f1, %f2, %p2; st.shared.f32 [%r4], %f3;",
             set(),
         ),
-        (f"{PAIR_ADDRESS} sub.f32 %f3, %f1, %f2; st.shared.f32 [%r4], %f3;", {"possible-write-write-race"}),
+        (f"{PAIR_ADDRESS} sub.f32 %f3, %f1, %f2; st.shared.f32 [%r4], %f3;", {"write-write-race"}),
         ("st.shared.u32 [%own], 0; st.shared.u32 [%other], 0;", set()),
         ("st.shared.u32 [%own], 0; st.shared.u32 [%other], 1;", {"write-write-race"}),
     ],

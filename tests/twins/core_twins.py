@@ -13,7 +13,7 @@ TWINS = (
     Twin("lanes_exchange", "read-write-race", lambda x: x[THREAD ^ 1]),
     Twin("arrival_does_not_wait", "read-write-race", first(64)),
     Twin("clear_then_fill", "write-write-race", lambda x: np.ones(128)),
-    Twin("warps_take_turns", "possible-write-write-race", lambda x: np.tile(x[31::-1], 4)),
+    Twin("warps_take_turns", "write-write-race", lambda x: np.tile(x[31::-1], 4)),
     Twin("half_filled", "uninitialized-read", reversed_rows()),
     Twin("past_the_end", "out-of-bounds", lambda x: np.roll(x[:128], -1), smem=512, may_stall=True),
     Twin(

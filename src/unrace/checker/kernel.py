@@ -1,5 +1,6 @@
 """Everything about a launch that is known before it runs."""
 
+from collections.abc import Callable
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -17,6 +18,9 @@ from unrace.model.launch import Launch
 
 class Kernel:
     """`launch` must have been resolved."""
+
+    # Given the lowering once its effects are in, to add events by which data can be followed.
+    watcher: Callable[[Any], None] | None = None
 
     def __init__(self, launch: Launch) -> None:
         assert launch.block and launch.cluster and launch.arch

@@ -75,10 +75,12 @@ PAIRS = {
         "8",
     ),
     "equal-values": Pair(f"{LANE} st.shared.u32 [%r4], <>;", "%r3", "%t"),
-    "values-not-comparable": Pair(
-        f"{LANE} st.shared.u32 [%own+512], %t; ld.shared.u32 %r2, [%own+512]; st.shared.u32 [%r4], <>;",
-        "%r2",
-        "%t",
+    "butterfly-reduction": Pair(
+        """mul.wide.u32 %rd1, %t, 4; add.u64 %rd1, %rd1, %data; ld.global.f32 %f1, [%rd1];
+        and.b32 %r4, %own, -8; shfl.sync.bfly.b32 %f2, %f1, 1, 31, -1; sub.f32 %f3, %f2, %f1;
+        <> st.shared.f32 [%r4], %f3;""",
+        "fma.rn.f32 %f3, %f3, 0f3F000000, %f1;",
+        "",
     ),
     "spare-read": Pair(
         """and.b32 %r1, %t, 31; mul.wide.u32 %rd1, %r1, 4; add.u64 %rd1, %rd1, %data;

@@ -4,10 +4,11 @@ They are brought into the slice only after an address has turned out to need the
 """
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from unrace.checker.bounds.formulas import GUARDED
+from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Widen
 from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Lowering
@@ -15,6 +16,7 @@ from unrace.checker.values import Unknown, Value, unknown_from, with_formula
 from unrace.ir import ops
 from unrace.ir.integers import INTEGER_BITS
 from unrace.ir.operands import Address
+from unrace.ir.program import Program
 
 _UNSIGNED = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 _OPPOSITE = {"lt": "ge", "ge": "lt", "le": "gt", "gt": "le", "eq": "ne", "ne": "eq"}
@@ -102,18 +104,7 @@ class Guards:
 
     @cached_property
     def depend_on_data(self) -> set[str]:
-        readers: dict[str, list[ops.Op]] = {}
-        for op in self.program.body:
-            for name in op.sources:
-                readers.setdefault(name, []).append(op)
-        loads = (op for _, op in self.program.find(ops.MemoryOp) if op.space is not ops.StateSpace.PARAM)
-        found: set[str] = set()
-        stack = [name for op in loads for name in op.results]
-        while stack:
-            if (name := stack.pop()) not in found:
-                found.add(name)
-                stack += [result for op in readers.get(name, ()) for result in op.results]
-        return found
+        return _depend_on_data(self.program)
 
     @cached_property
     def _dominators(self) -> list[int]:
@@ -128,3 +119,31 @@ class Guards:
                 changed |= dominators[block] != common | 1 << block
                 dominators[block] = common | 1 << block
         return dominators
+
+
+def repeats_on_data(kernel: Kernel, op: ops.Op) -> bool:
+    """Whether data may decide how often it runs. A loop on unknown data is run once, for any number of
+    trips."""
+    flow, on_data = kernel.flow, _depend_on_data(kernel.program)
+    home = flow.block_of[kernel.program.position_of[op]]
+    return any(
+        flow.last(block).guard in on_data and {home, block} <= flow.region(block)
+        for block in range(flow.exit)
+        if len(flow.successors[block]) > 1
+    )
+
+
+@lru_cache(maxsize=1)
+def _depend_on_data(program: Program) -> set[str]:
+    readers: dict[str, list[ops.Op]] = {}
+    for op in program.body:
+        for name in op.sources:
+            readers.setdefault(name, []).append(op)
+    loads = (op for _, op in program.find(ops.MemoryOp) if op.space is not ops.StateSpace.PARAM)
+    found: set[str] = set()
+    stack = [name for op in loads for name in op.results]
+    while stack:
+        if (name := stack.pop()) not in found:
+            found.add(name)
+            stack += [result for op in readers.get(name, ()) for result in op.results]
+    return found

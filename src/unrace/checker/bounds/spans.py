@@ -60,7 +60,9 @@ def fitted(span: Span, type_name: str) -> Span:
     span = span.shifted((span.low - limits.low) // limits.choices * -limits.choices)
     if span.high <= limits.high:
         return span
-    return whole(type_name, free=span.free and span.step % 2 == 1 and span.choices >= limits.choices)
+    step = gcd(span.step, limits.choices) if span.offsets == 0 else 1
+    is_full = span.offsets == 0 and span.choices * step >= limits.choices
+    return between(limits.low + span.origin % step, limits.high, step, free=span.free and is_full)
 
 
 class Arithmetic:

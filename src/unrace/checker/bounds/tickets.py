@@ -7,7 +7,7 @@ stray index where one counter deals out places in two arrays.
 
 from unrace.checker.bounds.evaluation import span_of
 from unrace.checker.bounds.formulas import stated
-from unrace.checker.bounds.guards import Guards
+from unrace.checker.bounds.guards import repeats_on_data
 from unrace.checker.bounds.spans import between
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
@@ -34,7 +34,7 @@ def take_tickets(
         return None
     if before.counter and before.step != step:
         return None
-    high = _MOST if _repeats_on_data(machine, op) else min(before.high + step * lanes.count, _MOST)
+    high = _MOST if repeats_on_data(machine.kernel, op) else min(before.high + step * lanes.count, _MOST)
     if op.update == "inc" and not (isinstance(operands[0], int) and high <= operands[0] & 0xFFFFFFFF):
         return None
     counter = before.counter or (object() if before.is_constant else None)
@@ -42,14 +42,3 @@ def take_tickets(
     ticket = between(before.low, high - step, step)._replace(step=step, counter=counter)
     after = between(before.low, high, step)._replace(counter=counter)
     return stated(source.unknown(Sameness.NONE), ticket), stated(source.unknown(Sameness.CTA), after)
-
-
-def _repeats_on_data(machine: Machine, op: ops.Op) -> bool:
-    """A loop on unknown data is run once, for any number of trips."""
-    flow, on_data = machine.kernel.flow, machine.unit(Guards).depend_on_data
-    home = flow.block_of[machine.kernel.program.position_of[op]]
-    return any(
-        flow.last(block).guard in on_data and {home, block} <= flow.region(block)
-        for block in range(flow.exit)
-        if len(flow.successors[block]) > 1
-    )

@@ -4,25 +4,27 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from unrace.checker.judging.numbering import Numbering, Verdict, compare
+from unrace.checker.judging.dataflow.comparing import Likeness
+from unrace.checker.judging.dataflow.operands import Dependences
+from unrace.checker.judging.dataflow.stores import Stores
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Run
 from unrace.model.codes import Severity
 from unrace.ordering.events import Access
-from unrace.ordering.faults import Fault
-from unrace.ordering.races import racing_threads
+from unrace.ordering.faults import Fault, Rule
 
 
 class Ruling(NamedTuple):
     """What a fault is reported as. An empty `message` or `severity` stands for the code's own.
 
-    `tolerance` names the one that made it less than an error.
+    `tolerance` names the one that made it less than an error. With a `doubt` it is a gap, for that reason.
     """
 
     code: str
     message: str = ""
     severity: Severity | None = None
     tolerance: str = ""
+    doubt: str = ""
 
 
 class Evidence:
@@ -31,11 +33,17 @@ class Evidence:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.position = kernel.program.position_of.__getitem__
-        self._numbering = cache(lambda cluster, rank: Numbering(kernel, cluster, rank))
-        self.stored = cache(
-            lambda cluster, rank, store: self._numbering(cluster, rank).stored(self.position(store))
-        )
+        self.dependences = Dependences(kernel)
+        self.runs: list[Run] = []
         self.once = cache(lambda analysis, *arguments: analysis(self, *arguments))
+        self.expect([])
+
+    def expect(self, faults: list[Fault]) -> None:
+        """These are about to be judged. Their stores are compared together, which is far cheaper."""
+        pairs = ((fault.first, fault.second) for fault in faults if fault.rule == Rule.RACE)
+        writes = (pair for pair in pairs if all(isinstance(e, Access) and e.kind.writes for e in pair))
+        stores = [event.origin for pair in writes for event in pair if event]
+        self.stores = Stores(self.kernel, self.dependences, self.runs, stores)
 
 
 @dataclass
@@ -59,27 +67,8 @@ class Case:
         return "write-write-race" if self.first.kind.writes and self.second.kind.writes else "read-write-race"
 
     @cached_property
-    def values(self) -> Verdict:
+    def values(self) -> Likeness:
         """How the values of two stores compare."""
-        first, second, fault, evidence = self.first, self.second, self.fault, self.evidence
-        if not (first.kind.writes and second.kind.writes):
-            return "different"
-        size, block_of = evidence.kernel.cluster_size, evidence.kernel.flow.block_of
-        numbers = [
-            evidence.stored(self.run.cluster_of[each.cta], each.cta % size, each.origin)
-            for each in (first, second)
-        ]
-        by_same_threads = first.cta == second.cta and first.mask & second.mask
-        repeats = first.origin is second.origin and first is not second and by_same_threads
-        blocks = {block_of[evidence.position(each.origin)] for each in (first, second)}
-        if numbers[0] is None and first.origin is second.origin and first.cta != second.cta:
-            return "unknown"  # two CTAs' bulk stores may carry the same tile
-        ours, theirs, distances = racing_threads(first, second, fault.first_mask, fault.second_mask)
-        comparable = first.pattern.size == second.pattern.size and not distances.any()
-        return compare(
-            numbers[0],
-            numbers[1],
-            (ours, theirs),
-            comparable=comparable,
-            together=len(blocks) == 1 and not repeats,
-        )
+        if not (self.first.kind.writes and self.second.kind.writes):
+            return Likeness.DIFFERENT
+        return self.evidence.stores.compare(self.fault, self.first, self.second, self.run)

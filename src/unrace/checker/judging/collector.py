@@ -10,11 +10,13 @@ from dataclasses import replace
 
 from unrace.checker.judging.cases import Case, Evidence, Ruling
 from unrace.checker.judging.descriptions import describe_faults, describe_misuse, named
-from unrace.checker.judging.doubts import doubt_about
 from unrace.checker.judging.judge import judge
+from unrace.checker.judging.unwritten import judge_unwritten
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Misuse, Run
 from unrace.checker.rules.asynchronous.tiles import Duplicate
+from unrace.checker.rules.memory.local_memory import UNWRITTEN
+from unrace.ir.operands import Location
 from unrace.ir.ops import Op
 from unrace.model.codes import lookup
 from unrace.model.results import Finding, Gap
@@ -31,25 +33,36 @@ class Collector:
         self._findings: list[Finding] = []
         self._gaps: dict[tuple[object, str], Gap] = {}
         self._doubts: dict[tuple[object, str], Gap] = {}
+        self._has_followed = False
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """The gravest first. A read that races with its write is not also reported as unwritten."""
-        racing = {(a.file, a.line) for f in self._findings if f.severity == "error" for a in f.accesses}
-        kept = [
-            finding
-            for finding in self._findings
-            if finding.code != "uninitialized-read"
-            or not (self._gaps or (finding.accesses[0].file, finding.accesses[0].line) in racing)
-        ]
-        return tuple(sorted(kept, key=lambda finding: _SEVERITIES.index(finding.severity)))[:MAX_FINDINGS]
+        """The gravest first."""
+        self._follow_unwritten()
+        return tuple(sorted(self._findings, key=lambda each: _SEVERITIES.index(each.severity)))[:MAX_FINDINGS]
 
     @property
     def gaps(self) -> tuple[Gap, ...]:
         """A line that has an error already needs no doubt as well."""
-        named = {(a.file, a.line) for f in self._findings if f.severity == "error" for a in f.accesses}
+        self._follow_unwritten()
+        named = self._lines_with_errors()
         doubts = (gap for gap in self._doubts.values() if (gap.file, gap.line) not in named)
         return (*self._gaps.values(), *doubts)[:MAX_FINDINGS]
+
+    def _lines_with_errors(self) -> set[Location]:
+        return {Location(a.file, a.line) for f in self._findings if f.severity == "error" for a in f.accesses}
+
+    def _follow_unwritten(self) -> None:
+        """Once, and last, since a read that races with its write is reported only as that."""
+        if self._has_followed or not self.evidence.runs:
+            return
+        self._has_followed = True
+        doubted = {Location(gap.file, gap.line) for gap in self._doubts.values()}
+        for found in judge_unwritten(self.evidence, self._lines_with_errors() | doubted):
+            if isinstance(found, Finding):
+                self.add(found)
+            else:
+                self._doubt(*found)
 
     def add(self, finding: Finding) -> None:
         self._findings.append(finding)
@@ -63,10 +76,11 @@ class Collector:
 
     def add_runs(self, runs: list[Run]) -> None:
         alike: dict[object, tuple[Misuse, list[Run]]] = {}
+        self.evidence.runs += runs
         for run in runs:
             for op, reason in run.gaps.items():
                 self.gap(op, reason)
-            for misuse in run.misuses:
+            for misuse in (misuse for misuse in run.misuses if misuse.code != UNWRITTEN):
                 key = misuse.code, frozenset(party.instruction.location for party in misuse.parties)
                 if run.doubtful and key not in alike:
                     self.gap(run.doubtful, _DOUBT + misuse.message)
@@ -76,6 +90,8 @@ class Collector:
 
     def add_faults(self, faults: Iterable[tuple[Fault, Run]]) -> None:
         alike: dict[tuple[Ruling, object], list[tuple[Fault, Run]]] = defaultdict(list)
+        faults = [(fault, run) for fault, run in faults if fault.rule != "unwritten"]
+        self.evidence.expect([fault for fault, _ in faults])
         for fault, run in faults:
             ruling = judge(Case(fault, run, self.evidence))
             if ruling is None:
@@ -83,8 +99,8 @@ class Collector:
             events = [event for event in (fault.first, fault.second) if event]
             key, entry = (ruling, frozenset(event.origin.location for event in events)), lookup(ruling.code)
             message, is_error = ruling.message or entry.title, (ruling.severity or entry.severity) == "error"
-            if is_error and (doubt := doubt_about(fault)):
-                self._doubt(fault.second.origin, doubt + message)
+            if ruling.doubt:
+                self._doubt(fault.second.origin, ruling.doubt)
             elif is_error and run.doubtful and key not in alike:
                 self.gap(run.doubtful, _DOUBT + message)
             elif key in alike or len(alike) < MAX_FINDINGS or is_error:

@@ -9,14 +9,16 @@ from collections.abc import Mapping
 from itertools import islice
 
 from unrace.checker.judging.cases import Case, Ruling
+from unrace.checker.judging.dataflow.comparing import Likeness
+from unrace.checker.judging.doubts import doubt_about
 from unrace.checker.judging.tolerances import history
 from unrace.checker.judging.tolerances.table import first_that_holds
 from unrace.ir import ops
+from unrace.model.codes import lookup
 from unrace.ordering.events import Access, Commit, Done, Drain, Role, Signal, Space, Strength
 from unrace.ordering.faults import Fault
 
 _BY_RULE: Mapping[str, Ruling] = {
-    "unwritten": Ruling("uninitialized-read"),
     "peer-not-started": Ruling("peer-not-started"),
     "before-grid-wait": Ruling("access-before-grid-wait"),
     "released-early": Ruling("release-before-store-completes"),
@@ -39,7 +41,19 @@ def judge(case: Case) -> Ruling | None:
     ruling = _charge(case)
     if tolerance := first_that_holds(case, ruling.code):
         return tolerance.ruling(case, ruling)
-    return _with_cause(case, ruling) if case.fault.rule == "race" else ruling
+    ruling = _with_cause(case, ruling) if case.fault.rule == "race" else ruling
+    return ruling._replace(doubt=_doubt(case, ruling))
+
+
+def _doubt(case: Case, ruling: Ruling) -> str:
+    entry = lookup(ruling.code)
+    if entry.severity != "error":
+        return ""
+    if doubt := doubt_about(case.fault):
+        return doubt + (ruling.message or entry.title)
+    if ruling.code in ("write-write-race", "global-race") and case.values == Likeness.UNKNOWN:
+        return "two threads write these bytes in either order, and their values could not be compared"
+    return ""
 
 
 def _charge(case: Case) -> Ruling:

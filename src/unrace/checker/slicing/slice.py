@@ -39,6 +39,8 @@ class Slice:
                 self._lower(rule, position, result=False)
         self._guarded(partial(follow_undefined_lanes, lowering))
         self._guarded(partial(lower_rising_loads, lowering))
+        if machine.kernel.watcher:
+            machine.kernel.watcher(lowering)
         self.latches = [
             block for block, after in enumerate(flow.successors) if min(after, default=block + 1) <= block
         ]

@@ -31,7 +31,6 @@ _IN_TRITON = {
     "global-race": _ORDER_THREADS,
     "read-write-race": _ORDER_THREADS,
     "write-write-race": _ORDER_THREADS,
-    "possible-write-write-race": _ORDER_THREADS,
     "out-of-bounds": "add a `mask`, or correct the offsets or the grid",
     "access-before-grid-wait": "call `gdc_wait()` first, unless the kernel before never touches this tensor",
     "packed-fp32-beside-mfma": "call `unrace.fix_triton()`, which compiles without packed FP32",

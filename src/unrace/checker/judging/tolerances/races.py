@@ -6,6 +6,7 @@ promise. Those of the second sort can miss a fault on a later GPU, so they leave
 """
 
 from unrace.checker.judging.cases import Case
+from unrace.checker.judging.dataflow.comparing import Likeness
 from unrace.checker.judging.tolerances import history
 from unrace.checker.judging.tolerances.spare_reads import is_spare_read
 from unrace.checker.judging.tolerances.tolerance import tolerance
@@ -77,20 +78,21 @@ def distinct_tickets(case: Case) -> bool:
     twin="Each thread stores its own number",
 )
 def equal_values(case: Case) -> bool:
-    """Both are stores, and wherever two threads meet their values were computed alike from the same data."""
-    return case.values == "same"
+    """Both are stores, and wherever two threads meet, in one CTA or in any two, their values are computed
+    alike from the same data. A fused multiply-add counts as its product and its sum."""
+    return case.values == Likeness.SAME
 
 
 @tolerance(
     *_WRITE_RACES,
-    outcome="warning",
-    source="Triton's replicated stores of reductions and matrix products",
-    twin="The values are shown to differ",
-    code="possible-write-write-race",
+    outcome="silent",
+    source="Triton's `argmax` and Welford reductions, whose every lane stores the result",
+    twin="The lanes' steps do not mirror one another, as in a difference",
 )
-def values_not_comparable(case: Case) -> bool:
-    """Both are stores of one stretch of code, whose values passed through memory or between lanes."""
-    return case.values == "unknown"
+def butterfly_reduction(case: Case) -> bool:
+    """Both are stores of what lanes got from `shfl.bfly`. The two values agree on sample data, or in
+    arithmetic without rounding, and each warp that takes part holds the same in the same lane."""
+    return case.values == Likeness.MIRRORED
 
 
 @tolerance(

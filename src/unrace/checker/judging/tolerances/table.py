@@ -17,7 +17,7 @@ TOLERANCES = (
     races.tensor_store_already_loaded,
     races.distinct_tickets,
     races.equal_values,
-    races.values_not_comparable,
+    races.butterfly_reduction,
     races.spare_read,
     races.flag_not_acquired,
     races.counter_after_bulk_store,

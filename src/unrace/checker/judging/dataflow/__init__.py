@@ -1,0 +1,1 @@
+"""Follows the data itself, which the slice leaves out. It runs only when a fault turns on a value."""

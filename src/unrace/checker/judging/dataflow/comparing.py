@@ -1,0 +1,93 @@
+"""Compares the numbers of what two stores write, where they overlap."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from unrace.checker.judging.dataflow.domain import Array, Bytes
+from unrace.checker.judging.dataflow.numbers import FIELD, SAMPLE, STRICT
+from unrace.model.threads import WARP, Indices, members, rounded_out
+from unrace.ordering.events import Access, Done
+
+
+class Likeness(IntEnum):
+    """Over several comparisons, the greatest holds."""
+
+    UNMET = 0  # nothing was compared
+    SAME = 1
+    MIRRORED = 2  # lanes that end a butterfly reduction with the same result, by mirrored steps
+    UNKNOWN = 3
+    DIFFERENT = 4
+
+
+class Pairs(NamedTuple):
+    """Threads whose pieces overlap, the second's starting `distance` bytes after the first's."""
+
+    ours: Indices
+    theirs: Indices
+    distance: int
+
+
+def overlapping_threads(first: Access, second: Access, masks: tuple[int, int], size: int) -> Iterator[Pairs]:
+    """A thread is paired with itself only if the first is asynchronous. `size` is that of the first's data.
+
+    Where a piece is not one thread's data, as in a warp's tile, equal lanes are paired if the pieces
+    coincide.
+    """
+    ours, theirs = first.pattern.overlapping_pieces(second.pattern, second.base - first.base)
+    distances = second.pattern.starts[theirs] + second.base - first.pattern.starts[ours] - first.base
+    ours, theirs = first.pattern.threads[ours], second.pattern.threads[theirs]
+    keep = (
+        (ours != theirs)
+        | (first.cta != second.cta)
+        | (first.kind.done != Done.AT_ONCE and first is not second)
+    )
+    for threads, access, mask in zip((ours, theirs), (first, second), masks, strict=True):
+        if access.mask & ~mask:
+            keep &= np.isin(threads, members(rounded_out(mask, WARP) if access.kind.collective else mask))
+    distances = distances * (first.pattern.size == size or first.kind.collective)
+    for distance in set(distances[keep].tolist()):
+        some = keep & (distances == distance)
+        yield Pairs(ours[some], theirs[some], distance)
+
+
+def compare_pairs(
+    ours: Bytes, theirs: Bytes, pairs: Pairs, vague: Array | bool, may_mirror: bool
+) -> Likeness:
+    """The data is by row, thread and byte. `vague` says for each pair whether some of it could not be
+    followed."""
+    start = max(pairs.distance, 0), max(-pairs.distance, 0)
+    size = min(ours.shape[2] - start[0], theirs.shape[2] - start[1])
+    if size <= 0:
+        return Likeness.UNKNOWN
+    ours, theirs = ours[:, :, start[0] :][:, :, :size], theirs[:, :, start[1] :][:, :, :size]
+    beside = ours[:, pairs.ours // WARP * WARP + pairs.theirs % WARP] if may_mirror else None
+    return compare(ours[:, pairs.ours], theirs[:, pairs.theirs], vague, beside)
+
+
+def compare(ours: Bytes, theirs: Bytes, vague: Array | bool, beside: Bytes | None = None) -> Likeness:
+    """`beside` is what the first's warp holds in the second's lane, if the lanes may mirror one another."""
+
+    def agree(rows: slice, other: Bytes = ours) -> Array:
+        return (other[rows] == theirs[rows]).all(axis=(0, 2))
+
+    if not ours.size:
+        return Likeness.UNMET
+    open_ = ~agree(STRICT)
+    if not open_.any():
+        return Likeness.SAME
+    if len(ours) < FIELD.stop:
+        return Likeness.UNKNOWN
+    sampled, exactly = agree(SAMPLE), agree(FIELD)
+    if beside is not None:
+        # A flag agrees in two rows by chance too often.
+        a, b, c = ours[SAMPLE][:3]
+        is_wide = (a != b).any(axis=1) & (b != c).any(axis=1) & (a != c).any(axis=1)
+        open_ &= ~((sampled | exactly & is_wide) & agree(STRICT, beside))
+    if not open_.any():
+        return Likeness.MIRRORED
+    return (
+        Likeness.DIFFERENT if (open_ & ~(sampled & exactly) & ~np.asarray(vague)).any() else Likeness.UNKNOWN
+    )

@@ -1,0 +1,182 @@
+"""Which registers carry data into and out of each operation, and which operations feed a store."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from unrace.checker.kernel import Kernel
+from unrace.ir import ops
+from unrace.ir.operands import Address, Operand, Scalar, Vector, items_of, names_in
+from unrace.ir.ops import Op, StateSpace
+from unrace.ir.pointers import LOCAL, SHARED
+
+BY_CTA = ("%ctaid", "%clusterid", "%cluster_ctaid", "%cluster_ctarank")
+_ON_CHIP = (StateSpace.SHARED, StateSpace.LOCAL)
+
+
+def operands_of(op: Op) -> list[Scalar]:
+    """In the order that its rule takes them. An address stands for its base, and comes first."""
+    listed: Iterable[Operand | None]
+    match op:
+        case ops.Move():
+            listed = op.values
+        case ops.Compute() | ops.WaveMma():
+            listed = op.arguments
+        case ops.Exchange():
+            listed = *op.arguments, op.members
+        case ops.Store() | ops.Atomic() | ops.RemoteStore():
+            listed = op.address, *op.values
+        case ops.MatrixTransfer() | ops.FragmentTransfer() | ops.TensorTransfer():
+            listed = op.address, *op.registers * op.writes
+        case ops.AsyncCopy():
+            listed = op.destination, op.source, op.size_bytes if op.limit is None else op.limit
+        case ops.BulkCopy():
+            listed = op.destination, op.source, op.size, *op.destination.coordinates, *op.source.coordinates
+        case ops.WarpMma():
+            listed = *op.a, *op.b, *op.c, *op.extras
+        case ops.WarpgroupMma():
+            listed = op.accumulates, op.b, *op.accumulator, op.a, *op.sparsity
+        case ops.TensorMma():
+            listed = op.accumulates, op.descriptor
+        case _:
+            listed = op.inputs
+    items = (item for operand in listed if operand is not None for item in items_of(operand))
+    return [
+        item.base or 0 if isinstance(item, Address) else item
+        for item in items
+        if not isinstance(item, Vector)
+    ]
+
+
+def destinations_of(op: Op) -> tuple[Operand, ...]:
+    """With `_` for what is discarded."""
+    return op.destinations if isinstance(op, ops.Move | ops.Load | ops.Exchange) else op.results
+
+
+class Dependences:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.program, self.flow = kernel, kernel.program, kernel.flow
+        self._conditions: dict[int, list[str]] = {}
+        self._fed: dict[str, set[str]] = {}
+
+    def reads_chip(self, op: Op) -> bool:
+        """Whether it takes data from shared, tensor or local memory."""
+        match op:
+            case ops.Load() | ops.Atomic() | ops.FragmentTransfer(writes=False):
+                return self._is_on_chip(op.space, op.address)
+            case ops.MatrixTransfer() | ops.TensorTransfer():
+                return not op.writes
+            case ops.BulkCopy():
+                return op.from_space is StateSpace.SHARED
+        return isinstance(op, ops.WarpgroupMma | ops.TensorMma | ops.TensorCopy)
+
+    def writes_chip(self, op: Op) -> bool:
+        match op:
+            case ops.Store() | ops.Atomic() | ops.FragmentTransfer(writes=True):
+                return self._is_on_chip(op.space, op.address)
+            case ops.MatrixTransfer() | ops.TensorTransfer():
+                return op.writes
+            case ops.BulkCopy():
+                return op.to_space is StateSpace.SHARED
+        return isinstance(op, ops.AsyncCopy | ops.RemoteStore | ops.Fill | ops.TensorMma | ops.TensorCopy)
+
+    def feeding(self, targets: Iterable[Op]) -> set[Op]:
+        """These and all that they depend on, through registers, memory and branches."""
+        found: set[Op] = set()
+        stack, through_memory = list(targets), False
+        while stack:
+            if (op := stack.pop()) in found:
+                continue
+            found.add(op)
+            names = *op.sources, op.guard, *self.conditions(self.flow.block_of[self.program.position_of[op]])
+            stack += [writer for name in names for writer in self.program.written_by(name)]
+            if not through_memory and self.reads_chip(op):
+                stack, through_memory = [*stack, *filter(self.writes_chip, self.program.body)], True
+        return found
+
+    def fed_by(self, sources: Iterable[Op]) -> set[Op]:
+        """These and all that takes data from them, through registers and memory."""
+        found: set[Op] = set()
+        stack, through_memory = list(sources), False
+        while stack:
+            if (op := stack.pop()) in found:
+                continue
+            found.add(op)
+            stack += [reader for name in op.results for reader in self._readers[name]]
+            if not through_memory and self.writes_chip(op):
+                stack, through_memory = [*stack, *filter(self.reads_chip, self.program.body)], True
+        return found
+
+    def conditions(self, block: int) -> list[str]:
+        """What the branches that decide whether a block runs depend on."""
+        if block not in self._conditions:
+            found: set[int] = set()
+            stack = list(self.flow.controllers[block])
+            while stack:
+                if (branch := stack.pop()) not in found:
+                    found.add(branch)
+                    stack += self.flow.controllers[branch]
+            branches = [self.flow.last(each) for each in sorted(found)]
+            self._conditions[block] = [
+                name for op in branches for name in (op.guard, *op.sources) if name in self.program.writers
+            ]
+        return self._conditions[block]
+
+    def is_local(self, space: StateSpace, address: Address) -> bool:
+        return space is StateSpace.LOCAL or (not space and self.kernel.pointers.may_be(address, LOCAL))
+
+    def is_local_store(self, op: Op) -> bool:
+        return isinstance(op, ops.Store | ops.Atomic) and self.is_local(op.space, op.address)
+
+    def is_predicate(self, operand: Operand | None) -> bool:
+        writers = self.program.written_by(str(operand).lstrip("!"))
+        tests = (op.operation for op in writers if isinstance(op, ops.Compute))
+        moves = (op.bits == 1 for op in writers if isinstance(op, ops.Move))
+        return any(each.name == "setp" or each.types == ("pred",) for each in tests) or any(moves)
+
+    def is_invariant(self, name: Scalar) -> bool:
+        """Whether a thread has the same there whenever it looks."""
+        return not self._is_fed("change", name, self._may_change)
+
+    def depends_on_cta(self, name: Scalar) -> bool:
+        return self._is_fed("cta", name, lambda op: any(each.startswith(BY_CTA) for each in op.sources))
+
+    def follows_butterfly(self, store: Op) -> bool:
+        return any(
+            self._is_fed("butterfly", name, lambda op: isinstance(op, ops.Exchange) and op.mode == "bfly")
+            for name in operands_of(store)[1:]
+        )
+
+    def _may_change(self, op: Op) -> bool:
+        blocks = {self.flow.block_of[at] for name in op.results for at in self.program.writers[name]}
+        if len(blocks) > 1 or any(name.startswith(("%clock", "%globaltimer")) for name in op.sources):
+            return True
+        if isinstance(op, ops.Load):
+            is_input = op.space in (StateSpace.PARAM, StateSpace.CONST) or not self.kernel.may_be_written(
+                op.address
+            )
+            return self.reads_chip(op) or not is_input
+        return not isinstance(op, ops.Move | ops.Compute | ops.Exchange | ops.WarpMma)
+
+    def _is_fed(self, question: str, name: Scalar, is_source: Callable[[Op], bool]) -> bool:
+        """Whether a register takes anything from such an operation, through registers."""
+        if question not in self._fed:
+            found = self._fed[question] = set()
+            stack = [name for op in self.program.body if op.results and is_source(op) for name in op.results]
+            while stack:
+                if (each := stack.pop()) not in found:
+                    found.add(each)
+                    stack += [result for op in self._readers[each] for result in op.results]
+        return name in self._fed[question]
+
+    @cached_property
+    def _readers(self) -> dict[str, list[Op]]:
+        readers = defaultdict(list)
+        for op in self.program.body:
+            for name in {*op.sources, *names_in(op.guard or 0)}:
+                readers[name].append(op)
+        return readers
+
+    def _is_on_chip(self, space: StateSpace, address: Address) -> bool:
+        pointers = self.kernel.pointers
+        return space in _ON_CHIP or (not space and any(pointers.may_be(address, w) for w in (SHARED, LOCAL)))

@@ -1,0 +1,115 @@
+"""Runs a launch again, and notes in its trace each time that some threads run one of the watched operations.
+
+The slice supplies the control flow, the addresses and the order. `replay` then follows the data along that
+trace.
+"""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+
+import numpy as np
+
+from unrace.checker.classes import Class
+from unrace.checker.grid import MAX_STEPS, explore
+from unrace.checker.judging.dataflow.operands import operands_of
+from unrace.checker.kernel import Kernel
+from unrace.checker.outcomes import Run, Widen
+from unrace.checker.runner import Runner
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.segments import LANES
+from unrace.checker.slicing.lowering import Effect, Item, Lowering
+from unrace.checker.values import Known, Unknown, Value
+from unrace.checker.varying import ZERO, Tiled
+from unrace.ir import ops
+from unrace.ir.operands import Scalar
+from unrace.ir.ops import Op
+from unrace.model.threads import WARP
+from unrace.ordering.events import Event
+
+# For an operation, the operands whose values the slice should supply.
+Asking = Callable[[Op], Iterable[Scalar]]
+
+
+@dataclass(eq=False, slots=True)
+class Ran(Event):
+    """`values` holds the operands that were asked for, as in the run's first cluster.
+
+    If `maybe`, unknown data decides whether these threads get here. If `guard_is_open`, it decides their
+    guard.
+    """
+
+    values: dict[Scalar, Value]
+    maybe: bool
+    guard_is_open: bool
+
+
+def record_grid(kernel: Kernel, watched: set[Op], asking: Asking) -> list[Run]:
+    """A run for each class of clusters, and for each path that unknown data can take."""
+    return explore(_watching(kernel, watched, asking), shortcuts=True).runs
+
+
+def record_cluster(kernel: Kernel, watched: set[Op], asking: Asking, cluster: int) -> Run:
+    kernel, tracked = _watching(kernel, watched, asking), frozenset[Op]()
+    while True:
+        try:
+            runner = Runner(kernel, tracked, MAX_STEPS, sees_global=False)
+            return runner.run(Class(kernel.pool, np.array([cluster]), np.ones(1, bool)))
+        except Widen as wider:
+            tracked |= wider.stores
+
+
+def _watching(kernel: Kernel, watched: set[Op], asking: Asking) -> Kernel:
+    kernel = copy.copy(kernel)
+    kernel.watcher = partial(_lower_notes, watched, asking)
+    return kernel
+
+
+def _lower_notes(watched: set[Op], asking: Asking, lowering: Lowering) -> None:
+    for position in sorted(map(lowering.program.position_of.__getitem__, watched)):
+        if lowering.flow.block_of[position] not in lowering.flow.trapping:
+            op = lowering.at(position)
+            _lower_note(lowering, op, [name for name in dict.fromkeys(asking(op)) if isinstance(name, str)])
+
+
+def _lower_note(lowering: Lowering, op: Op, names: list[str]) -> None:
+    machine, selector = lowering.machine, _selector(op)
+
+    def example(name: str, value: Value, lanes: Lanes) -> Value:
+        """Clusters stay in one class only if they choose alike, and their threads' values differ alike."""
+        if isinstance(value, Unknown):
+            return value
+        if name == selector:
+            machine.agree[value, lanes]
+        elif type(value) is Tiled and value.kinds is not ZERO:
+            machine.group.alive &= value.kinds.array == value.kinds.array[machine.group.row]
+        known: Known = machine.group.example(value)
+        return known
+
+    def note(lanes: Lanes, guard: Value, *values: Value) -> tuple[Ran, ...]:
+        if isinstance(op, ops.Branch | ops.Exit):
+            mask, is_open = lanes.mask, False
+        elif is_open := isinstance(guard, Unknown):
+            mask = machine.possibly(lanes, guard, not op.negated)  # type: ignore[arg-type]
+        else:
+            mask = machine.true_in[guard, lanes] ^ lanes.mask * op.negated
+        found: dict[Scalar, Value] = {
+            name: example(name, value, lanes) for name, value in zip(names, values, strict=True)
+        }
+        return (Ran(op, lanes.cta, mask, found, lanes.maybe, is_open),) if mask else ()
+
+    reads = LANES, lowering.guard(), *map(lowering.read, names)
+    is_warp_wide = isinstance(op, ops.WarpMma | ops.Transpose) or (
+        isinstance(op, ops.Exchange) and op.members in (-1, 0xFFFFFFFF)
+    )
+    table = machine.memo(note)
+    item = Item(
+        reads, lowering.temporary(()), table, itemgetter(*reads), emits=True, collective=WARP * is_warp_wide
+    )
+    lowering.add(item, Effect.LOCAL)
+
+
+def _selector(op: Op) -> Scalar | None:
+    return operands_of(op)[2] if isinstance(op, ops.Compute) and op.operation.name == "selp" else None

@@ -1,0 +1,161 @@
+"""What some stores write, each time that they run in a recorded run."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from unrace.checker.judging.dataflow.comparing import Likeness, Pairs, compare, compare_pairs
+from unrace.checker.judging.dataflow.domain import Array, Bytes, Domain
+from unrace.checker.judging.dataflow.marks import EVERY_BYTE, Marks
+from unrace.checker.judging.dataflow.numbers import STRICT, Numbers, mix
+from unrace.checker.judging.dataflow.operands import Dependences
+from unrace.checker.judging.dataflow.recording import Ran
+from unrace.checker.judging.dataflow.replay import Place, Step
+from unrace.checker.judging.dataflow.transfers import Transfers
+from unrace.checker.kernel import Kernel
+from unrace.checker.outcomes import Run
+from unrace.ir import ops
+from unrace.ir.ops import Op
+from unrace.model.threads import WARP, Indices
+
+_MAX_CANDIDATES = 50_000_000
+
+
+class Stored(NamedTuple):
+    """`data` is by row, piece and byte. A tile whose addresses are not followed has made-up `starts`."""
+
+    serial: int
+    threads: Indices
+    starts: Indices
+    data: Bytes
+    is_tile: bool = False
+    vague: Array = np.zeros(1, bool)
+
+
+Log = dict[tuple[Op, int], list[Stored]]  # by operation and CTA
+
+
+def log_stores(kernel: Kernel, dependences: Dependences, run: Run, watched: set[Op], stores: set[Op]) -> Log:
+    numbers, doubts = (
+        _Logger(kernel, dependences, Numbers(), stores),
+        _Doubts(kernel, dependences, Marks(), stores),
+    )
+    for replay in (numbers, doubts):
+        replay.follow(run, watched)
+    return {
+        key: [
+            each._replace(vague=marks.data[0].max(axis=1) > 0)
+            for each, marks in zip(log, doubts.log[key], strict=True)
+        ]
+        for key, log in numbers.log.items()
+    }
+
+
+class _Logger(Transfers):
+    def __init__(self, kernel: Kernel, dependences: Dependences, domain: Domain, stores: set[Op]) -> None:
+        super().__init__(kernel, dependences, domain)
+        self.stores = stores
+        self.log: Log = defaultdict(list)
+
+    def stored(self, step: Step, place: Place, data: Bytes) -> None:
+        if step.ran.origin in self.stores:
+            starts = np.zeros_like(place.threads) if place.starts is None else place.starts
+            self.log[step.ran.origin, step.ran.cta].append(Stored(self.serial, place.threads, starts, data))
+
+    def left_chip(self, step: Step, data: Bytes, *, is_exact: bool) -> None:
+        op, (_, pieces, size) = step.ran.origin, data.shape
+        if op not in self.stores:
+            return
+        threads = step.threads if isinstance(op, ops.FragmentTransfer) else np.full(pieces, step.threads[0])
+        where = [np.zeros(pieces, np.uint64) if each is None else each[0, threads] for each in step.known]
+        is_tile = not (isinstance(op, ops.BulkCopy) and not op.mode)
+        if isinstance(op, ops.FragmentTransfer):
+            starts = (mix(where[0], op.address.offset & 0xFFFFFFFF) >> 2).view(
+                np.int64
+            ) + threads % WARP * size
+        else:
+            first = mix(where[0], *where[3:]) >> 2 if is_tile else where[0]
+            starts = first.view(np.int64) + op.destination.offset + np.arange(pieces) * size
+        self.log[op, step.ran.cta].append(Stored(self.serial, threads, starts, data, is_tile))
+
+
+class _Doubts(_Logger):
+    """Marks what comes from data that could not be followed."""
+
+    def unfollowed(self, ran: Ran, like: Array) -> Array:
+        return np.full_like(like[:1], EVERY_BYTE)
+
+
+def compare_by_address(ours: list[Stored], theirs: list[Stored]) -> Likeness:
+    """Everything that one side writes to a byte, with everything that the other does."""
+    if not ours or not theirs:
+        return Likeness.UNMET
+    sides = [_bytes_of(log) for log in (ours, theirs)]
+    found = Likeness.UNMET
+    for (places, data, vague), (others, other_data, other_vague) in (sides, sides[::-1]):
+        order = np.argsort(others, kind="stable")
+        match = order[np.minimum(np.searchsorted(others[order], places), len(order) - 1)]
+        met = others[match] == places
+        found = max(
+            found, compare(data[:, met], other_data[:, match[met]], vague[met] | other_vague[match[met]])
+        )
+    if found or not (ours[0].is_tile and theirs[0].is_tile):
+        return found
+    # Tiles that overlap in part: it is not known which pieces meet, but they differ if no two are alike.
+    pieces = [
+        {piece.tobytes() for each in log for piece in each.data[STRICT].swapaxes(0, 1)}
+        for log in (ours, theirs)
+    ]
+    if len(pieces[0] | pieces[1]) == 1:
+        return Likeness.SAME
+    is_vague = any(vague.any() for _, _, vague in sides)
+    return Likeness.UNKNOWN if is_vague or pieces[0] & pieces[1] else Likeness.DIFFERENT
+
+
+def _bytes_of(log: list[Stored]) -> tuple[Indices, Bytes, Array]:
+    places = [(each.starts[:, None] + np.arange(each.data.shape[2])).ravel() for each in log]
+    data = [each.data.reshape(len(each.data), -1, 1) for each in log]
+    vague = [np.repeat(each.vague, each.data.shape[2]) for each in log]
+    return np.concatenate(places), np.concatenate(data, axis=1), np.concatenate(vague)
+
+
+class Turns:
+    """A store's log by turn and thread: a thread's nth turn is the nth time that it ran the store."""
+
+    def __init__(self, log: list[Stored], width: int) -> None:
+        count = int(np.bincount(np.concatenate([each.threads for each in log])).max())
+        self.serials, self.starts = np.zeros((2, count, width), np.int64)
+        self.vague, taken = np.zeros((count, width), bool), np.zeros(width, np.int64)
+        self.data = np.zeros((len(log[0].data), count, width, log[0].data.shape[2]), np.uint8)
+        for each in log:
+            at = taken[each.threads], each.threads
+            self.serials[at], self.starts[at], self.vague[at] = each.serial, each.starts, each.vague
+            self.data[:, at[0], at[1]] = each.data
+            taken[each.threads] += 1
+
+    def compare(self, later: "Turns", pairs: Pairs, *, in_step: bool, may_mirror: bool) -> Likeness:
+        """Each turn of `later` with this store's of the same number if they go `in_step`, or else its
+        latest."""
+        if not in_step and len(self.starts) * len(later.starts) * len(pairs.ours) > _MAX_CANDIDATES:
+            return Likeness.UNKNOWN
+        found = Likeness.UNMET
+        for ours, theirs, met in self._meetings(later, pairs, in_step):
+            some = Pairs(pairs.ours[met], pairs.theirs[met], pairs.distance)
+            vague = self.vague[ours, some.ours] | later.vague[theirs, some.theirs]
+            found = max(
+                found, compare_pairs(self.data[:, ours], later.data[:, theirs], some, vague, may_mirror)
+            )
+        return found
+
+    def _meetings(self, later: "Turns", pairs: Pairs, in_step: bool) -> Iterator[tuple[int, int, Array]]:
+        serials, starts = self.serials[:, pairs.ours], self.starts[:, pairs.ours] + pairs.distance
+        for turn in range(min(len(starts), len(later.starts)) if in_step else len(later.starts)):
+            when, where = later.serials[turn, pairs.theirs], later.starts[turn, pairs.theirs]
+            if in_step:
+                yield turn, turn, (serials[turn] > 0) & (when > 0) & (starts[turn] == where)
+                continue
+            candidates = np.where((serials < when) & (starts == where), serials, 0)
+            latest = np.where(candidates.any(axis=0), candidates.argmax(axis=0), -1)
+            yield from ((each, turn, latest == each) for each in set(latest.tolist()) - {-1})

@@ -1,0 +1,53 @@
+"""Reports the unwritten bytes whose value reaches an output, an address or a branch."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from unrace.checker.judging.cases import Evidence
+from unrace.checker.judging.dataflow.unwritten import Reach, follow_unwritten, unwritten_reads
+from unrace.checker.judging.descriptions import describe_misuse
+from unrace.checker.outcomes import Misuse
+from unrace.checker.rules.memory.local_memory import UNWRITTEN
+from unrace.ir.operands import Location
+from unrace.ir.ops import Op
+from unrace.model.errors import InputError
+from unrace.model.results import Finding
+
+
+def judge_unwritten(evidence: Evidence, racing: set[Location]) -> Iterator[Finding | tuple[Op, str]]:
+    """Findings and gaps. A read on a line that is `racing` may only have come before its write."""
+    runs, dependences = evidence.runs, evidence.dependences
+    distinct = {run.trace.distinct_chunks(): run for run in runs}.values()
+    local = (
+        misuse.parties[0].instruction for run in runs for misuse in run.misuses if misuse.code == UNWRITTEN
+    )
+    found = dict.fromkeys([*local, *(op for run in distinct for op in unwritten_reads(run))])
+    reads = [op for op in found if op.location not in racing]
+    if not reads:
+        return
+    # A store that could not be placed may be the one that is missed.
+    lost = {op for run in runs for op in run.gaps if op and dependences.writes_chip(op)}
+    lost |= {m.parties[0].instruction for run in runs for m in run.misuses if m.code == "out-of-bounds"}
+    try:
+        reaches, followed = follow_unwritten(evidence.kernel, dependences, reads)
+    except InputError as missing:
+        yield reads[0], f"this reads bytes that nothing has written; to see where they go, {missing}"
+        return
+    for reach in (reach for reach in reaches if lost <= {reach.use.instruction}):
+        if reach.is_sure:
+            yield _describe(evidence, reach)
+        else:
+            line = reach.use.instruction.location.line
+            yield (
+                reach.read.instruction,
+                f"this reads bytes that nothing has written, which may reach {reach.what} (line {line})",
+            )
+    if all(run.trace.finished for run in runs) and not all(run.trace.finished for run in followed):
+        yield reads[0], "this reads bytes that nothing has written, and they could not be followed to the end"
+
+
+def _describe(evidence: Evidence, reach: Reach) -> Finding:
+    use = reach.use._replace(detail=f"their value reaches {reach.what} here")
+    parties = (reach.read,) if use.instruction is reach.read.instruction else (reach.read, use)
+    finding = describe_misuse(evidence.kernel, Misuse(UNWRITTEN, "", parties), [reach.run])
+    return replace(finding, message=f"{finding.message}, and their value reaches {reach.what}")
