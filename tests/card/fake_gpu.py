@@ -74,6 +74,9 @@ class FakeGpu:
     def _cuStreamCreate(self, _):
         return self._handle("stream")
 
+    def _cuStreamGetFlags(self, _):
+        return 1
+
     def _cuStreamIsCapturing(self, _):
         return int(self.is_recording)
 

@@ -117,6 +117,10 @@ class Driver:
     def new_stream(self) -> int:
         return self.handle("cuStreamCreate", int(self._cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
+    def is_blocking(self, stream: int) -> bool:
+        """Whether it and the legacy default stream wait for each other."""
+        return not self.call("cuStreamGetFlags", stream)
+
     def is_recording(self, stream: int) -> bool:
         """Whether work on this stream goes into a CUDA graph, so that it must not be waited for."""
         return self.call("cuStreamIsCapturing", stream) != 0

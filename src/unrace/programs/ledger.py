@@ -13,6 +13,7 @@ from unrace.model.launch import Launch
 from unrace.model.results import Finding, Gap, Report, Result
 from unrace.plumbing.writing import write_text
 from unrace.programs import events
+from unrace.programs.between_launches import with_problem, with_races
 from unrace.report.wording import LISTED, listed
 from unrace.sources.saved import save_launch
 from unrace.sources.triton.configs import describe
@@ -56,6 +57,7 @@ class Ledger:
         self._entries: dict[str, _Entry] = {}
         self._distinct: set[Hashable] = set()
         self._failures: list[str] = []
+        self._pairs: list[events.Met] = []
         self._faults: dict[str, Finding | Gap] = {}
 
     def take(self, event: events.Event) -> None:
@@ -78,6 +80,8 @@ class Ledger:
                 self.unexecuted.append(event.description)
             case events.Faulted():
                 self._faults[event.launch] = event.problem
+            case events.Met():
+                self._pairs.append(event)
             case events.Inventory():
                 self.defined.update(event.defined)
                 self.used.update(event.used)
@@ -112,30 +116,35 @@ class Ledger:
         return any(entry.future and not entry.future.done() for entry in self._entries.values())
 
     def report(self) -> Report:
-        results, failures, dropped = [], list(self._failures), []
+        results, failures, dropped = dict[str, Result](), list(self._failures), []
         kept = {(each.launch.kernel, each.launch.arch) for each in self._entries.values() if not each.dropped}
-        for entry in self._entries.values():
+        for token, entry in self._entries.items():
             launch = entry.launch
             name = f"{describe(launch.kernel, launch.config)} on {launch.arch}"
             if entry.dropped and (launch.kernel, launch.arch) in kept:
                 dropped.append(f"{name}: {entry.dropped}")
                 continue
             try:
-                result = _with_fault(_result(entry), self._faults.get(entry.identity))
+                result = _result(entry)
             except UnraceError as error:
                 failures.append(f"{name}: {error}")
                 continue
+            # An error of the check's own is the likely cause of a fault, and says more.
+            if (fault := self._faults.get(entry.identity)) and not result.errors:
+                result = with_problem(result, fault)
             if entry.is_binary and self._ptx_only and not result.findings:
                 self.binaries.append(launch.kernel)
             else:
-                results.append(result)
+                results[entry.identity or f"#{token}"] = result
         notes = [
             *without_ptx(self.binaries),
             *listed(dropped, "configuration", "that an autotuner would drop too, so not checked"),
             *listed(self.unexecuted, "kernel", "with launches that were checked but not executed"),
             *listed(self.reads, "read", "of values that were not computed"),
         ]
-        return Report(tuple(results), tuple(dict.fromkeys(failures)), tuple(notes))
+        return Report(
+            tuple(with_races(results, self._pairs).values()), tuple(dict.fromkeys(failures)), tuple(notes)
+        )
 
     def _take_launch(self, event: events.Captured) -> None:
         key = event.launch.identity()
@@ -180,15 +189,6 @@ def _result(entry: _Entry) -> Result:
     elif future or not gaps:
         gaps = (Gap("the run ended before this launch was checked"),)
     return dataclasses.replace(result, gaps=(*gaps, *result.gaps), config=launch.config, source=launch.source)
-
-
-def _with_fault(result: Result, fault: Finding | Gap | None) -> Result:
-    """An error of the check's own is the likely cause, and says more."""
-    if fault is None or result.errors:
-        return result
-    if isinstance(fault, Gap):
-        return dataclasses.replace(result, gaps=(*result.gaps, fault))
-    return dataclasses.replace(result, findings=(fault, *result.findings))
 
 
 def _at_most_warning(finding: Finding) -> Finding:

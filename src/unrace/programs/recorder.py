@@ -125,6 +125,14 @@ class Recorder:
         def on_unchecked(item: cupti.Unchecked) -> None:
             self._reporter.without_ptx(item.kernel, item.reason, item.image)
 
-        self._capture = patches.enter_context(
-            cupti.capturing(on_launch, on_unchecked, wanted=self._plan.selection.wants)
+        wanted, met = self._plan.selection.wants, self._reporter.met
+        self._capture = capture = patches.enter_context(
+            cupti.capturing(on_launch, on_unchecked, wanted=wanted, on_meeting=met)
         )
+
+        def watch_operators() -> None:
+            from unrace.card.cupti.operators import OperatorWatch
+
+            patches.enter_context(OperatorWatch(capture.ordering))
+
+        patches.callback(when_imported("torch", watch_operators))

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from unrace.executor import Fault
     from unrace.sources.triton.calls import Call
 
+_MAX_MEETINGS = 100_000
 _TOKENS = itertools.count()
 
 
@@ -29,6 +30,7 @@ class Reporter:
         self._arch, self._selection, self._emit = arch, selection, emit
         self.used: set[str] = set()
         self._seen: set[Hashable] = set()
+        self._meetings = 0
         self._compiling: set[str] = set()
         self._compiled = threading.Condition()
 
@@ -39,6 +41,7 @@ class Reporter:
 
     def forget(self) -> None:
         self._seen.clear()
+        self._meetings = 0
 
     def launched(self, launch: Launch, source: str | None = None) -> None:
         kernel = launch.kernel or ""
@@ -88,7 +91,12 @@ class Reporter:
             self._emit(events.ReadUnknown(description))
 
     def met(self, meeting: Meeting) -> None:
-        if self._is_new(meeting):
+        if self._meetings == _MAX_MEETINGS:
+            self.unchecked(
+                "", Gap(f"races between launches, past the first {_MAX_MEETINGS:,} unordered pairs")
+            )
+        elif self._is_new(meeting):
+            self._meetings += 1
             self._emit(events.Met(meeting, self._arch))
 
     def _report_call(self, token: str, call: "Call", compiled: Future[Any]) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from unrace.ir.operands import Location
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Launch
 from unrace.streams.clocks import Stream
-from unrace.streams.sites import call_site
 from unrace.streams.timeline import Dependent, Timeline, Touch
 from unrace.streams.uses import Operation
 
@@ -24,12 +24,17 @@ class _GridControl(NamedTuple):
 
 
 def queue(
-    timeline: Timeline, stream: Stream, launch: Launch, identity: str, touches: Iterable[Touch]
+    timeline: Timeline,
+    stream: Stream,
+    launch: Launch,
+    identity: str,
+    touches: Iterable[Touch],
+    site: Location,
 ) -> None:
     uses_it = "griddepcontrol" in launch.ptx  # which spares most kernels from being decoded here
     control = _grid_control(launch.ptx, launch.kernel) if uses_it else _GridControl()
     dependent = Dependent(control.touches_before_wait, control.triggers_before_wait or not control.waits)
-    operation = Operation(launch.kernel or "", call_site(), identity, control.triggers)
+    operation = Operation(launch.kernel or "", site, identity, control.triggers)
     timeline.kernel(stream, operation, touches, dependent if launch.dependent_launch else None)
 
 

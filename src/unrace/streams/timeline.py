@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from unrace.streams.clocks import Clocks, Stream
-from unrace.streams.uses import Meeting, Operation, Use, View
+from unrace.streams.uses import Cause, Meeting, Operation, Use, View
 
 HOST = "the host"
 
@@ -19,10 +19,12 @@ HOST = "the host"
 class History:
     """The uses of one allocation: by stream and by whether they may write, each with its time, oldest first.
 
-    `before` holds the allocations that had this memory earlier, each with how far before this one it starts.
+    `before` holds the other allocations that have had this memory, each with how far before this one it
+    starts.
     """
 
     uses: dict[tuple[int, bool], dict[Use, int]] = field(default_factory=dict)
+    is_freed: bool = False
     before: list[tuple["History", int]] = field(default_factory=list)
 
 
@@ -54,17 +56,22 @@ class Timeline(Clocks):
         operation: Operation,
         touches: Iterable[Touch],
         dependent: Dependent | None = None,
+        *,
+        time: int | None = None,
     ) -> None:
+        """`time` is for one that `tick` has queued already."""
         with self._lock:
-            time = self.tick(stream)
+            time = time or self.tick(stream)
             overlap_from = stream.overlap_from if dependent and dependent.touches_before_wait else None
-            self._touch(stream, operation, list(touches), overlap_from or time)
+            self._touch(stream, operation, list(touches), time, overlap_from or stream.time + 1)
             if not (dependent and dependent.lets_next_overlap and stream.overlap_from):
                 stream.overlap_from = time
 
-    def copy(self, stream: Stream, operation: Operation, touches: Iterable[Touch]) -> None:
+    def copy(
+        self, stream: Stream, operation: Operation, touches: Iterable[Touch], *, time: int | None = None
+    ) -> None:
         """Or any other work that a dependent launch cannot overlap."""
-        self.kernel(stream, operation, touches)
+        self.kernel(stream, operation, touches, time=time)
         stream.overlap_from = None
 
     def on_host(self, operation: Operation, touches: Iterable[Touch]) -> None:
@@ -80,19 +87,20 @@ class Timeline(Clocks):
         with self._lock:
             return any(self._unordered(history, True, seen_from, seen_from.time + 1 if seen_from else 0))
 
-    def _touch(self, stream: Stream, operation: Operation, touches: list[Touch], overlap_from: int) -> None:
+    def _touch(
+        self, stream: Stream, operation: Operation, touches: list[Touch], time: int, overlap_from: int
+    ) -> None:
         uses = [Use(operation, stream.name, each.part, each.may_write) for each in touches]
         for (history, *_), use in zip(touches, uses, strict=True):
-            history.before = [each for each in history.before if self.is_pending(each[0], None)]
             for other, shift in ((history, 0), *history.before):
                 for number, earlier in self._unordered(other, use.may_write, stream, overlap_from):
-                    is_dependent, is_reuse = number == stream.number, other is not history
-                    cause = "dependent" if is_dependent else "reuse" if is_reuse else "streams"
-                    self._on_meeting(Meeting(earlier, use, cause, shift))  # type: ignore[arg-type]
+                    is_dependent, is_reuse = number == stream.number, other.is_freed
+                    cause: Cause = "dependent" if is_dependent else "reuse" if is_reuse else "streams"
+                    self._on_meeting(Meeting(earlier, use, cause, shift))
         for (history, *_), use in zip(touches, uses, strict=True):
             times = history.uses.setdefault((stream.number, use.may_write), {})
             times.pop(use, None)
-            times[use] = stream.time
+            times[use] = time
 
     def _unordered(
         self, history: History, may_write: bool, stream: Stream | None, overlap_from: int

@@ -11,6 +11,7 @@ from unrace.streams.timeline import History, Touch
 from unrace.streams.uses import View
 
 _Key = torch._C.DispatchKey
+COPIES = {"copy_", "_to_copy"}
 _BLANK = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
 _NO_ACCESS = {"record_stream", "is_pinned", "is_set_to", "is_same_size", "_has_compatible_shallow_copy_type"}

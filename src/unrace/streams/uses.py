@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from unrace.ir.operands import Location
 
 NOWHERE = Location("", 0)
+Cause = Literal["streams", "dependent", "reuse"]
 
 
 class View(NamedTuple):
@@ -51,5 +52,5 @@ class Meeting(NamedTuple):
 
     earlier: Use
     later: Use
-    cause: Literal["streams", "dependent", "reuse"]
+    cause: Cause
     shift_bytes: int = 0

@@ -6,17 +6,18 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from unrace.ir.operands import Location
 from unrace.model.cards import Card
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Launch
 from unrace.model.results import Gap
 from unrace.streams import launches
 from unrace.streams.clocks import Stream
+from unrace.streams.queues import Queues
 from unrace.streams.sites import call_site
 from unrace.streams.timeline import Touch
 from unrace.streams.uses import Meeting
 from unrace.virtual.memory import Allocation, Memory
-from unrace.virtual.queues import Queues
 from unrace.virtual.reads import NotComputed, is_explaining_failure
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class Start:
     """A launch and its memory. `buffers` gives None for one that has no memory, as a `TensorSpec` has not.
 
     `written` names the buffers that it may write. If it `writes_indirectly`, it may write any allocation.
-    `variables` are those of its module.
+    `variables` are those of its module. `site` is the call that made it, if that is not the running one.
     """
 
     launch: Launch
@@ -63,6 +64,7 @@ class Start:
     written: Collection[str]
     writes_indirectly: bool = False
     variables: Mapping[str, Allocation] = field(default_factory=dict)
+    site: Location | None = None
 
     @property
     def kernel(self) -> str:
@@ -88,16 +90,19 @@ class Gpu:
     def run(self, start: Start, stream: Stream) -> None:
         """Executes the launch, or marks all that it may write as not computed."""
         identity, found = start.launch.identity(), list[Allocation]()
-        touches = [
-            Touch(allocation.history, name, name in start.written)
-            for name, allocation in start.buffers.items()
-            if allocation
-        ]
-        launches.queue(self.queues.timeline, stream, start.launch, identity, touches)
         uncomputed: str | None = f"the output of {start.kernel}, which failed"
         try:
             uncomputed = self._execute(start, identity, found)
         finally:
+            touches = [
+                Touch(each.history, name, name in start.written)
+                for name, each in start.buffers.items()
+                if each
+            ]
+            touches += (Touch(each.history, "", start.writes_indirectly) for each in found)
+            launches.queue(
+                self.queues.timeline, stream, start.launch, identity, touches, start.site or call_site()
+            )
             everything = {**start.buffers, **start.variables}
             written = [allocation for name, allocation in everything.items() if name in start.written]
             for allocation in filter(None, written):

@@ -14,7 +14,7 @@ from typing import Any
 
 from unrace.card.driver import Driver
 from unrace.model.errors import ToolError
-from unrace.sources.cuda.shapes import LaunchConfig, Shape
+from unrace.sources.cuda.shapes import COOPERATIVE, LaunchConfig, Shape
 
 _DRIVER_DOMAIN = 1
 _LIBRARY_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_cupti/lib")
@@ -95,6 +95,7 @@ LAUNCHES = {307: LaunchCall, 442: LaunchCall, 477: LaunchCall, 478: LaunchCall}
 LAUNCHES_EX = {652: LaunchExCall, 653: LaunchExCall}
 ADD_KERNEL_NODE = 689
 ALL_LAUNCHES = (*LAUNCHES, *LAUNCHES_EX, ADD_KERNEL_NODE)
+_COOPERATIVE = (477, 478)
 _PER_THREAD = (442, 478, 653)
 
 Handler = Callable[[int, CallbackData], None]
@@ -105,7 +106,7 @@ Callback = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_uint, POINTER(CallbackData)
 class Start:
     """A launch as the driver is about to make it. `stream` is None if it only goes into a CUDA graph.
 
-    `owner` is the module or library that the kernel came from.
+    `owner` is the module or library that the kernel came from. `queued_on` is its stream even in a capture.
     """
 
     kernel: str
@@ -113,6 +114,7 @@ class Start:
     owner: int
     shape: Shape
     stream: int | None
+    queued_on: int | None
     source: Any
 
     def values(self, driver: Driver) -> list[bytes]:
@@ -137,13 +139,15 @@ def read_start(driver: Driver, call: int, data: CallbackData) -> Start:
         source = LaunchExCall.from_address(data.parameters)
         config = source.config.contents
         settings = {each.id: each.value for each in config.attributes[: config.attribute_count]}
-    stream = None
+    stream = queued_on = None
     if call != ADD_KERNEL_NODE:
-        stream = config.stream or _PER_THREAD_STREAM * (call in _PER_THREAD)
-        stream = None if driver.is_recording(stream) else stream
+        queued_on = config.stream or _PER_THREAD_STREAM * (call in _PER_THREAD)
+        stream = None if driver.is_recording(queued_on) else queued_on
     function, owner = driver.identify(source.function or source.kernel)
+    if call in _COOPERATIVE:
+        settings[COOPERATIVE] = (1,)
     shape = Shape.configured(config.grid, config.block, config.smem, settings)
-    return Start(driver.function_name(function), function, owner, shape, stream, source)
+    return Start(driver.function_name(function), function, owner, shape, stream, queued_on, source)
 
 
 def open_cupti() -> Any:

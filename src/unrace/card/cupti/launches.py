@@ -10,6 +10,7 @@ from unrace.card.cupti import calls
 from unrace.card.cupti.calls import CallbackData, Start
 from unrace.card.cupti.encodings import EncodedMaps
 from unrace.card.cupti.modules import Modules
+from unrace.card.cupti.ordering import Ordering
 from unrace.card.driver import Device, Driver, open_driver
 from unrace.ir.operands import Variable
 from unrace.isa.ptx.parser import parse
@@ -17,6 +18,7 @@ from unrace.model.errors import UnraceError
 from unrace.model.launch import Launch
 from unrace.sources.cuda.arguments import Arguments
 from unrace.sources.cuda.images import Code, how_to_get_ptx, ptx_name
+from unrace.streams.uses import Meeting
 
 # A cubin built with line info carries its PTX. These ask the JIT compilers that leave it out for that.
 _LINE_INFO = {"DG_JIT_WITH_LINEINFO": "1", "CUTE_DSL_LINEINFO": "1"}
@@ -48,6 +50,7 @@ class Capture:
         on_unchecked: Callable[[Unchecked], object],
         wanted: Callable[[str], bool],
         every_launch: bool,
+        on_meeting: Callable[[Meeting], None],
     ) -> None:
         self._driver, self._on_launch, self._on_unchecked = driver, on_launch, on_unchecked
         self._wanted, self._every_launch = wanted, every_launch
@@ -55,15 +58,18 @@ class Capture:
         self._kernels: dict[tuple[int, str], tuple[Code | None, _Kernel | Unchecked]] = {}
         self._devices: dict[int, Device] = {}
         self._seen: set[object] = set()
+        self.ordering = Ordering(driver, on_meeting)
 
     def forget(self) -> None:
         """Report launches again that have been reported before."""
         self._seen.clear()
+        self.ordering.queues.timeline.synchronize()
 
     def handlers(self) -> dict[int, calls.Handler]:
         return {
             **self._modules.handlers(),
             **self._maps.handlers(),
+            **self.ordering.handlers(),
             **dict.fromkeys(calls.ALL_LAUNCHES, self._launching),
         }
 
@@ -75,8 +81,15 @@ class Capture:
         except UnraceError as error:
             self._report(Unchecked(data.symbol_name(), f"its launch could not be read ({error})"))
             return
-        if all(start.shape.grid) and self._wanted(start.kernel):
-            self._report(self._read(start, data.context))
+        if not all(start.shape.grid):
+            return
+        reader, found = Arguments(self._driver, self._maps, start.stream), None
+        if self._wanted(start.kernel):
+            self._report(found := self._read(start, data.context, reader))
+        if start.queued_on is not None:
+            self.ordering.launched(
+                start.queued_on, found if isinstance(found, Launch) else None, reader.buffers()
+            )
 
     def _report(self, found: Launch | Unchecked) -> None:
         if isinstance(found, Unchecked):
@@ -87,7 +100,7 @@ class Capture:
             self._seen.add(key)
             self._on_unchecked(found) if isinstance(found, Unchecked) else self._on_launch(found)
 
-    def _read(self, start: Start, context: int) -> Launch | Unchecked:
+    def _read(self, start: Start, context: int, reader: Arguments) -> Launch | Unchecked:
         code = self._modules.code_of(self._driver, start)
         key = start.function, start.kernel
         if key not in self._kernels or self._kernels[key][0] is not code:
@@ -98,7 +111,6 @@ class Capture:
         try:
             if context not in self._devices:
                 self._devices[context] = self._driver.device()
-            reader = Arguments(self._driver, self._maps, start.stream)
             pairs = zip(kernel.parameters, start.values(self._driver), strict=True)
             args: dict[Any, Any] = {position: reader.read(*pair) for position, pair in enumerate(pairs)}
         except (UnraceError, ValueError, IndexError) as error:
@@ -137,6 +149,7 @@ def capturing(
     *,
     wanted: Callable[[str], bool] = lambda kernel: True,
     every_launch: bool = False,
+    on_meeting: Callable[[Meeting], None] = lambda _: None,
 ) -> Iterator[Capture]:
     """Reports each distinct launch before its kernel starts, in the thread that makes it.
 
@@ -146,6 +159,8 @@ def capturing(
         for name in _LINE_INFO.keys() - os.environ.keys():
             os.environ[name] = _LINE_INFO[name]
             stack.callback(os.environ.pop, name, None)
-        capture = Capture(open_driver(initialise=False), on_launch, on_unchecked, wanted, every_launch)
+        capture = Capture(
+            open_driver(initialise=False), on_launch, on_unchecked, wanted, every_launch, on_meeting
+        )
         stack.enter_context(calls.subscribed(calls.open_cupti(), capture.handlers()))
         yield capture

@@ -100,7 +100,7 @@ class Launches:
                 ptx, entry.name, arch=card.arch, args=args, sm_count=card.sm_count, ptx_name=ptx_name(ptx)
             )
             self._reporter.launched(launch)
-        blocks = {name: self._memory.block_at(start) for name, start in reader.buffers().items()}
+        blocks = {name: self._memory.block_at(start) for name, (start, _) in reader.buffers().items()}
         self._spoil_outputs(entry, launch, {name: block for name, block in blocks.items() if block})
 
     def _spoil_outputs(self, entry: Entry, launch: Launch, arguments: Mapping[str, Block]) -> None:

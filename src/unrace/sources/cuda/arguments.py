@@ -89,9 +89,9 @@ class Arguments:
             return pointer
         return Buffer() if parameter.is_pointer and value else value  # Pinned host memory, for one.
 
-    def buffers(self) -> dict[str, int]:
-        """Where each buffer of the arguments so far starts, by its name."""
-        return {_buffer_name(position): start for position, (start, _) in enumerate(self._allocations.ranges)}
+    def buffers(self) -> dict[str, tuple[int, int]]:
+        """The start and size of each buffer of the arguments so far, by its name."""
+        return {_buffer_name(position): place for position, place in enumerate(self._allocations.ranges)}
 
     def _struct(self, data: bytes) -> Struct | TensorMap:
         fields: dict[int, Buffer | TensorMap] = {}

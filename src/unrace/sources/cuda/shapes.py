@@ -8,7 +8,7 @@ from typing import Any
 
 from unrace.model.launch import Dim3, Launch
 
-CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6  # CUlaunchAttributeID
+COOPERATIVE, CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 2, 4, 6  # CUlaunchAttributeID
 
 
 class LaunchAttribute(ctypes.Structure):
@@ -35,6 +35,7 @@ class Shape:
     smem: int = 0
     cluster: Dim3 | None = None
     dependent: bool = False
+    cooperative: bool = False
 
     @classmethod
     def configured(
@@ -42,8 +43,8 @@ class Shape:
     ) -> "Shape":
         """`attributes` holds the first words of each launch attribute, by its id."""
         cluster = attributes.get(CLUSTER_DIMENSION)
-        dependent = bool(attributes.get(PROGRAMMATIC_SERIALIZATION, (0,))[0])
-        return cls(_dim3(grid), _dim3(block), smem, _dim3(cluster) if cluster else None, dependent)
+        flags = (bool(attributes.get(each, (0,))[0]) for each in (PROGRAMMATIC_SERIALIZATION, COOPERATIVE))
+        return cls(_dim3(grid), _dim3(block), smem, _dim3(cluster) if cluster else None, *flags)
 
     def launch(self, ptx: str, kernel: str, **details: Any) -> Launch:
         return Launch(
@@ -54,6 +55,7 @@ class Shape:
             cluster=self.cluster,
             smem=self.smem,
             dependent_launch=self.dependent,
+            cooperative=self.cooperative,
             **details,
         )
 

@@ -12,6 +12,7 @@ from unrace.model.results import Gap
 from unrace.plumbing.cache import Cache
 from unrace.sources.tensors import Buffers, unobserved
 from unrace.streams.clocks import Stream
+from unrace.streams.sites import call_site
 from unrace.virtual.adapters.triton_launches import CallObserver, TritonLaunches
 from unrace.virtual.gpu import Gpu, Start
 from unrace.virtual.memory import STAND_IN_ADDRESS, Allocation, Block
@@ -76,7 +77,7 @@ class Device:
 
         launch = replace(launch, arch=self.card.arch, sm_count=self.card.sm_count)
         usage, queues = usage_of(launch.ptx, launch.kernel or ""), self.gpu.queues
-        is_captured = queues.stream(stream) in queues.captures
+        is_captured, site = queues.stream(stream) in queues.captures, call_site()
 
         def run(on: Stream) -> None:
             now = self._with_present_contents(launch, tensors) if is_captured else launch
@@ -84,7 +85,9 @@ class Device:
             buffers = dict.fromkeys(each.name for each in buffers_in(now.args.values())) | self.allocations(
                 tensors, on
             )
-            self.gpu.run(Start(now, buffers, usage.written_buffers(now), usage.writes_indirectly), on)
+            self.gpu.run(
+                Start(now, buffers, usage.written_buffers(now), usage.writes_indirectly, site=site), on
+            )
 
         queues.submit(queues.stream(stream), run)
 

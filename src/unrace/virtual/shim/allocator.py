@@ -51,6 +51,7 @@ class Allocator:
     def _free(self, size_bytes: int, block: Block) -> None:
         safe = {stream.number for stream in block.recorded}
         block.history.uses = {key: times for key, times in block.history.uses.items() if key[0] not in safe}
+        block.history.is_freed, block.history.before = True, []
         self._freed.append((size_bytes, block))
 
 

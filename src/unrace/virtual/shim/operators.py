@@ -13,7 +13,7 @@ from unrace.model.results import Gap
 from unrace.streams.clocks import Stream
 from unrace.streams.sites import call_site
 from unrace.streams.timeline import History
-from unrace.streams.torch_operators import Operator, has_kernel, operator_of, tensors_in
+from unrace.streams.torch_operators import COPIES, Operator, has_kernel, operator_of, tensors_in
 from unrace.streams.uses import Operation
 from unrace.virtual.gpu import Gpu
 from unrace.virtual.shim import storages
@@ -25,7 +25,6 @@ from unrace.virtual.shim.storages import state_of
 from unrace.virtual.shim.values import Values, compute, first_unknown, skip
 
 _Key = torch._C.DispatchKey
-_COPIES = {"copy_", "_to_copy"}
 
 
 class Placement(threading.local):
@@ -123,7 +122,7 @@ class OperatorMode(TorchDispatchMode):
         work = work if work.site.line else work._replace(site=call_site())
         if stream is None:
             timeline.on_host(work, touches)
-        elif operator.name in _COPIES:
+        elif operator.name in COPIES:
             timeline.copy(stream, work, touches)
         else:
             timeline.kernel(stream, work, touches)
@@ -184,7 +183,7 @@ class OperatorMode(TorchDispatchMode):
 
 def _host_waits(operator: Operator, args: Any, kwargs: Any, result: Any) -> bool:
     """For a value, a shape that values decide, or a copy between the host and the device."""
-    if operator.name not in _COPIES:
+    if operator.name not in COPIES:
         is_masked = any(each.dtype == torch.bool for each in tensors_in(args[1:2]))
         return is_masked if operator.name in ("index", "index_put_") else operator.reveals_values
     source, target = (args[1], args[0]) if operator.name == "copy_" else (args[0], result)

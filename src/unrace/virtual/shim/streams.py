@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from unrace.virtual import graphs
-from unrace.virtual.queues import Queues
+from unrace.streams import graphs
+from unrace.streams.queues import Queues
 from unrace.virtual.shim.storages import CUDA
 from unrace.virtual.timings import Milliseconds
 

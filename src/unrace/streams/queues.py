@@ -1,13 +1,13 @@
-"""The absent GPU's streams and events. Work is done as it is queued, unless a graph captures it."""
+"""A program's streams by their handles. Work is done as it is queued, unless a graph captures it."""
 
 import itertools
 import threading
 from collections.abc import Callable
 
 from unrace.streams.clocks import Stream
+from unrace.streams.graphs import Event, Graph, Work
 from unrace.streams.timeline import Timeline
 from unrace.streams.uses import Meeting
-from unrace.virtual.graphs import Event, Graph, Work
 
 LEGACY, PER_THREAD = 1, 2  # the handles that CUDA reserves, beside 0
 _HANDLE_SPACING = 0x100
@@ -26,19 +26,24 @@ class Queues:
         self.by_handle: dict[int, Stream] = dict.fromkeys((0, LEGACY), self.timeline.legacy)
         self.captures: dict[Stream, Graph] = {}
         self._numbers = itertools.count(1)
+        self._handles = itertools.count(_HANDLE_SPACING, _HANDLE_SPACING)
 
     def stream(self, handle: int | None = None) -> Stream:
         """By default the current one. A handle from elsewhere names a stream of its own."""
         handle = self.current.handle if handle is None else handle
         if handle not in self.by_handle:
-            self.by_handle[handle] = self.timeline.new_stream(f"stream {handle:#x}")
+            self.adopt(handle)
         return self.by_handle[handle]
 
     def create(self, *, is_blocking: bool = False) -> int:
-        number = next(self._numbers)
-        stream = self.timeline.new_stream(f"stream {number}", is_blocking=is_blocking)
-        self.by_handle[number * _HANDLE_SPACING] = stream
-        return number * _HANDLE_SPACING
+        self.adopt(handle := next(self._handles), is_blocking=is_blocking)
+        return handle
+
+    def adopt(self, handle: int, *, is_blocking: bool = False) -> None:
+        """Reports number the streams in the order in which they are met."""
+        self.by_handle[handle] = self.timeline.new_stream(
+            f"stream {next(self._numbers)}", is_blocking=is_blocking
+        )
 
     def submit(self, stream: Stream, work: Work) -> None:
         if graph := self.captures.get(stream):

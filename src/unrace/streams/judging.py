@@ -1,0 +1,120 @@
+"""Decides whether two operations that nothing orders touch the same bytes.
+
+They race if one writes a byte that the other touches, unless both accesses are atomic. A kernel's bytes come
+from its own check. Where those are only enclosed, or the kernels may signal to each other through a flag, the
+pair is undecided.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from unrace.footprints.runs import Runs, TooManyRuns, of_view
+from unrace.model.results import Access, Finding, Footprint, Gap, Result
+from unrace.streams.timeline import HOST
+from unrace.streams.uses import Meeting, Use, View
+
+_MAX_RUNS = 1 << 22
+_CODES = {"streams": "stream-race", "dependent": "early-dependent-access", "reuse": "reused-in-flight"}
+_EVERYWHERE = Runs(np.array([0]), np.array([1 << 60]))
+
+
+class _Touched(NamedTuple):
+    footprint: Footprint
+    runs: Runs
+
+
+def judge(meeting: Meeting, results: Mapping[str, Result]) -> Iterator[Finding | Gap]:
+    """`results` are by the launches' identities. One that has none was left out by the user."""
+    earlier = list(_touched(meeting.earlier, results, 0))
+    later = list(_touched(meeting.later, results, meeting.shift_bytes))
+    if meeting.cause == "dependent":
+        later = [each for each in later if each.footprint.before_grid_wait]
+        # With no trigger of its own, a kernel has read all that it will before the next one starts.
+        earlier = [each for each in earlier if each.footprint.writes or meeting.earlier.operation.triggers]
+    for first, its_runs in earlier:
+        for second, runs in later:
+            conflicts = (first.writes or second.writes) and not (first.atomic and second.atomic)
+            if conflicts and (byte := its_runs.first_common(runs)) is not None:
+                if doubt := _doubt(meeting, first, second, results):
+                    names = f"{meeting.earlier.operation.name} and {meeting.later.operation.name}"
+                    reason = f"whether {names}, which nothing orders, race: {doubt}"
+                    yield Gap(reason, second.access.file, second.access.line, second.access.ptx_line)
+                else:
+                    yield _finding(meeting, first, second, byte)
+
+
+def _touched(use: Use, results: Mapping[str, Result], shift_bytes: int) -> Iterator[_Touched]:
+    if isinstance(use.part, View):
+        footprint, runs = _of_view(use, use.part)
+        yield _Touched(footprint, Runs(runs.starts + shift_bytes, runs.ends + shift_bytes))
+        return
+    result = results.get(use.operation.launch)
+    for footprint in result.footprints if result else ():
+        if footprint.buffer == use.part:
+            try:
+                runs = Runs.of_boxes(footprint.boxes, _MAX_RUNS) if footprint.boxes else _EVERYWHERE
+            except TooManyRuns:
+                footprint, runs = replace(footprint, exact=False), _EVERYWHERE
+            yield _Touched(footprint, Runs(runs.starts + shift_bytes, runs.ends + shift_bytes))
+
+
+def _of_view(use: Use, view: View) -> tuple[Footprint, Runs]:
+    access = Access(*use.operation.site, use.operation.name)
+    strides = [stride * view.element_bytes for stride in view.strides]
+    try:
+        runs, is_exact = (
+            of_view(view.offset_bytes, view.shape, strides, view.element_bytes, _MAX_RUNS),
+            view.is_exact,
+        )
+    except TooManyRuns:
+        runs, is_exact = _EVERYWHERE, False
+    return Footprint("", access, use.may_write, exact=is_exact), runs
+
+
+def _doubt(meeting: Meeting, first: Footprint, second: Footprint, results: Mapping[str, Result]) -> str:
+    if not (first.exact and second.exact):
+        return "data decides which bytes of a common buffer they touch"
+    one, other = (
+        [each for each in result.footprints if each.atomic]
+        if (result := results.get(use.operation.launch))
+        else []
+        for use in (meeting.earlier, meeting.later)
+    )
+    if any(mine.writes != theirs.writes for mine in one for theirs in other):
+        return "one may wait for a flag that the other sets"
+    return ""
+
+
+def _finding(meeting: Meeting, first: Footprint, second: Footprint, byte: int) -> Finding:
+    earlier, later = meeting.earlier, meeting.later
+    place = f"byte {byte}" + (f" of {earlier.part}" if isinstance(earlier.part, str) and earlier.part else "")
+    when = ", before its griddepcontrol.wait" if meeting.cause == "dependent" else ""
+    accesses = [
+        replace(first.access, detail=f"{_deed(earlier, first)}, first at {place}", warps=(), ctas=()),
+        replace(second.access, detail=_deed(later, second) + when, warps=(), ctas=()),
+    ]
+    for use in (earlier, later):
+        if use.operation.launch and use.operation.site.line:
+            accesses.append(Access(*use.operation.site, "launch", f"{use.operation.name} is launched here"))
+    finding = Finding.of(_CODES[meeting.cause], *accesses)
+    return replace(finding, help=_remedy(meeting) or finding.help)
+
+
+def _deed(use: Use, footprint: Footprint) -> str:
+    return f"{'written' if footprint.writes else 'read'} by {use.operation.name} on {use.stream}"
+
+
+def _remedy(meeting: Meeting) -> str:
+    first, second = meeting.earlier.stream, meeting.later.stream
+    if meeting.cause == "dependent":
+        return ""
+    if meeting.cause == "reuse":
+        return f"call record_stream with {first} on the freed tensor, or keep it until {second} has waited"
+    if second == HOST:
+        return f"synchronise {first}, or an event on it, between the two"
+    return (
+        f"between the two, make {second} wait for {first}: wait_stream, or an event and cudaStreamWaitEvent"
+    )

@@ -1,0 +1,171 @@
+"""Races between launches, on a card or without one. With the argument `fixed`, each has its missing step.
+
+The two lines that a finding must name are marked with the twin's name.
+"""
+
+import sys
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+FIXED = "fixed" in sys.argv
+main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+
+
+@triton.jit
+def fill(target, start, TRIGGER: tl.constexpr = False):
+    if TRIGGER:
+        gdc_launch_dependents()
+    tl.store(
+        target + start + tl.arange(0, 128), 1.0
+    )  # @ launches overlapping_halves early_residual chain graph
+
+
+@triton.jit
+def copy(source, target):
+    values = tl.load(source + tl.arange(0, 128))  # @ launches operator reuse graph
+    tl.store(target + tl.arange(0, 128), values)
+
+
+@triton.jit
+def add_residual(x, residual, out):
+    early = tl.load(residual + tl.arange(0, 128))  # @ early_residual chain
+    gdc_wait()
+    tl.store(out + tl.arange(0, 128), tl.load(x + tl.arange(0, 128)) + early)
+
+
+@triton.jit
+def middle(target, EARLY: tl.constexpr):
+    if EARLY:
+        gdc_launch_dependents()
+    gdc_wait()
+    gdc_launch_dependents()
+    tl.store(target + tl.arange(0, 128), 2.0)
+
+
+@triton.jit
+def count(total):
+    tl.atomic_add(total, 1, sem="relaxed")
+
+
+def tensors(number, size=256):
+    made = [torch.zeros(size, device="cuda") for _ in range(number)]
+    torch.cuda.synchronize()
+    return made
+
+
+def launches():
+    x, y = tensors(2)
+    fill[1,](x, 0)
+    if FIXED:
+        side.wait_stream(main)
+    with torch.cuda.stream(side):
+        copy[1,](x, y)
+    return x, y
+
+
+def overlapping_halves():
+    (x,) = tensors(1)
+    fill[1,](x, 0)
+    with torch.cuda.stream(side):
+        fill[1,](x, 128 if FIXED else 127)
+    return x
+
+
+def operator():
+    x, y = tensors(2)
+    done = torch.cuda.Event()
+    with torch.cuda.stream(side):
+        copy[1,](x, y)
+        done.record()
+    if FIXED:
+        done.wait()
+    x[64:].add_(1)  # @ operator
+    return x, y
+
+
+def columns():
+    x = tensors(1)[0].view(16, 16)
+    x[:, :8].add_(1)  # @ columns
+    with torch.cuda.stream(side):
+        x[:, 8 if FIXED else 7 :].mul_(2)  # @ columns
+    return x
+
+
+def host_read():
+    (x,) = tensors(1)
+    on_host = x.to("cpu", non_blocking=True)  # @ host_read
+    if FIXED:
+        main.synchronize()
+    return on_host + 1  # @ host_read
+
+
+def reuse():
+    (y,), (x,) = tensors(1), tensors(1, 77_000)
+    with torch.cuda.stream(side):
+        copy[1,](x, y)
+    if FIXED:
+        x.record_stream(side)
+    del x
+    return y, torch.empty(77_000, device="cuda").fill_(3)  # @ reuse
+
+
+def early_residual():
+    x, residual, out = tensors(3)
+    fill[1,](x if FIXED else residual, 0)
+    add_residual[1,](x, residual, out, launch_pdl=True)
+
+
+def chain():
+    x, residual, out = tensors(3)
+    fill[1,](residual, 0, TRIGGER=True)
+    middle[1,](x, not FIXED, launch_pdl=True)
+    add_residual[1,](x, residual, out, launch_pdl=True)
+
+
+def graph():
+    (x, y), captured = tensors(2), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(captured):
+        origin = torch.cuda.current_stream()
+        side.wait_stream(origin)
+        fill[1,](x, 0)
+        if FIXED:
+            side.wait_stream(origin)
+        with torch.cuda.stream(side):
+            copy[1,](x, y)
+        origin.wait_stream(side)
+    captured.replay()
+    return x, y, y + 1
+
+
+def harmless():
+    """Shared reads, atomics, empty tensors, and order that goes through the host."""
+    (x, y, z), total, empty = tensors(3), torch.zeros(1, device="cuda").int(), torch.zeros(0, device="cuda")
+    assert total.item() == 0
+    for stream, target in ((main, y), (side, z)):
+        with torch.cuda.stream(stream):
+            copy[1,](x, target)
+            count[1,](total)
+            empty.add_(1)
+    while not side.query():
+        pass
+    assert total.item() == 2
+    return x.add_(z), y
+
+
+for twin in (
+    launches,
+    overlapping_halves,
+    operator,
+    columns,
+    host_read,
+    reuse,
+    early_residual,
+    chain,
+    graph,
+    harmless,
+):
+    kept = twin()
+    torch.cuda.synchronize()
