@@ -13,17 +13,13 @@ SOURCE = Path(__file__).parents[1] / "programs" / "reverse.cu"
 
 def build(folder, *flags):
     command = ["nvcc", "-arch=sm_90a", "-lineinfo", *flags, SOURCE, "-o", "program"]
-    log = subprocess.run([*command, "-v"], cwd=folder, check=True, capture_output=True, text=True).stderr
-    return (folder / "program").rename(folder / "le progrès"), log
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    return (folder / "program").rename(folder / "le progrès")
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    path, log = build(tmp_path_factory.mktemp("compiled"), "-cudart", "shared")
-    top = Path(next(line for line in log.splitlines() if line.startswith("#$ TOP=")).partition("=")[2])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LD_LIBRARY_PATH", f"{top / 'lib'}:{top / 'lib64'}", prepend=":")
-        yield path
+    return build(tmp_path_factory.mktemp("compiled"), "-cudart", "shared")
 
 
 def run(program, steps, **options):
@@ -42,26 +38,34 @@ def verdicts(report):
         ("2 read reverse", ["clean"]),
         ("managed reverse", ["hazard"]),
         ("reverse", ["incomplete"]),
-        ("2 count reverse 2 reverse", ["clean", "incomplete", "clean"]),
-        ("2 reverse count read 2 reverse 1 reverse", ["clean", "clean", "incomplete"]),
-        ("managed count 2 reverse", ["clean", "incomplete"]),
-        ("2 begin reverse end 3 replay", ["clean", "hazard"]),
-        ("3 begin clear end reverse", ["incomplete"]),
+        ("2 count reverse", ["clean", "hazard"]),
+        ("1 count read reverse", ["clean", "clean"]),
+        ("managed count reverse", ["clean", "hazard"]),
+        ("2 begin reverse end 3 replay", ["hazard"]),
+        ("3 begin clear end reverse", ["hazard"]),
         ("3 begin clear end replay reverse", ["clean"]),
         ("2 reverse unknown", ["clean", "incomplete"]),
+        ("1 aside read", ["hazard"]),
+        ("1 aside sync read", ["clean"]),
     ],
 )
-def test_a_launch_is_checked_with_what_the_host_has_put_in_memory(program, steps, expected):
+def test_a_launch_is_checked_with_what_is_in_memory(program, steps, expected):
     report = run(program, steps)
     assert (verdicts(report), report.failures) == (expected, ())
 
 
-def test_reads_can_be_trusted(program):
-    report = run(program, "count read 3 reverse", trust_reads=True)
+def test_copying_back_what_was_not_executed_stops_the_program_unless_trusted(program, capfd):
+    stopped = run(program, "count read 3 reverse", execute_seconds=0)
+    assert (verdicts(stopped), stopped.exit_code(), capfd.readouterr().out) == (
+        ["clean", "incomplete"],
+        3,
+        "",
+    )
+    report = run(program, "count read 3 reverse", execute_seconds=0, trust_reads=True)
     assert verdicts(report) == ["clean", "hazard"]
     lines = {access.line for access in report.results[1].findings[0].accesses}
     assert all("tile[" in SOURCE.read_text().splitlines()[line - 1] for line in lines) and len(lines) == 2
-    assert any("no launch was taken to depend" in note for note in report.notes)
+    assert any("given zeros" in note for note in report.notes)
 
 
 def test_a_struct_keeps_its_pointers_and_maps_and_loses_its_padding(program):
@@ -85,9 +89,28 @@ def test_the_program_keeps_its_output_its_errors_and_its_fate(program, capfd):
     assert verdicts(report) == ["hazard"] and report.exit_code() == 2 and "signal 6" in report.failures[0]
 
 
-def test_a_child_process_cannot_launch_unseen(program):
-    report = run(program, "2 reverse fork")
-    assert verdicts(report) == ["clean", "incomplete"] and "child" in report.results[1].gaps[0].reason
+def test_kernels_compute_print_and_assert(program, capfd):
+    report = run(program, "4 count read speak managed count speak sync peek 9 speak sync")
+    lines = [
+        "5",
+        "call 11 sees 5",
+        "call 12 sees 4",
+        "cudaSuccess",
+        "4 12",
+        "call 13 sees 9",
+        "cudaErrorAssert",
+    ]
+    assert capfd.readouterr().out.splitlines() == lines and not report.failures
+
+
+def test_what_a_driver_refuses_is_refused(program, capfd):
+    run(program, "refused")
+    assert capfd.readouterr().out.split() == ["1", "0"] * 6
+
+
+def test_programs_that_the_command_starts_get_a_gpu_each(program, capfd):
+    report = unrace.run("sh", ["-c", '"$0" 1 count read; "$0" 3 reverse', program], arch="sm_90", jobs=1)
+    assert sorted(verdicts(report)) == ["clean", "hazard"] and capfd.readouterr().out == "2\n"
 
 
 def test_a_program_in_this_folder_needs_no_path_and_an_nvidia_target(program):
@@ -97,6 +120,9 @@ def test_a_program_in_this_folder_needs_no_path_and_an_nvidia_target(program):
         run("local", "2 reverse", arch="sm_90,gfx942")
 
 
-def test_a_program_with_the_runtime_linked_in_is_refused(tmp_path):
+def test_a_program_with_the_runtime_linked_in_is_told_the_remedy(tmp_path):
+    static = build(tmp_path)
     with pytest.raises(InputError, match="-cudart shared"):
-        run(build(tmp_path)[0], "")
+        run(static, "")
+    (result,) = unrace.run("sh", ["-c", '"$0"', static], arch="sm_90", jobs=1)
+    assert result.verdict == "incomplete" and "-cudart shared" in result.gaps[0].reason

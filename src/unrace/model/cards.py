@@ -15,7 +15,7 @@ REGISTERS_UNKNOWN = 128  # Only ptxas knows. Programs divide by this to size a p
 _KIB = 1024
 _MIB = 1024**2
 _GIB = 1024**3
-_CLOCK_KHZ = 1_500_000  # made up, like every timing
+_CLOCK_KHZ, _BUS_BITS = 1_500_000, 4096  # made up, like every timing
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,20 @@ class Card:
         return self.smem_bytes + self.reserved_smem_bytes
 
     def attribute(self, number: int) -> int:
-        """The answer to `cudaDeviceGetAttribute`."""
+        """The answer to `cudaDeviceGetAttribute`.
+
+        Whatever is not listed, such as textures, the card lacks.
+        """
         answers = {
             **dict(enumerate((MAX_THREADS, MAX_THREADS, MAX_THREADS, 64, *MAX_GRID), start=1)),
             8: 48 * _KIB,  # shared memory for a CTA that does not opt in
             9: 64 * _KIB,  # constant memory
             10: self.warp_size,
-            13: _CLOCK_KHZ,
+            11: (1 << 31) - 1,  # the largest pitch
+            **dict.fromkeys((13, 36), _CLOCK_KHZ),
+            14: 512,  # the alignment of allocations
+            37: _BUS_BITS,
+            40: 2,  # copy engines
             16: self.sm_count,
             38: self.l2_bytes,
             39: self.threads_per_sm,
@@ -70,14 +77,13 @@ class Card:
             97: self.smem_bytes,
             106: self.ctas_per_sm,
             111: self.reserved_smem_bytes,
-            120: int(self.capability >= (9, 0)),  # clusters
+            **dict.fromkeys((120, 127), int(self.capability >= (9, 0))),  # clusters and tensor maps
             **dict.fromkeys((12, 82), REGISTER_FILE),
-            **dict.fromkeys((17, 18, 20), 0),  # a watchdog, an integrated card, a restricted compute mode
-            **dict.fromkeys((19, 31, 41, 83, 89, 95, 115), 1),  # kinds of memory and of launch
+            **dict.fromkeys(
+                (15, 19, 31, 41, 78, 83, 89, 91, 95, 99, 115), 1
+            ),  # kinds of memory and of launch
         }
-        if number not in answers:
-            raise NotImplementedError(f"device attribute {number} is not known")
-        return answers[number]
+        return answers.get(number, 0)
 
 
 _CARDS = (

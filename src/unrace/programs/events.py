@@ -28,11 +28,8 @@ class Announced:
 
 @dataclass(frozen=True)
 class Captured:
-    """`doubts` say why the real program's launch may differ."""
-
     token: str
     launch: Launch
-    doubts: tuple[Gap, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -148,13 +148,13 @@ class Ledger:
 
     def _take_launch(self, event: events.Captured) -> None:
         key = event.launch.identity()
-        if (key, event.doubts) in self._distinct:
+        if key in self._distinct:
             del self._entries[event.token]
             return
         entry = self._entries[event.token]
-        entry.future, entry.gaps, entry.identity = self._checker.submit(event.launch), event.doubts, key
-        self._distinct.add((key, event.doubts))
-        if self._save and not event.doubts:  # Elsewhere it would pass for a real launch.
+        entry.future, entry.identity = self._checker.submit(event.launch), key
+        self._distinct.add(key)
+        if self._save:
             try:
                 _save(event.launch, self._save, key)
             except UnraceError as error:
@@ -182,17 +182,11 @@ def _result(entry: _Entry) -> Result:
             if not gaps:
                 raise
             gaps = (*gaps, Gap(str(error)))
-        if gaps and not entry.is_binary:  # The real program may never make this launch.
-            result = dataclasses.replace(result, findings=tuple(map(_at_most_warning, result.findings)))
     elif entry.dropped:
         gaps = (Gap(f"no configuration can be launched: {entry.dropped}"),)
     elif future or not gaps:
         gaps = (Gap("the run ended before this launch was checked"),)
     return dataclasses.replace(result, gaps=(*gaps, *result.gaps), config=launch.config, source=launch.source)
-
-
-def _at_most_warning(finding: Finding) -> Finding:
-    return dataclasses.replace(finding, severity="warning") if finding.severity == "error" else finding
 
 
 def _save(launch: Launch, folder: Path, key: str) -> None:

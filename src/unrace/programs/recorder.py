@@ -18,6 +18,7 @@ from unrace.sources.triton.selection import Selection
 from unrace.sources.triton.support import require_triton
 from unrace.virtual import adapters, nvidia_smi, timings
 from unrace.virtual.adapters.device import Device
+from unrace.virtual.cuda import in_process
 from unrace.virtual.gpu import Gpu
 
 if TYPE_CHECKING:
@@ -92,6 +93,7 @@ class Recorder:
         patches.callback(when_imported("torch", lambda: patches.enter_context(device.with_torch())))
         if not card.is_amd:  # After the shim, so that its torch.compile gives way to the adapter's.
             patches.enter_context(adapters.capturing(device))
+            in_process.install(patches, gpu)
             nvidia_smi.install(patches, card)
 
     def _watch_triton(self, patches: Patches) -> None:

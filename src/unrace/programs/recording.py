@@ -18,7 +18,7 @@ from unrace.programs.recorder import Plan, Recorder
 if TYPE_CHECKING:
     from unrace.programs.policy.acceptance import Policy
 
-_SPOOL_VARIABLE = "_UNRACE_SPOOL"
+SPOOL_VARIABLE = "_UNRACE_SPOOL"
 _ORDERS = "orders"
 
 
@@ -35,14 +35,18 @@ def environment(orders: Orders, spool: Path) -> dict[str, str]:
     """In which a Python process records its launches to `spool`."""
     (spool / _ORDERS).write_bytes(pickle.dumps(orders))
     path = filter(None, [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH")])
-    return {**os.environ, _SPOOL_VARIABLE: str(spool), "PYTHONPATH": os.pathsep.join(path)}
+    return {**os.environ, SPOOL_VARIABLE: str(spool), "PYTHONPATH": os.pathsep.join(path)}
+
+
+def read_orders(spool: Path) -> Orders:
+    return pickle.loads((spool / _ORDERS).read_bytes())
 
 
 def start() -> None:
-    spool = Path(os.environ.get(_SPOOL_VARIABLE, os.devnull))
+    spool = Path(os.environ.get(SPOOL_VARIABLE, os.devnull))
     if not (spool / _ORDERS).exists():
         return
-    orders, emit = pickle.loads((spool / _ORDERS).read_bytes()), events.SpoolWriter(spool)
+    orders, emit = read_orders(spool), events.SpoolWriter(spool)
     installed = ExitStack()
     overwrites.join()
 

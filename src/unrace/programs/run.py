@@ -10,21 +10,22 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from unrace.engine.result_cache import Checker
 from unrace.engine.workers import workers
+from unrace.model.cards import card_for
 from unrace.model.errors import InputError
 from unrace.model.results import Report
 from unrace.plumbing.interrupts import Terminated, as_partial, interruptible
 from unrace.plumbing.overwrites import note_read
 from unrace.plumbing.reading import PathLike
-from unrace.programs import recording
+from unrace.programs import compiled, recording
+from unrace.programs.compiled import cuda_imports
 from unrace.programs.events import SpoolReader
 from unrace.programs.ledger import Ledger, unlaunched
-from unrace.programs.native.hosting import cuda_imports, hosting
 from unrace.programs.planning import plans
 from unrace.programs.policy.acceptance import Policy
 from unrace.programs.policy.settings import Settings
@@ -66,7 +67,7 @@ def run(
                 orders = recording.Orders(plan, settings.global_memory, policy if halt else None)
                 earlier_reads, earlier_launches = len(ledger.reads), ledger.progress()[1]
                 status = watch.run(command, imports, orders, stdout)
-                if len(ledger.reads) > earlier_reads and not plan.trust_reads and imports is None:
+                if len(ledger.reads) > earlier_reads and not plan.trust_reads:
                     ledger.note_stop(str(plan.arch))
                 elif status and not ledger.halted:
                     where = plan.arch if len(targets) > 1 else None
@@ -101,21 +102,15 @@ class _Watch:
         stdout: IO[Any] | int | None,
     ) -> int:
         """`imports` are those of a compiled CUDA program."""
-        with ExitStack() as stack:
-            scratch = tempfile.TemporaryDirectory(prefix="unrace-", ignore_cleanup_errors=True)
-            folder, host = Path(stack.enter_context(scratch)), None
-            spool, environment = SpoolReader(folder), recording.environment(orders, folder)
-            if imports is not None:
-                host = stack.enter_context(hosting(imports, orders.plan, self._ledger.take, folder))
-                environment |= host.environment
+        with tempfile.TemporaryDirectory(prefix="unrace-", ignore_cleanup_errors=True) as scratch:
+            spool, environment = SpoolReader(Path(scratch)), recording.environment(orders, Path(scratch))
+            if orders.plan.arch and not card_for(orders.plan.arch).is_amd:
+                environment |= compiled.environment(imports, Path(scratch))
             try:
-                inherited = host.descriptors if host else ()
-                process = subprocess.Popen(command, env=environment, stdout=stdout, pass_fds=inherited)
+                process = subprocess.Popen(command, env=environment, stdout=stdout)
             except OSError as error:
                 raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
             try:
-                if host:
-                    host.serve(self._show_progress)
                 while process.poll() is None:
                     self._read(spool)
                     self._work()

@@ -1,6 +1,6 @@
-"""CUDA graphs made by stream capture: the work is kept, and each launch of the graph does it anew."""
+"""CUDA graphs: the work is kept, and each launch of the graph does it anew."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from unrace.streams.clocks import Clock, Clocks, Stream
@@ -17,23 +17,43 @@ class Event:
     stand_in: "Event | None" = None
 
 
+@dataclass(eq=False)
+class Node:
+    """It runs on `branch`, after the nodes that it `needs`. An edge only orders others."""
+
+    branch: Stream
+    needs: Sequence["Node"] = ()
+    is_edge: bool = False
+
+
 class Graph:
-    """Each captured stream becomes a branch, which forks from the launch's stream and joins it again."""
+    """Its branches fork from the launch's stream, and join it again. Each captured stream becomes one."""
 
     def __init__(self) -> None:
-        self.nodes: list[tuple[Stream, Work]] = []
+        self.nodes: dict[Node, Work] = {}
         self._branches: dict[Stream, Stream] = {}
 
-    def add(self, captured: Stream, work: Work) -> None:
+    def add(self, captured: Stream, work: Work, *, is_edge: bool = False) -> None:
         if captured not in self._branches:
             self._branches[captured] = Stream(f"{captured.name} of a graph")
-        self.nodes.append((self._branches[captured], work))
+        self.nodes[Node(self._branches[captured], is_edge=is_edge)] = work
+
+    def add_after(self, needs: Sequence[Node], work: Work) -> Node:
+        self.nodes[node := Node(Stream(f"node {len(self.nodes) + 1} of a graph"), needs)] = work
+        return node
+
+    def copy(self) -> "Graph":
+        copied = Graph()
+        copied.nodes = dict(self.nodes)
+        return copied
 
     def launch(self, clocks: Clocks, stream: Stream) -> None:
-        start = clocks.record(stream)
-        for branch in self._branches.values():
+        start, branches = clocks.record(stream), {node.branch for node in self.nodes}
+        for branch in branches:
             clocks.wait(branch, start)
-        for branch, work in self.nodes:
-            work(branch)
-        for branch in self._branches.values():
+        for node, work in self.nodes.items():
+            for needed in node.needs:
+                clocks.wait(node.branch, clocks.record(needed.branch))
+            work(node.branch)
+        for branch in branches:
             clocks.wait(stream, clocks.record(branch))

@@ -45,23 +45,23 @@ class Queues:
             f"stream {next(self._numbers)}", is_blocking=is_blocking
         )
 
-    def submit(self, stream: Stream, work: Work) -> None:
+    def submit(self, stream: Stream, work: Work, *, is_edge: bool = False) -> None:
         if graph := self.captures.get(stream):
-            graph.add(stream, work)
+            graph.add(stream, work, is_edge=is_edge)
         else:
             work(stream)
 
     def record(self, event: Event, stream: Stream) -> None:
         event.graph = self.captures.get(stream)
         event.stand_in = recorded = Event() if event.graph else event
-        self.submit(stream, lambda on: setattr(recorded, "clock", self.timeline.record(on)))
+        self.submit(stream, lambda on: setattr(recorded, "clock", self.timeline.record(on)), is_edge=True)
 
     def wait(self, stream: Stream, event: Event) -> None:
         """Waiting for a captured event draws the stream into the capture."""
         if event.graph and event.graph in self.captures.values():
             self.captures[stream] = event.graph
         recorded = event.stand_in or event
-        self.submit(stream, lambda on: self.timeline.wait(on, recorded.clock))
+        self.submit(stream, lambda on: self.timeline.wait(on, recorded.clock), is_edge=True)
 
     def begin_capture(self, stream: Stream) -> None:
         self.captures[stream] = Graph()

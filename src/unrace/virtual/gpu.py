@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from unrace.ir.operands import Location
@@ -57,6 +57,7 @@ class Start:
 
     `written` names the buffers that it may write. If it `writes_indirectly`, it may write any allocation.
     `variables` are those of its module. `site` is the call that made it, if that is not the running one.
+    `ptx` is what to execute, where the launch's own spells out what the variables hold.
     """
 
     launch: Launch
@@ -65,6 +66,7 @@ class Start:
     writes_indirectly: bool = False
     variables: Mapping[str, Allocation] = field(default_factory=dict)
     site: Location | None = None
+    ptx: str = ""
 
     @property
     def kernel(self) -> str:
@@ -93,6 +95,9 @@ class Gpu:
         uncomputed: str | None = f"the output of {start.kernel}, which failed"
         try:
             uncomputed = self._execute(start, identity, found)
+        except KernelTrap:
+            uncomputed = None  # A card, too, keeps what was written before the trap.
+            raise
         finally:
             touches = [
                 Touch(each.history, name, name in start.written)
@@ -154,7 +159,7 @@ class Gpu:
                 memory.add(name, allocation.contents(), allocation.address)
         try:
             executor.execute(
-                start.launch,
+                replace(start.launch, ptx=start.ptx) if start.ptx else start.launch,
                 memory,
                 variables={name: allocation.contents() for name, allocation in start.variables.items()},
                 limit_seconds=self.limit_seconds,

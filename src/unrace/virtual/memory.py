@@ -44,7 +44,7 @@ class Allocation(Protocol):
     def known_contents(self) -> bytes | None:
         """All of it, if it is small, has been written and was computed."""
 
-    def was_written(self, uncomputed: str | None) -> None:
+    def was_written(self, uncomputed: str | None, *, is_whole: bool = False) -> None:
         """A kernel may have changed it; or would have, had it been executed."""
 
 
@@ -109,5 +109,5 @@ class Block:
         is_known = not self.uncomputed and not self.is_blank
         return self.contents().tobytes() if is_known and self.size_bytes <= MAX_CONTENTS_BYTES else None
 
-    def was_written(self, uncomputed: str | None) -> None:
-        self.uncomputed, self.is_blank = uncomputed or self.uncomputed, False
+    def was_written(self, uncomputed: str | None, *, is_whole: bool = False) -> None:
+        self.uncomputed, self.is_blank = uncomputed if is_whole else uncomputed or self.uncomputed, False

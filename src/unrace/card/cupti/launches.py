@@ -9,6 +9,7 @@ from typing import Any
 from unrace.card.cupti import calls
 from unrace.card.cupti.calls import CallbackData, Start
 from unrace.card.cupti.encodings import EncodedMaps
+from unrace.card.cupti.memory import CardMemory
 from unrace.card.cupti.modules import Modules
 from unrace.card.cupti.ordering import Ordering
 from unrace.card.driver import Device, Driver, open_driver
@@ -83,7 +84,7 @@ class Capture:
             return
         if not all(start.shape.grid):
             return
-        reader, found = Arguments(self._driver, self._maps, start.stream), None
+        reader, found = Arguments(CardMemory(self._driver), self._maps, start.stream), None
         if self._wanted(start.kernel):
             self._report(found := self._read(start, data.context, reader))
         if start.queued_on is not None:

@@ -47,11 +47,7 @@ class Modules:
             return
         load = LoadCall.from_address(data.parameters)
         if call in FILE_LOADS:
-            path = Path(os.fsdecode(ctypes.string_at(load.source)))
-            beside = path.with_suffix(".ptx")
-            code = Code(
-                path.read_bytes(), source=beside.read_text(errors="replace") if beside.is_file() else ""
-            )
+            code = Code.from_file(Path(os.fsdecode(ctypes.string_at(load.source))))
         elif is_wrapper(load.source):
             code = Code(
                 address=load.source

@@ -16,6 +16,7 @@ import numpy as np
 from unrace.card.cupti import calls
 from unrace.card.cupti.calls import CallbackData
 from unrace.card.cupti.encodings import EncodedMaps
+from unrace.card.cupti.memory import CardMemory
 from unrace.card.cupti.modules import Modules
 from unrace.card.driver import open_driver
 from unrace.card.helpers import Helpers
@@ -57,7 +58,7 @@ class Tracer:
             return
         if data.context not in self._helpers:
             self._helpers[data.context] = Helpers(self._driver)
-        allocations, owners = Allocations(self._driver), list[int]()
+        allocations, owners = Allocations(CardMemory(self._driver)), list[int]()
         scalars, structs = list[object](), list[object]()
         for position, value in enumerate(start.values(self._driver)):
             (scalars if len(value) <= 8 else structs).append(self._placeless(value, allocations))

@@ -1,8 +1,6 @@
 """From the bytes of a launch's parameters to its arguments: buffers, their contents and tensor maps."""
 
-import bisect
 import struct
-import sys
 from dataclasses import replace
 from typing import Protocol
 
@@ -14,8 +12,6 @@ from unrace.sources.cuda import tensor_maps
 from unrace.sources.cuda.tensor_maps import MAP_BYTES, TensorMaps, TiledMap
 from unrace.sources.tensors import MAX_CONTENTS_BYTES
 
-# Memory that does not exist starts here: Linux maps nothing nearby, and no two sizes side by side spell it.
-STAND_IN_ADDRESS = 0xB5A7C3 << 32
 _LARGEST_INDEX = 1 << 26  # every float but the tiniest is larger, read as an integer
 _ZEROS_KEPT_BYTES = 4096
 _FLOAT_FORMATS = {"f32": "<f", "f64": "<d"}
@@ -37,35 +33,18 @@ class Allocations:
 
     def __init__(self, driver: DeviceMemory) -> None:
         self._driver = driver
-        self._blocks: list[tuple[int, int]] | None = None
         self.ranges: list[tuple[int, int]] = []
 
     def locate(self, address: int) -> tuple[int, int] | None:
         """The position in `ranges`, and the offset there."""
         if not is_address(address):
             return None
-        if self._blocks is None:
-            self._blocks = _torch_blocks()
-        position = bisect.bisect_right(self._blocks, (address, sys.maxsize))
-        found = self._blocks[position - 1] if position else None
-        if found is None or address >= sum(found):
-            found = self._driver.allocation(address)
+        found = self._driver.allocation(address)
         if found is None:
             return None
         if found not in self.ranges:
             self.ranges.append(found)
         return self.ranges.index(found), address - found[0]
-
-
-def _torch_blocks() -> list[tuple[int, int]]:
-    """torch carves many tensors out of one of the driver's allocations."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda is None or not cuda.is_initialized() or cuda.get_allocator_backend() != "native":
-        return []
-    blocks = (block for segment in cuda.memory_snapshot() for block in segment["blocks"])
-    return sorted(
-        (each["address"], each["requested_size"]) for each in blocks if each["state"] == "active_allocated"
-    )
 
 
 class Arguments:
@@ -123,7 +102,7 @@ class Arguments:
             data = self._driver.read(start, buffer.size_bytes or 0, self._stream)
             if data and (tiled := self._maps.find(data)):
                 return self._map(tiled)
-            self._contents[start] = data if data and _holds_integers(data) else None
+            self._contents[start] = data if data and holds_integers(data) else None
         return replace(buffer, data=self._contents[start])
 
     def _buffer(self, address: int) -> Buffer | None:
@@ -136,7 +115,7 @@ def _buffer_name(position: int) -> str:
     return f"buffer{position}"
 
 
-def _holds_integers(data: bytes) -> bool:
+def holds_integers(data: bytes) -> bool:
     """The driver knows no types. Sizes, offsets and masks are small numbers; matrix data is not."""
     words = np.frombuffer(data, "<i4", len(data) // 4)
     if not words.any():

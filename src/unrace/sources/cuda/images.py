@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from pathlib import Path
 
 from unrace.binaries.embedded_ptx import embedded_ptx, is_binary
 from unrace.sources.modules import kernel_names
@@ -25,6 +26,11 @@ class Code:
     source: str = ""
     _modules: dict[str, list[tuple[str, set[str]]]] = field(default_factory=dict, compare=False, repr=False)
 
+    @classmethod
+    def from_file(cls, path: Path) -> "Code":
+        beside = path.with_suffix(".ptx")
+        return cls(path.read_bytes(), source=beside.read_text(errors="replace") if beside.is_file() else "")
+
     @cached_property
     def image(self) -> bytes:
         return self.data or image_at(self.address)
@@ -42,14 +48,24 @@ class Code:
             texts = [self.source]
         return [(text, set(kernel_names(text))) for text in texts]
 
+    def texts(self, arch: str) -> list[str]:
+        """Each piece of PTX that can run on this architecture."""
+        return [text for text, _ in self._pieces(arch)]
+
+    def kernels(self, arch: str) -> list[str]:
+        return sorted({name for _, names in self._pieces(arch) for name in names})
+
     def ptx_of(self, kernel: str, target: int | None, arch: str) -> str | None:
         """PTX for another target than the one that runs may be other code, so it does not count."""
-        if arch not in self._modules:
-            self._modules[arch] = self._read_modules(arch)
-        for text, kernels in self._modules[arch]:
+        for text, kernels in self._pieces(arch):
             if kernel in kernels and (found := _TARGET.search(text)) and target in (None, int(found[1])):
                 return text
         return None
+
+    def _pieces(self, arch: str) -> list[tuple[str, set[str]]]:
+        if arch not in self._modules:
+            self._modules[arch] = self._read_modules(arch)
+        return self._modules[arch]
 
 
 def how_to_get_ptx(target: int) -> str:

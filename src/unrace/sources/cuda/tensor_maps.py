@@ -21,6 +21,7 @@ _DATA_TYPES = (
 )
 _ELEMENT_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16", "f32", "tf32", "tf32")
 _SWIZZLE_BYTES = (0, 32, 64, 128, 128, 128, 128)  # by CUtensorMapSwizzle
+DATA_TYPE_COUNT, SWIZZLE_COUNT = len(_DATA_TYPES), len(_SWIZZLE_BYTES)
 _GUESSED_ELEMENTS = 1 << 24
 
 

@@ -70,8 +70,8 @@ class TensorMemory:
         is_known = not self.uncomputed and not storage_state(self.storage).blank
         return self.contents().tobytes() if is_known and self.size_bytes <= MAX_CONTENTS_BYTES else None
 
-    def was_written(self, uncomputed: str | None) -> None:
-        storage_state(self.storage).was_written(uncomputed or self.uncomputed)
+    def was_written(self, uncomputed: str | None, *, is_whole: bool = False) -> None:
+        storage_state(self.storage).was_written(uncomputed if is_whole else uncomputed or self.uncomputed)
 
 
 def state_of(tensor: Any) -> State:

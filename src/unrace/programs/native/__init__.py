@@ -1,1 +1,0 @@
-"""Runs a compiled CUDA program with no GPU: a preloaded library hands its CUDA calls to this process."""

@@ -1,0 +1,141 @@
+"""Answers a program's calls: finds each one's handler, and turns what goes wrong into a status."""
+
+import re
+from pathlib import Path
+
+from unrace.model.errors import UnraceError
+from unrace.model.results import Gap
+from unrace.virtual.cuda.allocations import Allocations
+from unrace.virtual.cuda.calls import (
+    Int,
+    Refusal,
+    Status,
+    answers,
+    handlers_of,
+    status_description,
+    status_name,
+)
+from unrace.virtual.cuda.channel import Call, Channel
+from unrace.virtual.cuda.copies import Copies
+from unrace.virtual.cuda.functions import Functions
+from unrace.virtual.cuda.launches import Launches
+from unrace.virtual.cuda.library import SPARE, SPARES
+from unrace.virtual.cuda.map_encoding import MapEncoder
+from unrace.virtual.cuda.modules import Modules
+from unrace.virtual.cuda.queries import CUDA_VERSION, Queries
+from unrace.virtual.cuda.state import State
+from unrace.virtual.cuda.streams import Graphs, Streams
+from unrace.virtual.gpu import Gpu
+
+_NAME = re.compile(r"(\w+?)(_v\d)?(_pt(?:sz|ds))?")
+_PER_THREAD_FLAG = 2  # of cuGetProcAddress and cudaGetDriverEntryPoint
+_CUBLAS_SETTING = re.compile(r"cublas(Set(Stream|MathMode|Workspace|PointerMode|AtomicsMode)|Destroy)")
+_CUBLAS_PRODUCT = re.compile(r"cublas[SDHCZ]?[gG]emm(Ex|StridedBatched(Ex)?)?")
+
+
+class Interface:
+    def __init__(self, gpu: Gpu, program: Channel) -> None:
+        self._gpu, self._program, self._state = gpu, program, State(gpu, program)
+        modules, launches = Modules(self._state), Launches(self._state)
+        copies = Copies(self._state, modules)
+        plain = (kind(self._state) for kind in (Allocations, Functions, MapEncoder, Queries, Streams))
+        parts = (self, modules, launches, copies, Graphs(self._state, launches, copies), *plain)
+        self._handlers = {name: handler for part in parts for name, handler in handlers_of(part)}
+        self._names: dict[int, tuple[str, str, bool]] = {}
+        self._spares: dict[str, None] = {}
+        self._last_errors: dict[int, int] = {}
+        self._caller = 0
+
+    def answer(self, call: Call) -> int:
+        state = self._state
+        state.call, version, state.is_per_thread = self._name_at(call.name)
+        state.thread, self._caller = call.thread, call.caller
+        handler = self._handlers.get(state.call + version) or self._handlers.get(state.call) or self._foreign
+        try:
+            return handler(call.words) or 0
+        except Refusal as refusal:
+            status = refusal.status
+        except MemoryError:
+            status = Status.OUT_OF_MEMORY
+        except (NotImplementedError, UnraceError) as error:
+            self._gpu.observer.unchecked("", Gap(f"the program calls {state.call}: {error}"))
+            status = Status.NOT_SUPPORTED
+        if state.call.startswith(("cuda", "__cuda")):
+            self._last_errors[call.thread] = status
+        return status
+
+    @answers("cudaGetLastError")
+    def take_error(self) -> int:
+        return self._last_errors.pop(self._state.thread, 0)
+
+    @answers("cudaPeekAtLastError")
+    def peek_at_error(self) -> int:
+        return self._last_errors.get(self._state.thread, 0)
+
+    @answers("cudaGetErrorName cudaGetErrorString")
+    def error_text(self, status: Int) -> int:
+        call = self._state.call
+        name = status_name(status, of_driver=not call.startswith("cuda"))
+        return self._program.text(name if call.endswith("Name") else status_description(status))
+
+    @answers("cuGetErrorName cuGetErrorString")
+    def store_error_text(self, status: Int, result: int) -> None:
+        self._program.store("Q", result, self.error_text(status))
+
+    @answers("cuDriverGetVersion")
+    def driver_version(self, result: int) -> None:
+        """NVIDIA's own shared runtime, if torch had loaded it already, is told that there is no driver."""
+        is_runtime = Path(self._program.library_at(self._caller)).name.startswith("libcudart")
+        self._program.store("i", result, 0 if is_runtime else CUDA_VERSION)
+
+    @answers("cuGetExportTable")
+    def refuse_private_tables(self) -> None:
+        library = self._program.library_at(self._caller) or "the program"
+        raise NotImplementedError(
+            f"that is not documented. {library} has NVIDIA's runtime linked into it, which runs only on "
+            "NVIDIA's driver: link it with `nvcc -cudart shared`, or with CMAKE_CUDA_RUNTIME_LIBRARY=Shared"
+        )
+
+    @answers("cuGetProcAddress")
+    def find(self, name: int, result: int, version: Int, flags: int, outcome: int = 0) -> None:
+        """Every name is found. Only calling one that is not modelled is reported."""
+        function = self._program.string(name)
+        function += "_v2" * (function == "cuGetProcAddress" and version >= 12000) + "_ptsz" * bool(
+            flags & _PER_THREAD_FLAG
+        )
+        self._spares.setdefault(function)
+        if len(self._spares) > SPARES:
+            raise NotImplementedError(f"it asks for more than {SPARES} functions")
+        self._program.store(
+            "Q", result, self._program.function(f"{SPARE}{list(self._spares).index(function)}")
+        )
+        self._program.store("i", outcome, 0)
+
+    @answers("cuGetProcAddress_v2 cudaGetDriverEntryPointByVersion")
+    def find_with_outcome(self, name: int, result: int, version: Int, flags: int, outcome: int) -> None:
+        self.find(name, result, version, flags, outcome)
+
+    @answers("cudaGetDriverEntryPoint")
+    def find_latest(self, name: int, result: int, flags: int, outcome: int) -> None:
+        self.find(name, result, Int(CUDA_VERSION), flags, outcome)
+
+    def _name_at(self, address: int) -> tuple[str, str, bool]:
+        if address not in self._names:
+            name = self._program.string(address)
+            if name.startswith(SPARE):
+                name = list(self._spares)[int(name.removeprefix(SPARE))]
+            parts = _NAME.fullmatch(name)
+            self._names[address] = (parts[1], parts[2] or "", bool(parts[3])) if parts else (name, "", False)
+        return self._names[address]
+
+    def _foreign(self, words: list[int]) -> None:
+        """Tests often take their reference from cuBLAS."""
+        name = self._state.call
+        if name == "cublasCreate":
+            self._state.handle(name, words[0])
+        elif _CUBLAS_PRODUCT.fullmatch(name):
+            self._gpu.observer.without_ptx(name, "cuBLAS's kernels carry no PTX")
+            for allocation in filter(None, map(self._gpu.memory.at, words)):
+                allocation.was_written(f"an operand of {name}, which has no PTX to execute")
+        elif not _CUBLAS_SETTING.match(name):
+            raise NotImplementedError("the virtual GPU does not model that")

@@ -1,0 +1,87 @@
+"""Builds the libraries that a program finds in place of CUDA's.
+
+It takes a moment, so each run builds its own.
+"""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from unrace.binaries import tools
+
+DRIVER = "libcuda.so.1"
+RUNTIMES = ("libcudart.so.12", "libcudart.so.13")
+SPARE, SPARES = "unrace_spare_", 2048  # for the functions that a program asks for by name
+_SUFFIXES = [version + stream for version in ("", "_v2", "_v3", "_v4") for stream in ("", "_ptsz", "_ptds")]
+_CUDA_NAME = re.compile(r"(__cuda|cuda|cublas|cu)[A-Z]\w*", re.ASCII)
+_WHEEL_RUNTIMES = ("nvidia/cu13/lib/libcudart.so.13", "nvidia/cuda_runtime/lib/libcudart.so.12")
+
+
+def compiler() -> str | None:
+    return (
+        shutil.which("cc") or shutil.which("gcc") or shutil.which("clang")
+        if sys.platform == "linux"
+        else None
+    )
+
+
+def build(folder: Path, imports: Iterable[str] = ()) -> None:
+    """Beside the calls that are answered they have `imports`, so that a program naming those can start."""
+    folder.mkdir(exist_ok=True)
+    here, command = Path(__file__).parent, [compiler() or "cc", "-shared", "-fPIC"]
+    # Taken from the text, since importing the handlers would load NumPy before the program does.
+    listed = (
+        re.findall(r'@answers\(\s*"([\w ]+)"', path.read_text(encoding="utf-8")) for path in here.glob("*.py")
+    )
+    answered = {name + suffix for lists in listed for name in " ".join(lists).split() for suffix in _SUFFIXES}
+    names = {
+        *answered,
+        *filter(_CUDA_NAME.fullmatch, (*imports, *_runtime_names())),
+        *(f"{SPARE}{at}" for at in range(SPARES)),
+    }
+    (folder / "names.h").write_text("".join(f"FORWARD({name})\n" for name in sorted(names)))
+    (folder / "versions").write_text("".join(f"{runtime} {{}};" for runtime in RUNTIMES))
+    source = here / "forwarder.c"
+    tools.run(
+        [*command, "-pthread", f"-Wl,-soname,{DRIVER}", "-I", folder, source, "-o", folder / DRIVER, "-ldl"]
+    )
+    for runtime in RUNTIMES:  # These hold only the version that programs ask for, and lead to the driver's.
+        flags = (
+            f"-Wl,-soname,{runtime},--no-as-needed,-rpath,$ORIGIN",
+            "-Xlinker",
+            f"--version-script={folder / 'versions'}",
+        )
+        tools.run([*command, "-nostdlib", *flags, folder / DRIVER, "-o", folder / runtime])
+    (folder / "libcuda.so").symlink_to(DRIVER)
+
+
+def environment(folder: Path) -> dict[str, str]:
+    """In which programs find the libraries, and those that are built get the shared runtime."""
+
+    def with_folder(name: str) -> str:
+        return os.pathsep.join(filter(None, (str(folder), os.environ.get(name))))
+
+    flags = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -cudart shared".lstrip()
+    return {
+        "LD_LIBRARY_PATH": with_folder("LD_LIBRARY_PATH"),
+        "LIBRARY_PATH": with_folder("LIBRARY_PATH"),
+        "NVCC_APPEND_FLAGS": flags,
+    }
+
+
+def _runtime_names() -> set[str]:
+    """All that the installed runtime has, since a CUDA build of torch links against much of it."""
+    from unrace.binaries import elf  # which loads NumPy
+
+    names = set()
+    for path in filter(
+        Path.is_file, (Path(entry, inner) for entry in sys.path if entry for inner in _WHEEL_RUNTIMES)
+    ):
+        with path.open("rb") as file, elf.opened(file) as library:
+            names |= {
+                each.name for table in library.iter_sections("SHT_DYNSYM") for each in table.iter_symbols()
+            }
+    return names
