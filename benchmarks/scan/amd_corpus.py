@@ -10,10 +10,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.scorecard import corpus
-from benchmarks.scorecard.recording import recorded
+from benchmarks.scorecard.recording import recorded, tensor
 
 TARGETS = ("gfx942", "gfx950")
 
@@ -50,7 +51,24 @@ def fla(arch: str) -> Iterator[corpus.Recipe]:
         yield recorded("gla", arch, partial(step, "gla", "chunk_gla", "key"))
 
 
-SOURCES = {"unrace": portable_kernels, "liger": liger, "fla": fla}
+def pipelines(arch: str) -> Iterator[corpus.Recipe]:
+    """Ping-pong schedules and, on gfx950, loads into LDS: both leave traffic in flight at barriers."""
+
+    def program() -> None:
+        os.environ["TRITON_HIP_USE_ASYNC_COPY"] = str(int(arch == "gfx950"))
+        from benchmarks.scan.triton_corpus import LARGE_TILES, attention, matmul
+
+        a, b, c = (tensor(2048, 2048, dtype=dtype) for dtype in ("float16", "float16", "float32"))
+        for *tile, warps, stages in LARGE_TILES[: 5 if arch == "gfx950" else 3]:
+            grid = (2048 // tile[0], 2048 // tile[1])
+            matmul[grid](a, b, c, 2048, 2048, *tile, num_warps=warps, num_stages=stages)
+        for stages in (2, 4)[: 1 + (arch == "gfx950")]:
+            attention[(16,)](a, a, a, b, 2048, 128, 64, 128, num_warps=8, num_stages=stages)
+
+    yield recorded(f"triton-{version('triton')}", arch, program)
+
+
+SOURCES = {"pipelines": pipelines, "unrace": portable_kernels, "liger": liger, "fla": fla}
 
 
 def record(folder: Path, source: str, recipes: Iterator[corpus.Recipe]) -> None:
