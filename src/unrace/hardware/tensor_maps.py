@@ -95,6 +95,7 @@ def encode(tensor_map: TensorMap, address: int) -> Iterator[tuple[int, int, int]
         "rank": [rank - 1],
         "elemtype": [_element_type(tensor_map)],
         "swizzle_mode": [_SWIZZLE_BYTES.index(tensor_map.swizzle_bytes)],
+        "swizzle_atomicity": [tensor_map.swizzle_atomicity],
         "fill_mode": [tensor_map.nan_fill],
         "box_dim": tensor_map.box,
         "element_stride": tensor_map.element_strides or [1] * rank,

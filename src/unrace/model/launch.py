@@ -62,6 +62,7 @@ class TensorMap:
     buffer: Buffer = Buffer()
     element_type: str = field(default="", compare=False)
     nan_fill: bool = False
+    swizzle_atomicity: int = 0  # as tensormap.replace numbers it: 16 bytes, 32, 32 with a flip, or 64
 
 
 @dataclass(frozen=True)

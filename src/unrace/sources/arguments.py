@@ -217,6 +217,7 @@ _MAP_READERS: dict[str, Callable[[Any], Any]] = {
     "buffer": _buffer,
     "element_type": fields.string,
     "nan_fill": fields.boolean,
+    "swizzle_atomicity": lambda value: fields.integer(value, minimum=0),
 }
 
 

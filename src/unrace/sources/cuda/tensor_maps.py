@@ -79,6 +79,7 @@ def from_driver(tiled: TiledMap, buffer: Buffer) -> TensorMap:
         buffer,
         "".join(_ELEMENT_TYPES[tiled.data_type :][:1]),
         tiled.nan_fill,
+        max(0, tiled.swizzle - 3),
     )
 
 
@@ -99,7 +100,13 @@ def to_driver(tensor_map: TensorMap, address: int) -> TiledMap:
     shape, strides = _layout(tensor_map)
     steps = tensor_map.element_strides or (1,) * len(shape)
     return TiledMap(
-        code, address, shape, strides, tensor_map.box, steps, _SWIZZLE_BYTES.index(tensor_map.swizzle_bytes)
+        code,
+        address,
+        shape,
+        strides,
+        tensor_map.box,
+        steps,
+        _SWIZZLE_BYTES.index(tensor_map.swizzle_bytes) + tensor_map.swizzle_atomicity,
     )
 
 
