@@ -99,3 +99,8 @@ def test_what_does_not_come_out_clean_is_not_written(cli, tmp_path, body, code, 
     )
     outcome = cli("fix", tmp_path / "k.ptx", "-o", tmp_path / "out.ptx")
     assert outcome.code == code and reason in outcome.stdout and not (tmp_path / "out.ptx").exists()
+
+
+def test_amd_code_is_refused():
+    with pytest.raises(unrace.InputError, match="only check, run and scan take AMD code"):
+        unrace.fix(unrace.Launch("k:\n s_endpgm\n", "k", "gfx950"))

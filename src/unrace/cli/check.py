@@ -20,7 +20,7 @@ from unrace.programs.policy.baseline import command_line
 from unrace.sources.inputs import Inputs, read_inputs
 from unrace.sources.overrides import LaunchOptions
 
-_FILES = "PTX, CUDA C++, a binary that carries its PTX, or a saved launch."
+_FILES = "PTX, CUDA C++, a binary that carries its PTX, HIP, AMD code, or a saved launch."
 
 
 @options.with_launch_options

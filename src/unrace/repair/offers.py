@@ -26,7 +26,11 @@ def with_offers(report: Report, launches: Sequence[tuple[Launch, str]]) -> Repor
             if (source, launch.config) == (result.source, result.config)
             and launch.kernel in (None, result.kernel)
         ]
-        if not result.errors or not _can_repair(behind, deadline - time.monotonic()):
+        if (
+            not result.errors
+            or result.arch.startswith("gfx")
+            or not _can_repair(behind, deadline - time.monotonic())
+        ):
             return result
         return replace(result, findings=tuple(map(_offered, result.findings)))
 

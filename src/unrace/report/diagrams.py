@@ -71,7 +71,7 @@ def timeline_diagram(steps: Sequence[Step]) -> Diagram:
         label = step.opcode if step.marks is None else f"({step.marks + 1}) {step.opcode}"
         lines = (_clip(label), _clip(f"{PureWindowsPath(step.file).name}:{step.line}", keep_end=True))
         tip = f"{step.opcode} at {step.file}:{step.line}" + (
-            f", PTX line {step.ptx_line}" if step.ptx_line else ""
+            f", line {step.ptx_line} of the compiled code" if step.ptx_line else ""
         )
         boxes.append(
             Box(lefts[step.lane], y, width, lines, "step" if step.marks is None else "marked", tip=tip)

@@ -82,7 +82,7 @@ def _finding(group: Group[Finding], sources: Sources, verbose: bool) -> Iterator
     waits = list(finding.waits)
     for index, access in enumerate(finding.accesses):
         yield _quote(access.file, access.line, origin, sources)
-        particulars = wording.particulars(access)
+        particulars = wording.particulars(access, group.results[0])
         if access.detail or particulars:
             aside = f" ({particulars})" if access.detail and particulars else particulars
             yield _line("      ", access.detail, (aside, "dim"))
@@ -128,7 +128,7 @@ def _gap(group: Group[Gap], sources: Sources) -> Iterator[Text]:
     if gap.file:
         yield _quote(gap.file, gap.line, group.results[0].source, sources)
     if gap.ptx_line not in (0, gap.line):
-        yield _line((f"      PTX line {gap.ptx_line}", "dim"))
+        yield _line((f"      {wording.code_line(gap.ptx_line, group.results[0])}", "dim"))
     yield _launches(group.results)
 
 

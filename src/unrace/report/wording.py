@@ -60,22 +60,29 @@ def settings(config: Mapping[str, object]) -> str:
     return " ".join(f"{key}={value}" for key, value in config.items())
 
 
-def particulars(access: Access) -> str:
+def code_line(number: int, result: Result) -> str:
+    return f"{'listing' if result.arch.startswith('gfx') else 'PTX'} line {number}"
+
+
+def source_file(result: Result) -> str:
+    """Without the mark that says its code was compiled or unpacked from it."""
+    return result.source.removesuffix(" (PTX)").removesuffix(" (AMDGCN)")
+
+
+def particulars(access: Access, result: Result) -> str:
     """What is known of an access and its `detail` does not say already."""
     parts = [
         access.opcode if "opcode" not in access.stated else "",
         numbered("warp", access.warps) if access.warps and "warps" not in access.stated else "",
         numbered("CTA", access.ctas) if access.ctas and "ctas" not in access.stated else "",
-        f"PTX line {access.ptx_line}" if access.ptx_line not in (0, access.line) else "",
+        code_line(access.ptx_line, result) if access.ptx_line not in (0, access.line) else "",
     ]
     return ", ".join(filter(None, parts))
 
 
 def launch_name(result: Result) -> str:
     """What tells a launch from others of the same kernel."""
-    return " ".join(
-        filter(None, [result.arch, settings(result.config) or result.source.removesuffix(" (PTX)")])
-    )
+    return " ".join(filter(None, [result.arch, settings(result.config) or source_file(result)]))
 
 
 def grid_coverage(coverage: Coverage) -> str:

@@ -57,10 +57,13 @@ def read_inputs(targets: Iterable[Target], options: Mapping[str, Any]) -> Inputs
 
 
 def launches_of(target: Target | Sequence[Target], options: Mapping[str, Any]) -> list[Launch]:
-    """Raises if any target cannot be read."""
+    """For the commands that rewrite PTX or run it. Raises if any target cannot be read."""
     inputs = read_inputs(target if isinstance(target, list | tuple) and target else [target], options)  # type: ignore[list-item]
     if inputs.errors:
         raise inputs.errors[0]
+    for launch, source in inputs.launches:
+        if (launch.arch or "").startswith("gfx"):
+            raise InputError(f"{source} is code for {launch.arch}; only check, run and scan take AMD code")
     return [launch for launch, _ in inputs.launches]
 
 

@@ -6,7 +6,7 @@ from unrace.model.results import Gap, Report, Result
 from unrace.programs.policy import baseline as baselines
 from unrace.programs.policy.source_lines import SourceLines, places_of
 from unrace.programs.policy.suppression import Comments
-from unrace.report.wording import count, kernel_name, listed
+from unrace.report.wording import count, kernel_name, listed, source_file
 
 
 def lost_coverage(
@@ -55,7 +55,7 @@ def stale_comments(report: Report, comments: Comments) -> Iterator[str]:
     kernels: dict[tuple[str, str], set[str]] = {}
     for result in report:
         named = (file for each in (*result.findings, *result.suppressed) for file, _ in places_of(each))
-        for file in (result.source.removesuffix(" (PTX)"), *named):
+        for file in (source_file(result), *named):
             kernels.setdefault((file, result.source), set()).add(result.kernel)
     stale = (
         place for (file, origin), names in kernels.items() for place in comments.unused(file, origin, names)
