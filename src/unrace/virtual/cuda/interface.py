@@ -12,6 +12,7 @@ from unrace.virtual.cuda.calls import (
     Status,
     answers,
     handlers_of,
+    require,
     status_description,
     status_name,
 )
@@ -29,6 +30,7 @@ from unrace.virtual.gpu import Gpu
 
 _NAME = re.compile(r"(\w+?)(_v\d)?(_pt(?:sz|ds))?")
 _PER_THREAD_FLAG = 2  # of cuGetProcAddress and cudaGetDriverEntryPoint
+_COMPILERS = ("libnvrtc", "libnvJitLink", "libnvvm")  # They ask, do without, and launch nothing.
 _CUBLAS_SETTING = re.compile(r"cublas(Set(Stream|MathMode|Workspace|PointerMode|AtomicsMode)|Destroy)")
 _CUBLAS_PRODUCT = re.compile(r"cublas[SDHCZ]?[gG]emm(Ex|StridedBatched(Ex)?)?")
 
@@ -91,6 +93,7 @@ class Interface:
     @answers("cuGetExportTable")
     def refuse_private_tables(self) -> None:
         library = self._program.library_at(self._caller) or "the program"
+        require(not Path(library).name.startswith(_COMPILERS), Status.NOT_SUPPORTED)
         raise NotImplementedError(
             f"that is not documented. {library} has NVIDIA's runtime linked into it, which runs only on "
             "NVIDIA's driver: link it with `nvcc -cudart shared`, or with CMAKE_CUDA_RUNTIME_LIBRARY=Shared"

@@ -17,7 +17,8 @@ RUNTIMES = ("libcudart.so.12", "libcudart.so.13")
 SPARE, SPARES = "unrace_spare_", 2048  # for the functions that a program asks for by name
 _SUFFIXES = [version + stream for version in ("", "_v2", "_v3", "_v4") for stream in ("", "_ptsz", "_ptds")]
 _CUDA_NAME = re.compile(r"(__cuda|cuda|cublas|cu)[A-Z]\w*", re.ASCII)
-_WHEEL_RUNTIMES = ("nvidia/cu13/lib/libcudart.so.13", "nvidia/cuda_runtime/lib/libcudart.so.12")
+_HEADERS = ("cuda.h", "cuda_runtime_api.h")
+_DECLARED = re.compile(r"\b(cu(?:da)?[A-Z]\w+)(?=\(|(?<=_v\d)\b)")
 
 
 def compiler() -> str | None:
@@ -39,7 +40,7 @@ def build(folder: Path, imports: Iterable[str] = ()) -> None:
     answered = {name + suffix for lists in listed for name in " ".join(lists).split() for suffix in _SUFFIXES}
     names = {
         *answered,
-        *filter(_CUDA_NAME.fullmatch, (*imports, *_runtime_names())),
+        *filter(_CUDA_NAME.fullmatch, (*imports, *_documented_names())),
         *(f"{SPARE}{at}" for at in range(SPARES)),
     }
     (folder / "names.h").write_text("".join(f"FORWARD({name})\n" for name in sorted(names)))
@@ -72,16 +73,11 @@ def environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _runtime_names() -> set[str]:
-    """All that the installed runtime has, since a CUDA build of torch links against much of it."""
-    from unrace.binaries import elf  # which loads NumPy
-
-    names = set()
-    for path in filter(
-        Path.is_file, (Path(entry, inner) for entry in sys.path if entry for inner in _WHEEL_RUNTIMES)
-    ):
-        with path.open("rb") as file, elf.opened(file) as library:
-            names |= {
-                each.name for table in library.iter_sections("SHT_DYNSYM") for each in table.iter_symbols()
-            }
-    return names
+def _documented_names() -> set[str]:
+    """Those in NVIDIA's headers, if they are installed. Libraries link against many that they never call."""
+    wheels = (
+        Path(entry, "nvidia", inner) for entry in sys.path if entry for inner in ("cu13", "cuda_runtime")
+    )
+    roots = [*wheels, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]
+    headers = filter(Path.is_file, (root / "include" / name for root in roots for name in _HEADERS))
+    return {name for path in headers for name in _DECLARED.findall(path.read_text(errors="replace"))}

@@ -9,7 +9,6 @@ from unrace.virtual.cuda.calls import Int, answers, narrow, require
 from unrace.virtual.cuda.state import Part
 
 _LARGEST_BOX, _LARGEST_STEP, _MAX_RANK = 256, 8, 5
-_PLAIN_SWIZZLES = 4  # The later ones move 32- or 64-byte atoms.
 
 
 class MapEncoder(Part):
@@ -26,8 +25,6 @@ class MapEncoder(Part):
             kind, address, *sizes, load(f"{rank}I", box), load(f"{rank}I", steps), swizzle, bool(fill)
         )
         require(self._card.capability >= (9, 0) and _is_allowed(tiled, interleave))
-        if swizzle >= _PLAIN_SWIZZLES:
-            raise NotImplementedError("swizzles of 32- and 64-byte atoms are not modelled")
         self._write(result, None if interleave else tiled)
 
     @answers("cuTensorMapEncodeIm2col")

@@ -117,6 +117,7 @@ class Modules(Part):
 
     @answers("__cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary __cudaRegisterHostVar cuModuleUnload")
     @answers("cuLibraryUnload")
+    @answers("cuLinkDestroy")
     def change_nothing(self) -> None:
         """Code is kept, since a graph may still hold its kernels."""
 
@@ -133,6 +134,28 @@ class Modules(Part):
     def load_file(self, result: int, name: int) -> None:
         require((path := Path(self._program.string(name))).is_file(), Status.FILE_NOT_FOUND)
         self._add(result, Code.from_file(path))
+
+    @answers("cuLinkCreate")
+    def start_link(self, _count: int, _options: int, _values: int, result: int) -> None:
+        self._state.handle([], result)
+
+    @answers("cuLinkAddData")
+    def link_data(self, link: int, _kind: int, data: int, size: int) -> None:
+        self._state.find(link, list).append(self._program.read(data, size))
+
+    @answers("cuLinkAddFile")
+    def link_file(self, link: int, _kind: int, name: int) -> None:
+        require((path := Path(self._program.string(name))).is_file(), Status.FILE_NOT_FOUND)
+        self._state.find(link, list).append(path.read_bytes())
+
+    @answers("cuLinkComplete")
+    def finish_link(self, link: int, image: int, size: int) -> None:
+        """The result is the input, so that its PTX is kept."""
+        if len(inputs := self._state.find(link, list)) != 1:
+            raise NotImplementedError("only one input can be linked")
+        self._program.store("Q", image, address := self._program.map(len(inputs[0]) + 1))
+        self._program.store("Q", size, len(inputs[0]))
+        self._program.write(address, inputs[0])
 
     @answers("cuModuleGetFunction cuLibraryGetKernel cudaLibraryGetKernel")
     def kernel(self, result: int, module: int, name: int) -> None:
