@@ -52,7 +52,7 @@ def test_the_known_half_of_a_condition_still_counts():
 
 
 def test_a_loop_on_data_is_covered_once_it_repeats_itself():
-    body = f"""LOOP: {WRITE} bar.sync 0; {READ} {{}} ld.volatile.global.u32 %r2, [%data];
+    body = f"""LOOP: {WRITE} bar.sync 0; {READ} {{}} ld.global.u32 %r2, [%data];
     setp.eq.u32 %p1, %r2, 0; @%p1 bra LOOP;"""
     assert check(body.format("bar.sync 0;")).verdict == "clean"
     assert errors(check(body.format(""))) == {"read-write-race"}
@@ -99,10 +99,9 @@ def test_a_scalar_is_asked_for_only_if_it_matters():
     load = "ld.param.u32 %r2, [n]; setp.lt.u32 %p1, %t, %r2;"
     with pytest.raises(InputError, match="--arg 2=VALUE"):
         check(f"{load} @%p1 {WRITE}")
-    result = check(f"{load} @%p1 st.global.u32 [%out], 0;")
-    assert result.verdict == "clean"
-    assert GLOBAL_CHECK not in result.coverage.checks
-    assert "was not given" in result.coverage.skipped[0]
+    with pytest.raises(InputError, match="--arg 2=VALUE"):
+        check(f"{load} @%p1 st.global.u32 [%out], %t;")
+    assert check(f"{load} selp.u32 %r3, 1, 2, %p1; st.shared.u32 [%own], %r3;").verdict == "clean"
 
 
 @pytest.mark.parametrize(
@@ -161,11 +160,8 @@ def test_ctas_that_store_the_same_global_value_do_not_race():
     assert errors(check(body.format("%cta"), ctas=8)) == {"global-race"}
 
 
-def test_a_large_grid_is_checked_between_ctas_on_request():
+def test_a_large_grid_is_checked_between_all_its_ctas():
     body = """setp.eq.u32 %p1, %cta, 700; selp.u32 %r2, 5, %cta, %p1; mad.lo.u32 %r3, %r2, 64, %t;
     mul.wide.u32 %rd1, %r3, 4; add.u64 %rd1, %rd1, %out; st.global.u32 [%rd1], %cta;"""
-    sampled = check(body, ctas=2000)
-    assert GLOBAL_CHECK not in sampled.coverage.checks
-    assert "--global-memory full" in sampled.coverage.skipped[0]
-    (race,) = check(body, ctas=2000, global_memory="full").findings
+    (race,) = check(body, ctas=2000).findings
     assert [access.ctas for access in race.accesses] == [(5,), (700,)]

@@ -69,6 +69,7 @@ TWINS = (
     ),
     Twin("exchange_through_global", "global-race", reversed_rows()),
     Twin("tiles_overlap", "global-race", first(512), ctas=4),
+    Twin("reread_through_cache", "non-coherent-read", reversed_rows()),
     Twin("flag_not_acquired", "global-race", reversed_rows(), ctas=2),
     Twin("flag_before_store_lands", "release-before-store-completes", reversed_rows(), ctas=2),
     Twin("read_before_grid_wait", "access-before-grid-wait", first(128), dependent_launch=True),

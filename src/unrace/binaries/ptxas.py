@@ -65,3 +65,12 @@ def _tritons_options(ptx: str, ptxas: Path) -> list[str]:
     backend = ptxas.absolute().parent.parent / "compiler.py"
     is_set = _is_tritons(ptx) and backend.is_file() and _TRITONS_OPTION.encode() in backend.read_bytes()
     return [_TRITONS_OPTION] if is_set else []
+
+
+def registers_of(ptx: str, kernel: str, arch: str) -> int:
+    """How many each thread of the kernel has."""
+    target = re.search(r"\.target\s+(sm_\d+[af])\b", ptx)
+    log = assemble(ptx, ["-v", f"-arch={target[1] if target else arch}", f"--entry={kernel}"]).log
+    if not (used := re.search(r"Used (\d+) registers", log)):
+        raise ToolError(f"ptxas did not say how many registers {kernel} has")
+    return int(used[1])

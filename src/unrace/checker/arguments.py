@@ -1,7 +1,7 @@
 """Gives every variable and buffer of a launch an address, and the parameters their values."""
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from unrace.checker.cells import Cells
 from unrace.checker.values import Pool, Sameness, Source
@@ -27,6 +27,8 @@ class Allocation:
     name: str
     address: int
     data: bytes | None = None
+    size_bytes: int | None = None
+    views: dict[Root, tuple[str, Buffer]] = field(default_factory=dict)  # each argument that points into it
 
 
 class Arguments:
@@ -51,6 +53,13 @@ class Arguments:
 
     def allocation_at(self, address: int) -> Allocation | None:
         return self.allocations.get(address >> BUFFER_SHIFT)
+
+    def is_in_bounds(self, start: int, end: int) -> bool:
+        """True as well where the buffer's size is not given."""
+        allocation = self.allocation_at(start)
+        if allocation is None or allocation.size_bytes is None:
+            return True
+        return allocation.address <= start and end <= allocation.address + allocation.size_bytes
 
     def param_at(self, offset: int) -> Variable | None:
         params = self.program.params
@@ -125,13 +134,13 @@ class Arguments:
         if len(whole.data) > size:
             raise InputError(f"{problem} a struct of {len(whole.data)}")
         self.params.write_bytes(offset, whole.data)
-        for start, field in whole.fields.items():
-            if not 0 <= start <= size - (8 if isinstance(field, Buffer) else tensor_maps.MAP_BYTES):
-                raise InputError(f"{problem} a {type(field).__name__} at offset {start}")
-            if isinstance(field, Buffer):
-                self.params.write(offset + start, 8, self._pointer((param.name, start), field))
+        for start, member in whole.fields.items():
+            if not 0 <= start <= size - (8 if isinstance(member, Buffer) else tensor_maps.MAP_BYTES):
+                raise InputError(f"{problem} a {type(member).__name__} at offset {start}")
+            if isinstance(member, Buffer):
+                self.params.write(offset + start, 8, self._pointer((param.name, start), member))
             else:
-                self._store_map(self.params, offset + start, field, (param.name, start))
+                self._store_map(self.params, offset + start, member, (param.name, start))
                 self.maps_in_params.add(offset + start)
 
     def _store_map(self, cells: Cells, address: int, tensor_map: TensorMap, root: Root) -> None:
@@ -159,6 +168,9 @@ class Arguments:
                 self._named[buffer.name] = allocation
         if buffer.data is not None:
             allocation.data = buffer.data
+        if buffer.size_bytes is not None:
+            allocation.size_bytes = buffer.size_bytes
+        allocation.views[root] = self.labels.get(root[0], root[0]), buffer
         self.targets[root] = allocation
         return allocation.address + buffer.offset
 
@@ -168,7 +180,9 @@ class Arguments:
         dynamic = [v for v in variables if v.space == "shared" and not v.size_bytes]
         for variable in variables:
             if variable.space not in ends:
-                self.offsets[variable.name] = self._pointer((variable.name, 0), Buffer(data=variable.initial))
+                self.offsets[variable.name] = self._pointer(
+                    (variable.name, 0), Buffer(size_bytes=variable.size_bytes or None, data=variable.initial)
+                )
             elif variable not in dynamic:
                 self.offsets[variable.name] = _aligned(ends[variable.space], variable.align)
                 ends[variable.space] = self.offsets[variable.name] + variable.size_bytes

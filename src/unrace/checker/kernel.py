@@ -11,6 +11,7 @@ from unrace.footprints.patterns import Patterns
 from unrace.ir import ops
 from unrace.ir.flow import Flow
 from unrace.ir.operands import Address
+from unrace.ir.ops import Op
 from unrace.ir.pointers import LOADED, PARAM, Pointers, Root
 from unrace.isa.kernels import program_of
 from unrace.model.launch import Launch
@@ -34,6 +35,8 @@ class Kernel:
         self.pointers = Pointers(self.program)
         self.pool = Pool()
         self.patterns = Patterns()
+        self.rewritten: set[Op] = set()  # the loads that a class was seen to make after writing their buffer
+        self._buffers: dict[object, set[Allocation | Root]] = {}
         self.arguments = Arguments(launch, self.program, self.pointers, self.pool)
 
     def cta_number(self, cluster: Any, rank: int) -> Any:
@@ -54,11 +57,11 @@ class Kernel:
         if any(address.coordinates for address in stores):
             edits = self.program.find(ops.TensorMapEdit)
             stores += [Address(str(edit.value)) for _, edit in edits if edit.field == "global_address"]
-        return {buffer for address in stores for buffer in self._buffers(address)}
+        return {buffer for address in stores for buffer in self.buffers(address)}
 
     def may_be_written(self, address: Address) -> bool:
         in_global_map = address.coordinates and (address.base or "") in self.global_map_bases
-        return bool(self.written) and bool(in_global_map or self.written & self._buffers(address))
+        return bool(self.written) and bool(in_global_map or self.written & self.buffers(address))
 
     @cached_property
     def global_map_bases(self) -> set[str]:
@@ -67,7 +70,96 @@ class Kernel:
         maps = (copy.source if copy.barrier else copy.destination for copy in copies)
         return {str(found.base) for found in maps if PARAM not in self.pointers.roots(found.base)}
 
-    def _buffers(self, address: Address) -> set[Allocation | Root]:
+    @cached_property
+    def global_addresses(self) -> dict[Op, Address]:
+        """Each operation that may touch data in global memory, with its address there."""
+        body, on_maps = self.program.body, (ops.TensorMapFence, ops.TensorMapEdit, ops.TensorMapPublish)
+        return {
+            body[at]: address
+            for at, address, _ in self.pointers.global_accesses
+            if self.flow.block_of[at] not in self.flow.trapping
+            and not isinstance(body[at], on_maps)
+            and self.buffers(address)
+        }
+
+    @cached_property
+    def global_writers(self) -> set[Op]:
+        writers = {self.program.body[each.position] for each in self.pointers.global_accesses if each.writes}
+        return writers & self.global_addresses.keys()
+
+    @cached_property
+    def followed(self) -> frozenset[Op]:
+        """Those that can race, stray or signal. A stored pointer may lead to any buffer."""
+
+        def matters(op: Op, address: Address) -> bool:
+            is_strong = isinstance(op, ops.MemoryOp) and op.order is not ops.Order.WEAK
+            may_race = self.may_be_written(address) or (
+                self.written and LOADED in self.written | self.buffers(address)
+            )
+            return bool(op in self.global_writers or is_strong or may_race or self.has_size(address))
+
+        return frozenset(op for op, address in self.global_addresses.items() if matters(op, address))
+
+    @cached_property
+    def signals(self) -> set[Op]:
+        """The writes that could tell another kernel that a bulk store has landed."""
+        if not any(isinstance(op, ops.BulkCopy) for op in self.global_writers):
+            return set()
+        fenced = any(
+            op.scope > ops.Scope.CTA and not op.only_inits for _, op in self.program.find(ops.MemoryFence)
+        )
+        strong = (
+            op
+            for op in self.global_writers
+            if isinstance(op, ops.MemoryOp) and op.order is not ops.Order.WEAK
+        )
+        return {op for op in strong if (op.order.releases or fenced) and "f" not in op.type}
+
+    @cached_property
+    def may_precede_grid_wait(self) -> set[Op]:
+        """In a dependent launch, the global accesses to which some path leads with no wait on it."""
+        if not self.is_dependent:
+            return set()
+        flow, waits = self.flow, [at for at, op in self.program.find(ops.GridWait) if not op.guard]
+        first_wait = {flow.block_of[at]: at for at in reversed(waits)}
+        passed = flow.reach([0], lambda block: block not in first_wait)
+        entered = {0, *passed, *(after for block in passed for after in flow.successors[block])}
+        positions = ((op, self.program.position_of[op]) for op in self.global_addresses)
+        return {
+            op
+            for op, at in positions
+            if flow.block_of[at] in entered and at < first_wait.get(flow.block_of[at], at + 1)
+        }
+
+    def writers_of(self, address: Address) -> list[Op]:
+        return [
+            op
+            for op in self.global_writers
+            if self.buffers(address) & self.buffers(self.global_addresses[op])
+        ]
+
+    def has_size(self, address: Address) -> bool:
+        return any(
+            isinstance(each, Allocation) and each.size_bytes is not None for each in self.buffers(address)
+        )
+
+    def has_contents(self, address: Address) -> bool:
+        """A variable of the module starts as zeros unless it has an initialiser."""
+        is_variable = any(
+            self.program.variables.get(name, None) and self.program.variables[name].space == "global"
+            for name, _ in self.pointers.roots(address.base)
+        )
+        return is_variable or any(
+            isinstance(each, Allocation) and each.data for each in self.buffers(address)
+        )
+
+    def buffers(self, address: Address) -> set[Allocation | Root]:
+        key = address.base, address.coordinates and address.offset, bool(address.coordinates)
+        if key not in self._buffers:
+            self._buffers[key] = self._find_buffers(address)
+        return self._buffers[key]
+
+    def _find_buffers(self, address: Address) -> set[Allocation | Root]:
         roots, targets = self.pointers.roots(address.base), self.arguments.targets
         if address.coordinates and (place := self.pointers.parameter_place(address)) in targets:
             return {targets[place]}
@@ -75,9 +167,12 @@ class Kernel:
             names = {name for name, _ in roots}
             maps = {root for root in self.arguments.map_roots if root[0] in names}
             return {targets[root] for root in maps | roots & targets.keys()} or {LOADED}
-        return {targets.get(root, root) for root in roots if root == LOADED or root[0][0] != "<"} or (
-            set() if roots else {LOADED}
-        )
+        variables = self.program.variables
+        elsewhere = {
+            root for root in roots if root[0] in variables and variables[root[0]].space in ("shared", "local")
+        }
+        found = {targets.get(root, root) for root in roots - elsewhere if root == LOADED or root[0][0] != "<"}
+        return found or (set() if roots else {LOADED})
 
 
 def coordinates(number: Any, sizes: tuple[int, ...]) -> tuple[Any, Any, Any]:

@@ -1,28 +1,27 @@
-"""Checks one launch: runs its slice over the grid, checks the order of what it did, then global memory."""
+"""Checks one launch: runs its slice over the grid, orders what it did, and compares footprints."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
 
-from unrace.checker.global_pass import GlobalOutcome, check_global
-from unrace.checker.grid import Exploration, explore
 from unrace.checker.judging.collector import Collector
-from unrace.checker.judging.descriptions import named
 from unrace.checker.kernel import Kernel
-from unrace.checker.rules.memory.addressing import strength
+from unrace.checker.outcomes import MissingArgument
+from unrace.checker.rules.barriers.rising_loads import may_rise
+from unrace.checker.simt.machine import Focus
+from unrace.checker.whole_grid.exploration import Exploration, explore
+from unrace.checker.whole_grid.global_check import GlobalCheck
+from unrace.checker.whole_grid.residency import residency
+from unrace.checker.whole_grid.summary import summarise
 from unrace.ir import ops
-from unrace.ir.operands import Location
 from unrace.ir.ops import Op
 from unrace.isa.kernels import resolve
 from unrace.model import cards
-from unrace.model.launch import Launch
-from unrace.model.results import Coverage, Finding, Gap, Result
-from unrace.ordering.events import Strength
-from unrace.ordering.faults import TooLarge
+from unrace.model.launch import GlobalMemory, Launch
+from unrace.model.results import Access, Coverage, Finding, Footprint, Gap, Result
+from unrace.ordering.faults import Rule, TooLarge
 from unrace.ordering.replay import find_faults
 
-GlobalMemory = Literal["auto", "full", "off"]
 CHECKS = (
     "races in shared and tensor memory",
     "asynchronous operations and proxy fences",
@@ -33,68 +32,72 @@ CHECKS = (
     "tensor maps changed in flight",
 )
 GLOBAL_CHECK = "races in global memory, inside and between CTAs"
+GLOBAL_BOUNDS_CHECK = "bounds of global buffers"
 
 
 def check_launch(launch: Launch, *, global_memory: GlobalMemory = "auto", shortcuts: bool = True) -> Result:
     """Without `shortcuts`, every cluster and every iteration is checked on its own; tests compare the two."""
-    with _no_cycle_collection():
-        return _check(launch, global_memory, shortcuts)
-
-
-def _check(given: Launch, global_memory: GlobalMemory, shortcuts: bool) -> Result:
-    launch = resolve(given)
-    name, arch = launch.kernel or "", launch.arch or ""
+    resolved = resolve(launch)
+    name, arch = resolved.kernel or "", resolved.arch or ""
     if not cards.has_rules(arch):
         return Result(name, arch, gaps=(Gap(f"there are no rules for {arch}"),), config=launch.config)
-    check = _Check(Kernel(launch), shortcuts)
-    if given.block is None and "reqntid" not in check.kernel.program.directives:
-        check.assumptions.append("the block is as large as the launch bounds allow (--block was not given)")
-    check.global_memory(global_memory)
-    return Result(name, arch, check.found.findings, check.found.gaps, check.coverage(), launch.config)
+    with _no_cycle_collection():
+        check = _Check(Kernel(resolved), shortcuts)
+        if launch.block is None and "reqntid" not in check.kernel.program.directives:
+            check.assumptions.append(
+                "the block is as large as the launch bounds allow (--block was not given)"
+            )
+        if global_memory == "off":
+            check.without_global_memory()
+        else:
+            check.with_global_memory()
+        found, coverage = check.found, check.coverage(global_memory != "off")
+        return Result(
+            name, arch, found.findings, found.gaps, coverage, launch.config, footprints=check.footprints
+        )
 
 
 class _Check:
     def __init__(self, kernel: Kernel, shortcuts: bool) -> None:
-        self.kernel, self.found = kernel, Collector(kernel)
-        self.explored: Exploration = explore(kernel, shortcuts=shortcuts)
-        self.checks, self.assumptions = list(CHECKS), list(self.explored.assumptions)
-        self.skipped: list[str] = []
-        runs = {
-            run.trace: run for run in sorted(self.explored.runs, key=lambda run: run.doubtful is not None)
-        }
-        self.found.add_runs(list(runs.values()))
-        try:
-            self.found.add_faults(
-                (fault, runs[fault.trace]) for fault in find_faults(list(runs), shortcuts=shortcuts)
-            )
-        except TooLarge:
-            self.found.gap(
-                None, "the kernel makes more distinct shared-memory accesses than the check can hold"
-            )
-        if self.explored.duplicate:
-            self.found.add_duplicate(self.explored.duplicate)
-        if self.explored.covered < kernel.clusters and not self.found.gaps:
-            self.found.gap(None, "the check ran out of steps before it had covered the grid")
+        self.kernel, self.shortcuts, self.found = kernel, shortcuts, Collector(kernel)
+        self.assumptions: list[str] = []
+        self.footprints: tuple[Footprint, ...] = ()
+        self.before_grid_wait: set[Op] = set()
 
-    def global_memory(self, mode: GlobalMemory) -> None:
+    def without_global_memory(self) -> None:
+        self._order(explore(self.kernel, Focus(), shortcuts=self.shortcuts))
+
+    def with_global_memory(self) -> None:
+        """If following global addresses stops a run, the rest is still checked without them."""
         kernel = self.kernel
-        if mode == "off":
-            self.skipped.append(f"{GLOBAL_CHECK}: turned off")
-        elif not (kernel.written or kernel.is_dependent or self.explored.skips_loops):
-            self.checks.append(GLOBAL_CHECK)
+        try:
+            explored = explore(kernel, Focus(kernel.followed, needs_grid_wait=True), shortcuts=self.shortcuts)
+        except MissingArgument as missing:
+            self.without_global_memory()
+            self._ask_for(str(missing))
             return
-        elif not self.explored.runs[0].trace.finished:
-            self.skipped.append(f"{GLOBAL_CHECK}: the first cluster does not run to its end")
-        elif self._add_global(
-            check_global(kernel, self.explored.tracked, full=mode == "full"), mode == "full"
-        ):
-            self.checks.append(GLOBAL_CHECK)
-            return
-        if self.explored.skips_loops:
-            self.assumptions.append("loops that neither synchronise nor touch shared memory come to an end")
-        self._warn_of_float_sums()
+        if explored.is_cut_short and kernel.followed:
+            self.without_global_memory()
+        else:
+            self._order(explored)
+        check = GlobalCheck(kernel, explored)
+        gaps_before = len(self.found.gaps)
+        try:
+            self._compare_clusters(check, explored)
+        except MissingArgument as missing:
+            self._ask_for(str(missing))
+        if check.missing and len(self.found.gaps) > gaps_before:
+            self._ask_for(check.missing)
+        self._require_room_to_cooperate()
+        self.assumptions += check.assumptions
+        self.before_grid_wait.update(
+            load for position, load in kernel.program.find(ops.Load) if may_rise(kernel.flow, position)
+        )
+        self.footprints = summarise(
+            kernel, explored.runs, self.before_grid_wait, is_whole=not explored.is_cut_short
+        )
 
-    def coverage(self) -> Coverage:
+    def coverage(self, has_global: bool) -> Coverage:
         kernel, assumptions = self.kernel, self.assumptions
         if len(kernel.flow.trapping) > 1:
             assumptions.append("no assertion fails and no bounded wait times out")
@@ -104,61 +107,77 @@ class _Check:
             )
         if len(kernel.arguments.allocations) > 1:
             assumptions.append("buffers do not overlap unless the launch says so")
+        has_sizes = [kernel.has_size(address) for address in kernel.global_addresses.values()]
+        if has_global and not all(has_sizes):
+            assumptions.append("buffers whose size is not given are large enough")
         return Coverage(
-            checks=tuple(self.checks),
+            checks=(
+                *CHECKS,
+                *[GLOBAL_CHECK] * has_global,
+                *[GLOBAL_BOUNDS_CHECK] * (has_global and any(has_sizes)),
+            ),
             assumptions=tuple(dict.fromkeys(assumptions)),
-            skipped=tuple(self.skipped),
-            ctas_covered=self.explored.covered * kernel.cluster_size,
+            skipped=() if has_global else (f"{GLOBAL_CHECK}: turned off",),
+            ctas_covered=self.covered * kernel.cluster_size,
             ctas_total=kernel.clusters * kernel.cluster_size,
-            classes=self.explored.classes,
+            classes=self.classes,
         )
 
-    def _add_global(self, outcome: GlobalOutcome, asked_for: bool) -> bool:
-        """Whether it was complete. If it was `asked_for`, falling short is a gap."""
-        self.assumptions += outcome.assumptions
-        if run := outcome.run:
-            self.found.add_faults((fault, run) for fault in outcome.faults)
-        if outcome.endless:
-            self.found.gap(outcome.endless.instruction, outcome.endless.reason)
-        if not outcome.shortfall and not outcome.over_budget:
-            return True
-        reason = outcome.shortfall + (f" (line {outcome.at.location.line})" if outcome.at else "")
-        if outcome.over_budget and not asked_for:
-            size = self.kernel.cluster_size
-            done = (
-                f"{outcome.clusters * size} of {self.kernel.clusters * size} CTAs"
-                if outcome.clusters
-                else "part of one CTA"
-            )
-            reason = f"only {done} fit the default budget; add --global-memory full"
-        self.skipped.append(f"{GLOBAL_CHECK}: {reason}")
-        if asked_for and not any(finding.kind == "hang" for finding in self.found.findings):
-            self.found.gap(outcome.at, f"global memory was not fully checked: {outcome.shortfall}")
-        return False
+    def _order(self, explored: Exploration) -> None:
+        """Checks all that happens inside a cluster."""
+        found, self.covered, self.classes = self.found, explored.covered, explored.classes
+        self.assumptions += explored.assumptions
+        runs = {run.trace: run for run in sorted(explored.runs, key=lambda run: run.doubtful is not None)}
+        found.add_runs(list(runs.values()))
+        try:
+            faults = find_faults(list(runs), shortcuts=self.shortcuts)
+            found.add_faults((fault, runs[fault.trace]) for fault in faults)
+            self.before_grid_wait |= {
+                fault.second.origin for fault in faults if fault.rule == Rule.BEFORE_GRID_WAIT
+            }
+        except TooLarge:
+            found.gap(None, "the kernel makes more distinct shared-memory accesses than the check can hold")
+        if explored.duplicate:
+            found.add_duplicate(explored.duplicate)
+        if explored.covered < self.kernel.clusters and not found.gaps:
+            found.gap(None, "the check ran out of steps before it had covered the grid")
 
-    def _warn_of_float_sums(self) -> None:
-        """Only the whole global pass can show that such sums never meet."""
-        program, flow = self.kernel.program, self.kernel.flow
-        if any(finding.code == "unordered-float-reduction" for finding in self.found.findings):
-            return
-        sums: dict[Location, Op] = {}
-        for position, _, writes in self.kernel.pointers.global_accesses:
-            instruction = program.body[position]
-            if writes and _adds_floats(instruction) and flow.block_of[position] not in flow.trapping:
-                sums.setdefault(instruction.location, instruction)
-        message = "if several threads add to the same floats here, the order varies and so does the result"
-        for instruction in sums.values():
+    def _compare_clusters(self, check: GlobalCheck, explored: Exploration) -> None:
+        is_doubtful = bool(self.found.has_errors or self.found.gaps)
+        if is_doubtful and any(run.has_unknown_flags for run in explored.runs):
+            # A global flag may order shared memory too, or steer the threads; the classes cannot know.
+            everything = Collector(self.kernel)
+            if check.all_together(everything, with_shared=True):
+                everything.adopt(self.found, "access-before-grid-wait")
+                self.found, self.covered = everything, self.kernel.clusters
+            else:
+                self.found.adopt(everything)
+        elif check.needs_all_clusters:
+            check.all_together(self.found, with_shared=False)
+        else:
+            check.by_examples(self.found)
+            for run in explored.runs if explored.is_cut_short else ():
+                for op, reason in run.gaps.items():
+                    self.found.gap(op, reason)
+            if explored.is_cut_short and not self.found.gaps:
+                self.found.gap(None, "the check ran out of steps before it had followed global memory")
+
+    def _require_room_to_cooperate(self) -> None:
+        kernel = self.kernel
+        if kernel.launch.cooperative and kernel.clusters > (resident := residency(kernel).clusters):
+            size, first = kernel.cluster_size, kernel.program.body[0]
+            message = f"a cooperative launch of {kernel.clusters * size} CTAs, where {resident * size} fit"
             self.found.add(
                 Finding.of(
-                    "unordered-float-reduction", named(instruction, "a float reduction"), message=message
+                    "hang", Access(*first.location, first.opcode, ptx_line=first.ptx_line), message=message
                 )
             )
 
-
-def _adds_floats(op: Op) -> bool:
-    if isinstance(op, ops.BulkCopy):
-        return op.reduction == "add" and "f" in (op.type or "")
-    return isinstance(op, ops.Atomic) and strength(op) == Strength.FLOAT_SUM
+    def _ask_for(self, missing: str) -> None:
+        """An error stands whatever the missing argument is, so it is reported first."""
+        if not self.found.has_errors:
+            raise MissingArgument(missing)
+        self.found.gap(None, f"global memory was not checked, since {missing}")
 
 
 @contextmanager

@@ -1,10 +1,15 @@
 """What one run of the interpreter yields, and the ways in which it can stop early."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from unrace.checker.placements import Placement, Unplaced
+from unrace.checker.plans import Turn
 from unrace.ir.ops import Op
+from unrace.model.errors import InputError
 from unrace.model.results import Wait
+from unrace.ordering.events import Kind
 from unrace.ordering.trace import Trace
 
 
@@ -43,6 +48,38 @@ class Run:
     guessed: list[bool] = field(default_factory=list)
     last_guess: Op | None = None
     doubtful: Op | None = None
+    turns: list[Turn] | None = field(default_factory=list)  # its flag operations; None if there were too many
+    placements: list[Placement] = field(default_factory=list)
+    unplaced: dict[Op, Unplaced] = field(default_factory=dict)
+    tensors_read: dict[Op, tuple[int, int]] = field(
+        default_factory=dict
+    )  # where only the whole tensor is noted
+    global_kinds: dict[Op, Kind] = field(default_factory=dict)  # of the global accesses that were made
+    missing: str = ""  # an argument that would have made one of them certain
+    has_unknown_flags: bool = False  # it read a global flag without the other clusters
+    may_wait: bool = False  # and did so in a loop
+    unfollowed_flag: Op | None = None  # a flag of unknown value, which may order more than the trace shows
+
+    @property
+    def history(self) -> object:
+        """Equal for runs whose turns differ only in ways that cannot matter. None if that is not known."""
+        if self.turns is None:
+            return None
+        writers: dict[object, list[object]] = defaultdict(list)
+        reads = set()
+        for turn in self.turns:
+            reads |= {(turn.actor, word, len(writers[word])) for word in turn.read}
+            for word in turn.written:
+                writers[word].append(turn.actor)
+        return (
+            tuple(self.guessed),
+            frozenset(reads),
+            frozenset((at, tuple(who)) for at, who in writers.items()),
+        )
+
+
+class MissingArgument(InputError):
+    """The check depends on something that the launch does not give."""
 
 
 class Undecided(Exception):

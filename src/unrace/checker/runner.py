@@ -1,66 +1,94 @@
 """Runs the slice once, for one class of clusters or for several clusters side by side."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 from unrace.checker.classes import Class
 from unrace.checker.judging.hangs import describe_hang
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Broken, Run, Undecided
-from unrace.checker.simt.machine import Cta, Machine
+from unrace.checker.plans import Plan
+from unrace.checker.simt.machine import Cta, Focus, Machine
 from unrace.checker.simt.segments import LANES, Group
 from unrace.checker.slicing.slice import Slice
 from unrace.checker.values import Known, Memo
 from unrace.ir.ops import Op
 
 _STEPS_TO_START_A_CTA = 200
+_CTAS_IN_A_HANG = 4
 
 
 class Runner:
     """`stop` is why the latest run ended early, if it did."""
 
-    def __init__(self, kernel: Kernel, tracked: frozenset[Op], budget: int, *, sees_global: bool) -> None:
+    def __init__(self, kernel: Kernel, tracked: frozenset[Op], budget: int, focus: Focus) -> None:
         self.kernel = kernel
-        self.machine = Machine(kernel, sees_global=sees_global, tracked=tracked)
-        self.slice = Slice(self.machine, every_loop=sees_global)
+        self.machine = Machine(kernel, focus, tracked)
+        self.slice = Slice(self.machine)
         self.scheduler = self.slice.lowering.scheduler
         self.scheduler.budget = budget
         self.stop: Undecided | None = None
         self._filled_in = Memo(lambda slot, cluster, rank: self.slice.lowering.per_cta[slot](cluster, rank))
 
-    def run(self, group: Class, plan: Sequence[bool] = (), clusters: Iterable[int] | None = None) -> Run:
-        """Runs the class's first cluster, or else each of `clusters`."""
+    def run(self, group: Class, plan: Plan, clusters: Sequence[int] = (), at_once: int | None = None) -> Run:
+        """Runs the class's first cluster; or else `clusters`, of which `at_once` can be resident."""
         run = self.machine.start(group, plan)
         self.stop = None
-        example = int(group.clusters[group.row])
-        starts = [(group.cluster, example)] if clusters is None else ((number, number) for number in clusters)
+        starts: list[tuple[Known, int]] = [(number, number) for number in clusters] or [
+            (group.cluster, int(group.clusters[group.row]))
+        ]
         try:
-            self.scheduler.run(self._launch(starts))
+            self.scheduler.run(self._launch(deque(starts), at_once or len(starts)))
             run.trace.finished = not self.scheduler.blocked
-            if self.scheduler.blocked:
-                describe_hang(self.machine, self.scheduler.blocked)
+            if blocked := self.scheduler.blocked:
+                shown = sorted({each.cta.index for each in blocked})[
+                    : max(_CTAS_IN_A_HANG, self.kernel.cluster_size)
+                ]
+                describe_hang(
+                    self.machine, {each: blocked[each] for each in blocked if each.cta.index in shown}
+                )
         except Undecided as stop:
             self.stop = stop
             self.machine.gap(stop.instruction, stop.reason)
         except Broken:
             pass
         run.trace.cut()
+        for finish in self.machine.at_end:
+            finish()
         return run
 
-    def _launch(self, starts: Iterable[tuple[Known, int]]) -> Iterator[list[Group]]:
+    def _launch(self, waiting: deque[tuple[Known, int]], at_once: int) -> Iterator[list[Group]]:
+        """Each time, the threads of as many more clusters as have room."""
+        resident: list[list[Cta]] = []
+        while waiting:
+            resident = [peers for peers in resident if any(cta.live for cta in peers)]
+            started = [
+                self._start(*waiting.popleft()) for _ in range(min(at_once - len(resident), len(waiting)))
+            ]
+            resident += [groups[0].cta.peers for groups in started]
+            size = self.kernel.cluster_size
+            absent = (
+                f"only {at_once * size} of the {self.kernel.clusters * size} CTAs can be resident at once"
+            )
+            self.machine.not_resident = (
+                f"{absent}, and the rest cannot start while these wait" if waiting else ""
+            )
+            yield [group for groups in started for group in groups]
+
+    def _start(self, cluster: Known, number: int) -> list[Group]:
         machine, lowering = self.machine, self.slice.lowering
-        for cluster, number in starts:
-            peers: list[Cta] = []
-            groups = []
-            for rank in range(self.kernel.cluster_size):
-                cta = Cta(len(machine.ctas), rank, machine.lanes.everyone, peers)
-                peers.append(cta)
-                machine.ctas.append(cta)
-                machine.run.cta_numbers[cta.index] = self.kernel.cta_number(number, rank)
-                machine.run.cluster_of[cta.index] = number
-                registers = lowering.initial.copy()
-                registers[LANES] = machine.lanes.get(cta.index, cta.live)
-                for slot in lowering.per_cta:
-                    registers[slot] = self._filled_in[slot, cluster, rank]
-                groups.append(Group(cta, registers, self.slice.first))
-                self.scheduler.budget -= _STEPS_TO_START_A_CTA
-            yield groups
+        peers: list[Cta] = []
+        groups = []
+        for rank in range(self.kernel.cluster_size):
+            cta = Cta(len(machine.ctas), rank, machine.lanes.everyone, peers)
+            peers.append(cta)
+            machine.ctas.append(cta)
+            machine.run.cta_numbers[cta.index] = self.kernel.cta_number(number, rank)
+            machine.run.cluster_of[cta.index] = number
+            registers = lowering.initial.copy()
+            registers[LANES] = machine.lanes.get(cta.index, cta.live)
+            for slot in lowering.per_cta:
+                registers[slot] = self._filled_in[slot, cluster, rank]
+            groups.append(Group(cta, registers, self.slice.first))
+            self.scheduler.budget -= _STEPS_TO_START_A_CTA
+        return groups

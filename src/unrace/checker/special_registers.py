@@ -16,7 +16,7 @@ _SPECIAL = re.compile(
     r"|lanemask_(?:eq|lt|le|gt|ge)|(?:dynamic|total)_smem_size)(?:\.[xyz])?$"
 )
 # A cooperative launch passes the two halves of the address of the grid's barrier.
-_GRID_BARRIER = {"%envreg1": 1 << 8, "%envreg2": 0}
+_GRID_BARRIER = {"%envreg1": 1, "%envreg2": 0}
 
 
 def special_register(kernel: Kernel, name: str, cluster: Known, rank: int) -> Value:

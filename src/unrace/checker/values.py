@@ -67,6 +67,13 @@ class Unknown:
     opposite: "Unknown | None" = None
     formula: "Formula | None" = None
 
+    @property
+    def missing(self) -> str:
+        """What the launch must be given for this to be known, if that is enough."""
+        if any(not source.needs and not source.missing for source in self.sources):
+            return ""
+        return min((source.missing for source in self.sources if source.missing), default="")
+
 
 Known = int | Varying
 Value = int | Varying | Unknown

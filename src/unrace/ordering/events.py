@@ -44,6 +44,14 @@ class Strength(IntEnum):
     FLOAT_SUM = auto()  # strong, but the result depends on the order
 
 
+class Reach(IntEnum):
+    """The scope of a strong operation or a fence. One launch cannot tell the system's from the GPU's."""
+
+    CTA = 0
+    CLUSTER = 1
+    GPU = 2
+
+
 class Kind(NamedTuple):
     """The properties that an access has from its instruction. A `collective` one is its warp's as a whole."""
 
@@ -55,6 +63,17 @@ class Kind(NamedTuple):
     strength: Strength = Strength.WEAK
     collective: bool = False
     lockstep: int = 0  # on AMD, the lanes of a wave: their accesses take effect in program order
+    reach: Reach = Reach.GPU  # of a strong access
+    non_coherent: bool = False
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether program order alone does not keep it in order with its own thread's accesses."""
+        return self.done != Done.AT_ONCE or self.non_coherent
+
+    @property
+    def is_atomic_everywhere(self) -> bool:
+        return self.strength == Strength.STRONG and self.reach == Reach.GPU
 
 
 class Publishes(IntEnum):
@@ -68,7 +87,7 @@ class Publishes(IntEnum):
 
 
 class Channel(NamedTuple):
-    """Something that threads signal and observe: "named", "cluster", "mbarrier" or "flag"."""
+    """Something that threads signal and observe. Its `family` is "named", "cluster", "mbarrier" or "flag"."""
 
     family: str
     owner: int
@@ -133,10 +152,33 @@ class ProxyFence(Event):
 
 @dataclass(eq=False, slots=True)
 class MemoryFence(Event):
-    """`reach` is 0 for the CTA and 1 for anything wider."""
+    reach: Reach
+    acquires: bool = True
+    releases: bool = True
+    sequential: bool = False
+    inits_only: bool = False  # it covers only mbarrier.init
+    shared_only: bool = False
 
-    reach: int
-    inits_only: bool = False
+
+@dataclass(eq=False, slots=True)
+class FlagWrite(Event):
+    """A strong write that some read may observe."""
+
+    channel: Channel
+    reach: Reach
+    releases: bool
+    replaces: bool  # it is a store, which ends the chain of atomics before it
+    accesses: tuple[Access, ...] = ()  # the write itself
+
+
+@dataclass(eq=False, slots=True)
+class FlagRead(Event):
+    """A strong read. Unless it `observes`, its value is unused, so it may have seen no new write."""
+
+    channel: Channel
+    reach: Reach
+    acquires: bool
+    observes: bool = True
 
 
 @dataclass(eq=False, slots=True)
@@ -149,8 +191,8 @@ class Signal(Event):
     carried: tuple[Access, ...] = ()  # the accesses whose completion it reports
     follows_round: bool = False  # an earlier round exists that it could fall into
     holds_open: bool = False  # it only delays the round, so it must precede an arrival or the expected bytes
-    replaces: bool = False  # it discards what the channel held
-    reach: int = 1  # as in MemoryFence, for the fences that a FENCED signal draws on
+    reach: Reach = Reach.CTA  # how far it must reach to get to the channel
+    is_narrow: bool = False  # its scope does not reach that far
     twin: Access | None = None  # another barrier's use in the same instruction: to know one is to know both
     arrives: bool = False  # it lowers the pending count
     lands: bool = False  # it counts bytes
@@ -176,6 +218,7 @@ class Observe(Event):
     acquires: bool = True
     use: Access | None = None
     follows_round: bool = False
+    is_narrow: bool = False  # its scope leaves out the other CTAs
 
 
 @dataclass(eq=False, slots=True)

@@ -1,5 +1,11 @@
-"""Races in global memory. Few accesses share a byte with another thread's, so those are found first, by
-sorting, and only they are checked for order."""
+"""Races in global memory among clusters that ran side by side.
+
+Few accesses share a byte with another thread's, so those are found first, by sorting. Only they are checked
+for order, and only together with the clusters to which bytes or flags connect them.
+
+Rule: as in shared memory (PTX ISA 8.7.1). A non-coherent load must not follow a write to its bytes at all,
+since no synchronisation refreshes its cache (9.7.9.9).
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,16 +15,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from unrace.footprints.overlap import MAX_PIECES, expanded, in_shared_runs
 from unrace.footprints.patterns import Pattern
-from unrace.model.threads import WARP, Indices
-from unrace.ordering.events import Access, Done, Event, NeedsGridWait, Observe, Signal, Space, Strength
-from unrace.ordering.faults import Fault, Rule, TooLarge
-from unrace.ordering.layout import may_overlap
+from unrace.footprints.runs import TooManyRuns
+from unrace.model.targets import MAX_THREADS
+from unrace.model.threads import Indices
+from unrace.ordering.events import Access, Done, Event, FlagRead, FlagWrite, Observe, Signal, Space
+from unrace.ordering.faults import Fault, Rule
 from unrace.ordering.replay import find_faults
 from unrace.ordering.trace import Chunk, Position, Trace, distinct_events
 
-MAX_PIECES = 60_000_000
-_RULES = (Rule.RACE, Rule.FENCE, Rule.RELEASED_EARLY, Rule.BEFORE_GRID_WAIT)
+_GLOBAL_RULES = (Rule.RACE, Rule.FENCE, Rule.RELEASED_EARLY)
 _NO_BYTES = Pattern(np.zeros(1, np.int64), np.zeros(1, np.int64), 0)
 
 
@@ -28,175 +35,177 @@ class _Pieces(NamedTuple):
     access: Indices
     thread: Indices
     start: Indices
-    size: Indices
+    end: Indices
 
     def take(self, chosen: NDArray[np.bool_] | Indices) -> "_Pieces":
         return _Pieces(*(column[chosen] for column in self))
 
 
-def find_global_faults(trace: Trace, cluster_of: Mapping[int, int]) -> list[Fault]:
-    """The faults name the trace's own events."""
+def find_global_faults(trace: Trace, *, with_shared: bool) -> list[Fault]:
+    """The faults name the trace's own events. `with_shared` checks all the rest of the trace as well."""
     events = distinct_events([trace])
     accesses = [event for event in events if isinstance(event, Access) and event.kind.space == Space.GLOBAL]
-    flags = [
-        e
-        for e in events
-        if isinstance(e, Signal | Observe) and e.channel.family == "flag" and e.channel.owner < 0
-    ]
-    linked = any(isinstance(event, Observe) for event in flags)
-    contested = _Contested(accesses, cluster_of)
-    faults = [] if linked else list(contested.between_clusters(trace))
-    kept = contested.narrowed(within_clusters=not linked)
-    if flags:
-        kept = {
-            a: replace(a, pattern=_NO_BYTES, base=0) for a in accesses if a.kind.done == Done.BULK_WRITE
-        } | kept
-    wanted = {cluster_of[access.cta] for access in kept}
-    wanted |= {
-        cluster_of[event.cta] for event in events if isinstance(event, NeedsGridWait) and event.cta < 16
-    }
+    cells = _contested_cells(accesses)
+    kept = _narrowed(accesses, cells)
+    if any(isinstance(event, FlagWrite) for event in events):
+        stores = (access for access in accesses if access.kind.done == Done.BULK_WRITE)
+        kept = {store: replace(store, pattern=_NO_BYTES, base=0) for store in stores} | kept
     originals: dict[Event, Event] = {narrow: access for access, narrow in kept.items()}
-    parts = {
-        cta: 0 if linked else cluster
-        for cta, cluster in cluster_of.items()
-        if wanted and (linked or cluster in wanted)
-    }
-    for part in _parts(trace, kept, parts):
+    part_of = _connected(trace, events, accesses, cells)
+    if not with_shared:
+        wanted = {part_of[access.cta // trace.cluster_size] for access in kept}
+        part_of = {cluster: part for cluster, part in part_of.items() if part in wanted}
+    faults = list(_stale_reads(trace, accesses, cells))
+    for part, positions in _parts(trace, kept, part_of, with_shared):
         for fault in find_faults([part], shortcuts=False):
-            if fault.rule in _RULES:
-                first = fault.first and originals.get(fault.first, fault.first)
-                faults.append(replace(fault, first=first, second=originals.get(fault.second, fault.second)))
+            if with_shared or fault.rule in _GLOBAL_RULES:
+                fault.first = fault.first and originals.get(fault.first, fault.first)
+                fault.second, fault.trace = originals.get(fault.second, fault.second), trace
+                at_end = Position(len(trace.chunks), 0)
+                fault.position = at_end if fault.position.chunk else positions[fault.position.event]
+                faults.append(fault)
     return faults
 
 
-class _Contested:
-    """The pieces that share a byte with another agent's, cut into cells of one size."""
+def _contested_cells(accesses: list[Access]) -> _Pieces:
+    """The pieces that share a written byte with another agent's, cut into cells that are numbered from 0."""
+    writes = np.array([access.kind.writes for access in accesses], bool)
+    if not writes.any():
+        return _Pieces(*[np.zeros(0, np.int64)] * 4)
+    cta = np.array([access.cta for access in accesses])
+    is_own_agent = np.array([access.kind.is_apart for access in accesses])
+    is_exposed = np.array([not access.kind.is_atomic_everywhere for access in accesses])
 
-    def __init__(self, accesses: list[Access], cluster_of: Mapping[int, int]) -> None:
-        self.accesses = accesses
-        self.writes = np.array([access.kind.writes for access in accesses], bool)
-        self.strength = np.array([access.kind.strength for access in accesses], np.int64)
-        self.cluster = np.array([cluster_of[access.cta] for access in accesses], np.int64)
-        self.cta = np.array([access.cta for access in accesses], np.int64)
-        self.is_async = np.array([access.kind.done != Done.AT_ONCE for access in accesses], bool)
-        self.cells = _Pieces(*[np.zeros(0, np.int64)] * 4)
-        if not self.writes.any():
-            return
-        pieces = _all_pieces(accesses)
+    def shared(pieces: _Pieces) -> _Pieces:
         pieces = pieces.take(np.argsort(pieces.start, kind="stable"))
-        ends = np.maximum.accumulate(pieces.start + pieces.size)
-        pieces = pieces.take(self._shared(pieces, np.r_[True, pieces.start[1:] >= ends[:-1]]))
-        if len(pieces.start):
-            self.cells = _cut(pieces)
-
-    def between_clusters(self, trace: Trace) -> Iterator[Fault]:
-        """With no flag to order them, any two clusters that conflict race. One example for each pair of
-        instructions is enough."""
-        if not len(self.cells.start):
-            return
-        rank = np.where(self.writes, self.strength, len(Strength) + 1)[self.cells.access]
-        origins: dict[object, int] = {}
-        origin = np.array([origins.setdefault(access.origin, len(origins)) for access in self.accesses])
-        allowed = np.array(
-            [[may_overlap(a, b) for a in (Strength.WEAK, *Strength)] for b in (Strength.WEAK, *Strength)]
+        # Accesses that run apart from their thread can race even with their own next run.
+        own = -1 - np.arange(len(pieces.access))
+        agent = np.where(is_own_agent[pieces.access], own, cta[pieces.access] * MAX_THREADS + pieces.thread)
+        return pieces.take(
+            in_shared_runs(pieces.start, pieces.end, agent) | (agent < 0) & writes[pieces.access]
         )
-        seen = set()
-        for direction in (1, -1):
-            cells = self.cells.take(
-                np.lexsort((direction * self.cluster[self.cells.access], rank, self.cells.start))
-            )
-            begins = np.r_[True, cells.start[1:] != cells.start[:-1]]
-            leader = np.flatnonzero(begins)[np.cumsum(begins) - 1]
-            writer, other = cells.access[leader], cells.access
-            clash = self.writes[writer] & (self.cluster[writer] != self.cluster[other])
-            clash = np.flatnonzero(clash & ~allowed[self.strength[writer], self.strength[other]])
-            for at in clash[
-                np.unique(origin[writer[clash]] * len(origins) + origin[other[clash]], return_index=True)[1]
-            ]:
-                first, second = (self.accesses[index] for index in sorted((writer[at], other[at])))
-                if (first.origin, second.origin) not in seen:
-                    seen.add((first.origin, second.origin))
-                    yield Fault(Rule.RACE, first, second, trace, Position(0, 0), first.mask, second.mask)
 
-    def narrowed(self, *, within_clusters: bool) -> dict[Access, Access]:
-        """Each contested access, as one that touches only its contested cells, renumbered densely."""
-        cells = self.cells
-        if not len(cells.start):
-            return {}
-        scope = self.cluster[cells.access] * within_clusters
-        order = np.lexsort((cells.start, scope))
-        cells, scope = cells.take(order), scope[order]
-        begins = np.r_[True, (cells.start[1:] != cells.start[:-1]) | (scope[1:] != scope[:-1])]
-        keep = self._shared(cells, begins)
-        cells = cells._replace(start=np.cumsum(begins & keep)).take(keep)
-        cells = cells.take(np.argsort(cells.access, kind="stable"))
-        indices, firsts = np.unique(cells.access, return_index=True)
-        narrowed = {}
-        for index, threads, starts in zip(
-            indices, np.split(cells.thread, firsts[1:]), np.split(cells.start, firsts[1:]), strict=False
-        ):
-            base = int(starts.min())
-            narrowed[self.accesses[index]] = replace(
-                self.accesses[index], pattern=Pattern(threads, starts - base, 1), base=base
-            )
-        return narrowed
-
-    def _shared(self, pieces: _Pieces, begins: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """Marks the runs of pieces that have a writer and two agents, and are not all atomics."""
-        access, firsts = pieces.access, np.flatnonzero(begins)
-        agent = np.where(self.is_async[access], -1 - access, self.cta[access] * WARP * WARP + pieces.thread)
-        several = np.minimum.reduceat(agent, firsts) != np.maximum.reduceat(agent, firsts)
-        exposed = np.logical_or.reduceat(self.strength[access] != Strength.STRONG, firsts)
-        return (several & exposed & np.logical_or.reduceat(self.writes[access], firsts))[
-            np.cumsum(begins) - 1
-        ]
+    pieces = shared(_all_pieces(accesses))
+    edges = np.unique(np.concatenate([pieces.start, pieces.end]))
+    first = np.searchsorted(edges, pieces.start)
+    numbers, source = expanded(first, np.searchsorted(edges, pieces.end) - first)
+    cells = shared(_Pieces(pieces.access[source], pieces.thread[source], numbers, numbers + 1))
+    matters = np.ones(len(edges), bool)
+    for flag in (writes, is_exposed):
+        matters &= np.bincount(cells.start[flag[cells.access]], minlength=len(edges)) > 0
+    cells = cells.take(matters[cells.start])
+    return cells._replace(start=np.cumsum(matters)[cells.start] - 1)
 
 
 def _all_pieces(accesses: list[Access]) -> _Pieces:
     counts = [len(access.pattern.starts) for access in accesses]
     if sum(counts) > MAX_PIECES:
-        raise TooLarge
+        raise TooManyRuns
+    starts = np.concatenate([access.pattern.starts for access in accesses])
+    starts += np.repeat([access.base for access in accesses], counts)
     return _Pieces(
         np.repeat(np.arange(len(accesses)), counts),
         np.concatenate([access.pattern.threads for access in accesses]),
-        np.concatenate([access.pattern.starts for access in accesses])
-        + np.repeat([a.base for a in accesses], counts),
-        np.repeat([access.pattern.size for access in accesses], counts),
+        starts,
+        starts + np.repeat([access.pattern.size for access in accesses], counts),
     )
 
 
-def _cut(pieces: _Pieces) -> _Pieces:
-    """Cuts at every piece's ends. A cell's `start` is then just its number."""
-    ends = pieces.start + pieces.size
-    edges = np.unique(np.concatenate([pieces.start, ends]))
-    first = np.searchsorted(edges, pieces.start)
-    counts = np.searchsorted(edges, ends) - first
-    if counts.sum() > MAX_PIECES:
-        raise TooLarge
-    cells = pieces._replace(start=first).take(np.repeat(np.arange(len(counts)), counts))
-    return cells._replace(
-        start=cells.start + np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    )
+def _narrowed(accesses: list[Access], cells: _Pieces) -> dict[Access, Access]:
+    """Each contested access, as one that touches only its contested cells, each taken for a byte."""
+    cells = cells.take(np.argsort(cells.access, kind="stable"))
+    indices, firsts = np.unique(cells.access, return_index=True)
+    narrowed = {}
+    pieces = zip(np.split(cells.thread, firsts[1:]), np.split(cells.start, firsts[1:]), strict=True)
+    for index, (threads, starts) in zip(indices.tolist(), pieces, strict=False):
+        base = int(starts.min())
+        narrowed[accesses[index]] = replace(
+            accesses[index], pattern=Pattern(threads, starts - base, 1), base=base
+        )
+    return narrowed
 
 
-def _parts(trace: Trace, kept: Mapping[Access, Access], part_of: Mapping[int, int]) -> list[Trace]:
-    """The trace split into independent parts, with just the synchronisation and the kept accesses."""
+def _stale_reads(trace: Trace, accesses: list[Access], cells: _Pieces) -> Iterator[Fault]:
+    readers = np.array([access.kind.non_coherent for access in accesses], bool)[cells.access]
+    if not readers.any():
+        return
+    last = {event: at for at, event in _located(trace)}
+    first = {event: at for at, event in reversed(list(_located(trace)))}
+    writers = cells.take(np.array([access.kind.writes for access in accesses])[cells.access])
+    earliest = np.full(int(cells.start.max()) + 1, len(accesses))  # They are listed as they first ran.
+    np.minimum.at(earliest, writers.start, writers.access)
+    pairs = np.unique(np.stack([earliest[cells.start[readers]], cells.access[readers]], axis=1), axis=0)
+    for write, read in ((accesses[a], accesses[b]) for a, b in pairs.tolist()):
+        if first[write] < last[read]:
+            yield Fault(Rule.STALE_READ, write, read, trace, last[read], write.mask, read.mask)
+
+
+def _connected(trace: Trace, events: list[Event], accesses: list[Access], cells: _Pieces) -> dict[int, int]:
+    """For each cluster, one of those with which it shares contested bytes or flags, directly or not."""
+    size = trace.cluster_size
+    clusters = np.array([access.cta // size for access in accesses], np.int64)[cells.access]
+    neighbours = np.flatnonzero((np.diff(cells.start) == 0) & (np.diff(clusters) != 0))
+    links = set(zip(clusters[neighbours].tolist(), clusters[neighbours + 1].tolist(), strict=True))
+    users: dict[object, int] = {}
+    for event in events:
+        if isinstance(event, FlagRead | FlagWrite):
+            links.add((users.setdefault(event.channel, event.cta // size), event.cta // size))
+    leader = {event.cta // size: event.cta // size for event in events}
+
+    def find(cluster: int) -> int:
+        while leader[cluster] != cluster:
+            leader[cluster] = leader[leader[cluster]]
+            cluster = leader[cluster]
+        return cluster
+
+    for a, b in links:
+        leader[find(a)] = find(b)
+    return {cluster: find(cluster) for cluster in leader}
+
+
+def _located(trace: Trace) -> Iterator[tuple[Position, Event]]:
+    for index, chunk in enumerate(trace.chunks):
+        for at, event in enumerate(chunk.events):
+            yield Position(index, at), event
+
+
+def _parts(
+    trace: Trace, kept: Mapping[Access, Access], part_of: Mapping[int, int], with_shared: bool
+) -> Iterator[tuple[Trace, list[Position]]]:
+    """Each independent part as a trace of one chunk, and where its events stand in the whole."""
     stripped: dict[Event, Event | None] = {}
-    parts: dict[int, list[Event]] = defaultdict(list)
-    for event in (
-        (event for chunk in trace.chunks for event in chunk.events if event.cta in part_of) if part_of else ()
-    ):
-        if event not in stripped:
-            stripped[event] = _strip(event, kept)
-        if (plain := stripped[event]) is not None:
-            parts[part_of[event.cta]].append(plain)
-    return [Trace(chunks=[Chunk(tuple(events))]) for events in parts.values()]
+    parts: dict[int, list[tuple[Event, Position]]] = defaultdict(list)
+    for position, event in _located(trace) if part_of else ():
+        if (part := part_of.get(event.cta // trace.cluster_size)) is not None:
+            if event not in stripped:
+                stripped[event] = _stripped(event, kept, with_shared)
+            if (plain := stripped[event]) is not None:
+                parts[part].append((plain, position))
+    for found in parts.values():
+        events, positions = zip(*found, strict=True)
+        finished = with_shared and trace.finished
+        yield (
+            Trace(chunks=[Chunk(events)], finished=finished, cluster_size=trace.cluster_size),
+            list(positions),
+        )
 
 
-def _strip(event: Event, kept: Mapping[Access, Access]) -> Event | None:
+def _stripped(event: Event, kept: Mapping[Access, Access], with_shared: bool) -> Event | None:
+    def remaining(accesses: tuple[Access, ...]) -> tuple[Access, ...]:
+        found = (
+            each if with_shared and each.kind.space != Space.GLOBAL else kept.get(each) for each in accesses
+        )
+        return tuple(each for each in found if each)
+
     if isinstance(event, Access):
-        return kept.get(event)
+        return next(iter(remaining((event,))), None)
+    if isinstance(event, FlagWrite):
+        return replace(event, accesses=remaining(event.accesses))
     if isinstance(event, Signal):
-        carried = tuple(kept[access] for access in event.carried if access in kept)
-        return replace(event, use=None, carried=carried, follows_round=False, holds_open=False, twin=None)
-    return replace(event, use=None, follows_round=False) if isinstance(event, Observe) else event
+        if with_shared:
+            return replace(event, carried=remaining(event.carried)) if event.carried else event
+        plain = replace(event, use=None, twin=None, follows_round=False, holds_open=False)
+        return replace(plain, carried=remaining(event.carried))
+    if isinstance(event, Observe) and not with_shared:
+        return replace(event, use=None, follows_round=False)
+    return event

@@ -12,6 +12,7 @@ Misses: strong accesses of different sizes to one word are taken for atomic.
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from operator import or_
 
@@ -25,6 +26,7 @@ from unrace.ordering.events import (
     Event,
     Kind,
     Observe,
+    Reach,
     Role,
     Signal,
     Space,
@@ -65,7 +67,8 @@ class Site:
 
 
 class Layout:
-    def __init__(self, events: list[Event]) -> None:
+    def __init__(self, events: list[Event], cluster_size: int = 1, *, ignores_scopes: bool = False) -> None:
+        self.cluster_size, self._ignores_scopes = cluster_size, ignores_scopes
         uses = [event.use for event in events if isinstance(event, Signal | Observe) and event.use]
         uses += [event.twin for event in events if isinstance(event, Signal) and event.twin]
         self.atoms = Atoms(events)
@@ -101,6 +104,20 @@ class Layout:
                 bits |= theirs
         return bits
 
+    def finished(self, access: Access | None) -> Facts:
+        if access is None:
+            return 0
+        site = self.sites[access]
+        return site.plane(FINISHED) << site.first_bit
+
+    def in_all_planes(self, finished: Facts) -> Facts:
+        """Not for writes to tensor maps."""
+        return finished | finished << FENCED if self.has_planes else finished
+
+    def domain(self, cta: int, reach: Reach) -> int:
+        """Equal for the CTAs that a scope covers."""
+        return cta if reach == Reach.CTA else cta // self.cluster_size if reach == Reach.CLUSTER else 0
+
     def site_at(self, bit: int) -> Site:
         return self._in_order[bisect_right(self._first_bits, bit) - 1]
 
@@ -113,8 +130,25 @@ class Layout:
     def conflicts_of(self, access: Access) -> Facts:
         if access.kind not in self._wanted:
             self._wanted[access.kind] = self._must_precede(access.kind)
-        bits = self.nearby(access) & self._wanted[access.kind]
+        bits = self.nearby(access) & (self._wanted[access.kind] | self._out_of_scope(access))
         return bits if access.owner in (access.cta, -1) else bits | self.started.get(access.owner, 0)
+
+    def _out_of_scope(self, access: Access) -> Facts:
+        """Strong accesses are atomic with each other only if each one's scope covers the other (8.7)."""
+        later, bits = access.kind, 0
+        for earlier, theirs in () if self._ignores_scopes else self.of_kind.items():
+            reach = min(earlier.reach, later.reach)
+            if reach < Reach.GPU and (earlier.writes or later.writes):
+                bits |= theirs & ~self._made_within[reach, self.domain(access.cta, reach)]
+        return bits
+
+    @cached_property
+    def _made_within(self) -> dict[tuple[Reach, int], Facts]:
+        made: dict[tuple[Reach, int], Facts] = defaultdict(int)
+        for cta, mine in zip(self.atoms.ctas, self.mine, strict=True):
+            for reach in (Reach.CTA, Reach.CLUSTER):
+                made[reach, self.domain(cta, reach)] |= mine
+        return made
 
     def _add_tokens(self, channel: Channel) -> None:
         if channel not in self.round_tokens:
@@ -123,12 +157,13 @@ class Layout:
 
     def _add_sites(self, accesses: list[Access]) -> None:
         any_proxy = any(access.kind.async_proxy or access.kind.done in _ISSUE_MATTERS for access in accesses)
+        self.has_planes = any_proxy or any(access.kind.space == Space.MAPS for access in accesses)
         for access in accesses:
             kind, mask = access.kind, access.mask
             if kind.collective:
                 mask = sum(1 << warp * WARP for warp in warps_of(mask))
             team = self.atoms.team(access.cta, mask)
-            stride = 3 if kind.space == Space.MAPS and kind.writes else 2 if any_proxy else 1
+            stride = 3 if kind.space == Space.MAPS and kind.writes else 2 if self.has_planes else 1
             first, count = self.width, stride * len(team)
             site = self.sites[access] = Site(access, team, first, stride, (1 << count) - 1 << first)
             self.width += count

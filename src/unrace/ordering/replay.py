@@ -6,11 +6,11 @@ from typing import Any
 
 from unrace.ordering import events as ev
 from unrace.ordering.contents import overwritten_since, unwritten_reads
-from unrace.ordering.faults import Fault, Rule
+from unrace.ordering.faults import Fault, Relaxation, Rule
 from unrace.ordering.knowledge import Knowledge, Snapshot
 from unrace.ordering.layout import Layout
 from unrace.ordering.races import RaceCheck
-from unrace.ordering.synchronising import NeedsInference, Synchroniser
+from unrace.ordering.synchronising import NeedsInference, Reading, Synchroniser
 from unrace.ordering.trace import Chunk, Position, Trace, distinct_events
 
 # States share most of their integers, so this many bits take about 200 MB.
@@ -28,10 +28,66 @@ class _State:
 def find_faults(traces: list[Trace], *, shortcuts: bool = True) -> list[Fault]:
     """Each pair of events is reported once, in the first trace that shows it."""
     events = distinct_events(traces)
+    faults = _read(traces, events, shortcuts, Reading(infers=not shortcuts))
+    for relaxation in _relaxations(events) if any(fault.rule == Rule.RACE for fault in faults) else ():
+        remaining = set(map(_identity, _read(traces, events, shortcuts, Reading(relaxation=relaxation))))
+        for fault in faults:
+            if fault.ordered_if is None and _identity(fault) not in remaining:
+                fault.ordered_if = relaxation
+    if _depends_on_mbarrier_scopes(events):
+        known = set(map(_identity, faults))
+        for fault in _read(traces, events, shortcuts, Reading(heeds_mbarrier_scopes=True)):
+            if _identity(fault) not in known and _crosses_ctas_plainly(fault):
+                fault.ordered_if = Relaxation.MBARRIER_SCOPE
+                faults.append(fault)
+    return faults
+
+
+def _read(traces: list[Trace], events: list[ev.Event], shortcuts: bool, reading: Reading) -> list[Fault]:
+    size = traces[0].cluster_size if traces else 1
     try:
-        return _faults(traces, _Replay(events, shortcuts, infers=not shortcuts))
+        return _faults(traces, _Replay(events, size, shortcuts, reading))
     except NeedsInference:
-        return _faults(traces, _Replay(events, shortcuts, infers=True))
+        return _faults(traces, _Replay(events, size, shortcuts, reading._replace(infers=True)))
+
+
+def _identity(fault: Fault) -> object:
+    return fault.rule, fault.first, fault.second
+
+
+def _relaxations(events: list[ev.Event]) -> Iterator[Relaxation]:
+    """Those that could make a difference."""
+    if any(isinstance(event, ev.FlagRead) and not event.acquires for event in events):
+        yield Relaxation.ACQUIRE
+    scoped = (event.kind if isinstance(event, ev.Access) else event for event in events)
+    if any(
+        isinstance(each, ev.Kind | ev.FlagRead | ev.FlagWrite | ev.MemoryFence) and each.reach < ev.Reach.GPU
+        for each in scoped
+    ):
+        yield Relaxation.SCOPE
+
+
+def _depends_on_mbarrier_scopes(events: list[ev.Event]) -> bool:
+    signals = [event for event in events if isinstance(event, ev.Signal) and event.use and event.reach]
+    waits = (event for event in events if isinstance(event, ev.Observe) and event.is_narrow)
+    plain = (each for each in events if isinstance(each, ev.Access) and _is_plain_data(each))
+    is_narrow = any(each.is_narrow for each in signals) or bool(signals and any(waits))
+    return is_narrow and any(access.owner != access.cta for access in plain)
+
+
+def _is_plain_data(access: ev.Access) -> bool:
+    return (
+        access.kind.done == ev.Done.AT_ONCE
+        and access.kind.role == ev.Role.DATA
+        and access.kind.space != ev.Space.MAPS
+    )
+
+
+def _crosses_ctas_plainly(fault: Fault) -> bool:
+    first, second = fault.first, fault.second
+    if not (isinstance(first, ev.Access) and isinstance(second, ev.Access)):
+        return False
+    return first.cta != second.cta and _is_plain_data(first) and _is_plain_data(second)
 
 
 def _faults(traces: list[Trace], replay: "_Replay") -> list[Fault]:
@@ -45,12 +101,12 @@ def _faults(traces: list[Trace], replay: "_Replay") -> list[Fault]:
 
 
 class _Replay:
-    def __init__(self, events: list[ev.Event], shortcuts: bool, *, infers: bool) -> None:
-        self.layout = Layout(events)
+    def __init__(self, events: list[ev.Event], cluster_size: int, shortcuts: bool, reading: Reading) -> None:
+        self.layout = Layout(events, cluster_size, ignores_scopes=reading.relaxation is Relaxation.SCOPE)
         self.knowledge = Knowledge(self.layout)
         self.shortcuts = shortcuts
         races = RaceCheck(self.knowledge, self._report)
-        sync = Synchroniser(self.knowledge, races, events, self._report, infers=infers)
+        sync = Synchroniser(self.knowledge, races, events, self._report, reading)
         self.handlers: dict[type, Callable[[Any], None]] = {
             ev.Access: races.run,
             ev.Meet: sync.meet,
@@ -58,6 +114,8 @@ class _Replay:
             ev.Drain: sync.drain,
             ev.ProxyFence: sync.proxy_fence,
             ev.MemoryFence: sync.memory_fence,
+            ev.FlagWrite: sync.write_flag,
+            ev.FlagRead: sync.read_flag,
             ev.Signal: sync.signal,
             ev.Flip: sync.flip,
             ev.Observe: sync.observe,

@@ -9,16 +9,18 @@ from collections import defaultdict
 from functools import cache, reduce
 from itertools import pairwise
 from operator import or_
+from typing import NamedTuple
 
 from unrace.model.threads import WARP, WARPGROUP, lowest
 from unrace.ordering.atoms import Team
 from unrace.ordering.events import (
-    Access,
     Channel,
     Commit,
     Done,
     Drain,
     Event,
+    FlagRead,
+    FlagWrite,
     Flip,
     GridWait,
     Meet,
@@ -28,13 +30,15 @@ from unrace.ordering.events import (
     Observe,
     ProxyFence,
     Publishes,
+    Reach,
     Role,
     Signal,
     Space,
 )
-from unrace.ordering.faults import Rule
+from unrace.ordering.faults import Relaxation, Rule
+from unrace.ordering.flags import Flags
 from unrace.ordering.knowledge import Knowledge
-from unrace.ordering.layout import FENCED, FINISHED, ISSUED
+from unrace.ordering.layout import FENCED, ISSUED
 from unrace.ordering.races import RaceCheck, Reporter
 
 _GENERIC = (Done.AT_ONCE, Done.COPY_GROUP)
@@ -44,11 +48,19 @@ class NeedsInference(Exception):
     """Some threads may know that a phase has ended without having heard so. That is costly to work out."""
 
 
+class Reading(NamedTuple):
+    """How a trace is read. Scopes on mbarriers are ignored unless asked for, as CUTLASS needs."""
+
+    infers: bool = False
+    relaxation: Relaxation | None = None
+    heeds_mbarrier_scopes: bool = False
+
+
 class Synchroniser:
     def __init__(
-        self, knowledge: Knowledge, races: RaceCheck, events: list[Event], report: Reporter, *, infers: bool
+        self, knowledge: Knowledge, races: RaceCheck, events: list[Event], report: Reporter, reading: Reading
     ) -> None:
-        self.infers = infers
+        self.infers = reading.infers
         self.knowledge, self.races, self.report = knowledge, races, report
         self.layout = layout = knowledge.layout
         self.held = knowledge.held
@@ -73,23 +85,25 @@ class Synchroniser:
                 ("finished loads", layout.atoms.ctas[atom], lowest(layout.atoms.masks[atom]) // WARPGROUP)
             )
         )
-        self.inits = layout.select(role=(Role.BARRIER_SETUP,))
         # Tensor memory has no caches to flush, so finished work on it needs no release.
         tensor_work = layout.select(space=(Space.TENSOR,)) | layout.select(role=(Role.ALLOCATION,))
         self.needs_no_release = layout.control | tensor_work | layout.select(done=(Done.PIPE, Done.MMA_GROUP))
-        self.has_planes = any(site.stride > 1 for site in layout.sites.values())
+        self.flags = Flags(knowledge, events, self.needs_no_release, reading.relaxation)
+        plain_writes = layout.select(writes=(True,), done=(Done.AT_ONCE,), role=(Role.DATA,))
+        self.scoped = layout.in_all_planes(plain_writes) if reading.heeds_mbarrier_scopes else 0
         self.any_relaxed = any(
             (isinstance(event, Signal) and event.publishes == Publishes.FENCED)
             or (isinstance(event, Observe) and not event.acquires)
+            or isinstance(event, FlagRead | FlagWrite)
             for event in events
         )
         self.waits: dict[Channel, int] = defaultdict(int)
         self.openers: dict[Channel, int] = defaultdict(int)
         for event in events:
             if isinstance(event, Observe) and event.use:
-                self.waits[event.channel] |= self._finished(event.use)
+                self.waits[event.channel] |= self.layout.finished(event.use)
             elif isinstance(event, Signal) and event.holds_open:
-                self.openers[event.channel] |= self._finished(event.use)
+                self.openers[event.channel] |= self.layout.finished(event.use)
 
     def meet(self, event: Meet) -> None:
         knowledge = self.knowledge
@@ -99,6 +113,9 @@ class Synchroniser:
             if len(warp) > 1:
                 acquired = ~self.own(warp) if event.shares_acquired else 0
                 knowledge.teach(warp, knowledge.joined(warp) & (passed | acquired), 0)
+                if self.flags.relays and (event.orders_writes or event.shares_acquired):
+                    self.flags.relay_from(warp, warp)
+                    self.flags.relay_to(warp, warp)
         knowledge.private &= ~(self.own(team) & passed)
 
     def commit(self, event: Commit) -> None:
@@ -141,7 +158,7 @@ class Synchroniser:
             knowledge.private |= news
 
     def proxy_fence(self, event: ProxyFence) -> None:
-        if not self.has_planes:
+        if not self.layout.has_planes:
             return
         self.knowledge.settle()
         covered = self.fenceable(event.spaces) & (self.layout.maybe if event.maybe else -1)
@@ -151,17 +168,16 @@ class Synchroniser:
             self.held[atom] |= (self.held[atom] & covered) << FENCED
 
     def memory_fence(self, event: MemoryFence) -> None:
-        if not self.any_relaxed:
-            return
-        knowledge, held = self.knowledge, self.held
-        knowledge.settle()
-        for atom in self.team(event.cta, event.mask):
-            for reach in range(event.reach + 1):
-                if not event.inits_only:
-                    held[atom] |= held[knowledge.slot(("pending acquire", atom, reach))]
-            for reach in range(event.reach + 1):
-                released = held[atom] & self.inits if event.inits_only else held[atom]
-                held[knowledge.slot(("released", atom, reach))] |= released
+        if self.any_relaxed:
+            self.flags.fence(event)
+
+    def write_flag(self, event: FlagWrite) -> None:
+        published = self.flags.write(event)
+        if event.channel.owner < 0 and event.reach > Reach.CTA:
+            self._check_stores_landed(event, published)
+
+    def read_flag(self, event: FlagRead) -> None:
+        self.flags.read(event, self.own(self.team(event.cta, event.mask)))
 
     def signal(self, event: Signal) -> None:
         knowledge, held, channel = self.knowledge, self.held, event.channel
@@ -173,11 +189,13 @@ class Synchroniser:
         knowledge.settle()
         if event.follows_round and (late := self._lacking(team, self.layout.round_tokens[channel])):
             self._report_round(Rule.MAY_JOIN_EARLIER_ROUND, event, late)
-        bits = self._published(event, team) | self._finished(event.twin)
-        if channel.family == "flag" and channel.owner < 0:
-            self._check_stores_landed(event, bits)
-        slot = knowledge.slot(("open", channel))
-        held[slot] = bits if event.replaces else held[slot] | bits
+        bits = self._published(event, team) | self.layout.finished(event.twin)
+        if self.scoped and channel.family == "mbarrier" and event.reach > Reach.CTA:
+            held[knowledge.slot(("from peers", channel))] |= 0 if event.is_narrow else bits & self.scoped
+            bits &= ~self.scoped
+        held[knowledge.slot(("open", channel))] |= bits
+        if self.flags.relays and event.publishes == Publishes.EVERYTHING:
+            self.flags.relay_from(team, channel)
         if channel in self.openers and event.arrives:
             held[knowledge.slot(("arrived", channel))] |= bits
         elif channel in self.openers and event.lands:
@@ -215,16 +233,18 @@ class Synchroniser:
         team = self.team(event.cta, event.mask)
         if event.follows_round and (early := self._lacking(team, self.layout.round_tokens[channel] * 0b11)):
             self._report_round(Rule.MAY_SEE_EARLIER_ROUND, event, early)
-        bits = held[knowledge.slot(("open" if channel.family == "flag" else "closed", channel))]
+        bits = held[knowledge.slot(("closed", channel))]
+        if self.scoped and not event.is_narrow:
+            bits |= held[knowledge.slot(("from peers", channel))]
+        if self.flags.relays and event.acquires:
+            self.flags.relay_to(team, channel)
         if not event.acquires:
-            reach = int(channel.owner != event.cta)
-            for atom in team:
-                held[knowledge.slot(("pending acquire", atom, reach))] |= bits
+            self.flags.defer(team, Reach.CTA if channel.owner == event.cta else Reach.CLUSTER, bits)
             bits &= self.needs_no_release
         knowledge.teach(team, bits, self.own(team))
         if event.use:
             # The lanes of a warp that wait together pass together.
-            passed = self._finished(event.use)
+            passed = self.layout.finished(event.use)
             for warp in self.units(team, WARP):
                 knowledge.teach(warp, passed & self.own(warp), passed)
 
@@ -258,7 +278,7 @@ class Synchroniser:
         self.races.run(event.use)
         knowledge.settle()
         if token:
-            held[knowledge.slot(("members", event.channel))] |= self._finished(event.twin or event.use)
+            held[knowledge.slot(("members", event.channel))] |= self.layout.finished(event.twin or event.use)
 
     def _published(self, event: Signal, team: Team) -> int:
         layout, knowledge = self.layout, self.knowledge
@@ -268,17 +288,16 @@ class Synchroniser:
                 return reduce(or_, (self.held[slot] for slot in set(map(self.finished_loads, team))), known)
             return known
         if publishes == Publishes.FENCED:
-            slots = [knowledge.slot(("released", atom, event.reach)) for atom in team]
-            return reduce(or_, (self.held[slot] for slot in slots), known & self.needs_no_release)
+            return self.flags.released(team, event.reach) | known & self.needs_no_release
         issued = knowledge.live & self.own(team)
         if publishes == Publishes.PIPE:
             return known | issued & self.queue((Done.PIPE,))
-        bits = known & layout.control | self._finished(event.use)
+        bits = known & layout.control | self.layout.finished(event.use)
         if publishes == Publishes.COPIES:
             copies = issued & self.queue((Done.COPY_GROUP,))
             return bits | copies | known & self._overwritten_by(copies)
         for access in event.carried:
-            bits |= self._finished(access) | known & layout.nearby(access)
+            bits |= self.layout.finished(access) | known & layout.nearby(access)
         return bits
 
     def _overwritten_by(self, bits: int) -> int:
@@ -290,7 +309,7 @@ class Synchroniser:
             nearby |= self.layout.nearby(site.access)
         return nearby
 
-    def _check_stores_landed(self, event: Signal, published: int) -> None:
+    def _check_stores_landed(self, event: FlagWrite, published: int) -> None:
         stores = self.queue((Done.BULK_WRITE,))
         issued, finished = published >> ISSUED & stores, published & stores
         if issued and not finished:
@@ -312,9 +331,3 @@ class Synchroniser:
             warp for warp in self.units(team, WARP) if not any(self.held[atom] & tokens for atom in warp)
         )
         return sum(self.layout.atoms.masks[atom] for warp in warps for atom in warp)
-
-    def _finished(self, access: Access | None) -> int:
-        if access is None:
-            return 0
-        site = self.layout.sites[access]
-        return site.plane(FINISHED) << site.first_bit

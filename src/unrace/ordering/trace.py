@@ -29,6 +29,7 @@ class Trace:
     chunks: list[Chunk] = field(default_factory=list)
     pending: list[Batch] = field(default_factory=list)
     finished: bool = False
+    cluster_size: int = 1  # CTAs are numbered cluster by cluster
 
     def cut(self) -> None:
         key = tuple(self.pending)

@@ -97,6 +97,14 @@ PAIRS = {
         "ld.relaxed.gpu.global.b32 %r1, [%data];",
         {"threads": 1, "ctas": 2, "args": {0: Buffer(data=bytes(4))}},
     ),
+    "mbarrier-of-narrow-scope": Pair(
+        f"""{INIT} {CLUSTER_SYNC} {PEER} setp.eq.u32 %p1, %cta, 0; @%p1 bra READER;
+        <> bra DONE; READER: {WAIT} ld.shared.u32 %r1, [tile]; st.global.u32 [%out], %r1;
+        DONE: {CLUSTER_SYNC}""",
+        "st.shared::cluster.u32 [%r9], 7; mbarrier.arrive.shared::cluster.b64 _, [%r10];",
+        "mbarrier.arrive.shared::cluster.b64 _, [%r10]; st.shared::cluster.u32 [%r9], 7;",
+        PAIR,
+    ),
     "counter-after-bulk-store": Pair(
         f"""st.shared.v4.u32 [tile], {{0, 0, 0, 0}}; fence.proxy.async; {STORE}
         cp.async.bulk.wait_group.read 0; <>""",

@@ -27,6 +27,21 @@ TWIN tiles_overlap(const float* in, float* out) {
   out[(FIXED ? 128 : 120) * blockIdx.x + t] = in[128 * blockIdx.x + t];  // reported
 }
 
+// The read-only cache may keep the first value.
+TWIN reread_through_cache(const float* in, float* out) {
+  const int t = threadIdx.x;
+  float value = 0;
+  for (int round = 0; round < 2; ++round) {
+    float* cell = SCRATCH(out) + 127 - t;
+    if (FIXED) asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(cell) : "memory");
+    else asm volatile("ld.global.nc.f32 %0, [%1];" : "=f"(value) : "l"(cell) : "memory");  // reported
+    __syncthreads();
+    SCRATCH(out)[t] = in[t];  // reported
+    __syncthreads();
+  }
+  out[t] = value;
+}
+
 TWIN flag_not_acquired(const float* in, float* out) {
   const int t = threadIdx.x;
   if (blockIdx.x == 0) {

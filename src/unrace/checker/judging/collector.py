@@ -64,8 +64,23 @@ class Collector:
             else:
                 self._doubt(*found)
 
+    @property
+    def has_errors(self) -> bool:
+        return any(finding.severity == "error" for finding in self._findings)
+
     def add(self, finding: Finding) -> None:
-        self._findings.append(finding)
+        """Unless another run has shown the same on the same lines."""
+        if all(_identity(finding) != _identity(known) for known in self._findings):
+            self._findings.append(finding)
+
+    def adopt(self, other: "Collector", code: str | None = None) -> None:
+        """Takes over the findings with this code; or else all findings and gaps."""
+        for finding in other._findings:
+            if code in (None, finding.code):
+                self.add(finding)
+        if code is None:
+            self._gaps |= other._gaps
+            self._doubts |= other._doubts
 
     def gap(self, op: Op | None, reason: str) -> None:
         place = (*op.location, op.ptx_line) if op else ()
@@ -86,7 +101,8 @@ class Collector:
                     self.gap(run.doubtful, _DOUBT + misuse.message)
                 elif run not in alike.setdefault(key, (misuse, []))[1]:
                     alike[key][1].append(run)
-        self._findings += [describe_misuse(self.kernel, misuse, shown) for misuse, shown in alike.values()]
+        for misuse, shown in alike.values():
+            self.add(describe_misuse(self.kernel, misuse, shown))
 
     def add_faults(self, faults: Iterable[tuple[Fault, Run]]) -> None:
         alike: dict[tuple[Ruling, object], list[tuple[Fault, Run]]] = defaultdict(list)
@@ -119,3 +135,8 @@ class Collector:
         )
         finding = Finding.of("duplicate-tile", *accesses)
         self.add(replace(finding, message=f"{finding.message} ({both})"))
+
+
+def _identity(finding: Finding) -> object:
+    lines = frozenset((access.file, access.line) for access in finding.accesses)
+    return finding.code, finding.severity, finding.tolerance, lines

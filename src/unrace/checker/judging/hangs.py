@@ -30,7 +30,7 @@ def describe_hang(machine: Machine, blocked: Mapping[Group, tuple[Op, Callable[[
         run.misuses.append(Misuse("mbarrier-misuse", f"{cause.name} is used, but {cause.missing}", (party,)))
         return
     if cause.rank < 0:
-        machine.gap(op, "a CTA waits on a global flag that no CTA sets")
+        machine.gap(op, cause.missing)
         return
 
     def name(cta: int, mask: int) -> str:

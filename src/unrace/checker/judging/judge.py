@@ -30,6 +30,7 @@ _BY_RULE: Mapping[str, Ruling] = {
     "barrier-overwritten": Ruling(
         "mbarrier-misuse", "this mbarrier's bytes were overwritten after it was initialised"
     ),
+    "stale-read": Ruling("non-coherent-read"),
     "outlives-owner": Ruling("exit-while-in-use"),
     "only-a-commit-is-left": Ruling("exit-while-in-use"),
 }

@@ -1,19 +1,19 @@
 """The state that instructions act on, and the questions they ask about their operands."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from unrace.checker.classes import Class
 from unrace.checker.kernel import Kernel
-from unrace.checker.outcomes import Broken, Misuse, Party, Run, Undecided, Widen
+from unrace.checker.outcomes import Broken, MissingArgument, Misuse, Party, Run, Undecided, Widen
+from unrace.checker.plans import Plan
 from unrace.checker.simt.lanes import Lanes, LaneTable
 from unrace.checker.values import Known, Memo, Sameness, Source, Unknown, Value, Varying
 from unrace.ir.ops import Op
-from unrace.model.errors import InputError
 from unrace.model.threads import from_flags, from_members
 from unrace.ordering.events import Event
 from unrace.ordering.trace import Batch, Chunk, Trace
@@ -31,6 +31,16 @@ class Cta:
     rank: int
     live: int
     peers: list["Cta"] = field(default_factory=list)
+
+
+class Focus(NamedTuple):
+    """What a run looks at. By default that is all that happens inside a cluster, and no global memory."""
+
+    followed: frozenset[Op] = frozenset()  # the global accesses whose addresses are computed
+    needs_grid_wait: bool = False  # in a dependent launch, every global access should follow the wait
+    as_events: bool = False  # they go into the trace, and not into footprints
+    skips_shared: bool = False  # another run has checked shared and tensor memory
+    runs_flags: bool = False  # all clusters are present, so global flags hold real values
 
 
 class RunMemo(Memo):
@@ -63,12 +73,13 @@ class RunMemo(Memo):
 class Machine:
     """It outlives a run, so that events and chunks are shared between runs. `start` begins the next one.
 
-    With `sees_global` it also follows global memory. `tracked` holds the stores whose values matter.
+    `tracked` holds the stores whose values matter.
     """
 
-    def __init__(self, kernel: Kernel, *, sees_global: bool, tracked: frozenset[Op]) -> None:
+    def __init__(self, kernel: Kernel, focus: Focus, tracked: frozenset[Op]) -> None:
         self.kernel, self.pool = kernel, kernel.pool
-        self.sees_global, self.tracked = sees_global, tracked
+        self.focus, self.tracked = focus, tracked
+        self.at_end: list[Callable[[], None]] = []  # called when a run is over
         self.lanes = LaneTable(kernel.threads, kernel.pool)
         self.assumptions: dict[str, None] = {}
         self.pending: list[Batch] = []
@@ -83,15 +94,18 @@ class Machine:
         self.agree = self.memo(lambda value, lanes: self.group.agree(value, lanes))
         self.true_in = self.memo(self._true_in)
 
-    def start(self, group: Class, plan: Sequence[bool] = ()) -> Run:
-        """`plan` says how the first guesses fall."""
-        self.group, self._plan = group, plan
+    def start(self, group: Class, plan: Plan) -> Run:
+        self.group, self.plan = group, plan
+        self.clusters_guard: Known = (
+            1  # where a branch was run for all clusters at once: the threads that take it
+        )
+        self.not_resident = ""  # why some clusters have not started
         self._guesses: dict[Unknown, bool] = {}
         self._guessed_sources: set[Source] = set()
         self.pool.before_costly_work = group.start_over_if_sparse
         self.pending.clear()
         self.ctas.clear()
-        self.run = Run(Trace(self._chunks, pending=self.pending))
+        self.run = Run(Trace(self._chunks, pending=self.pending, cluster_size=self.kernel.cluster_size))
         for end_run in self._run_memos:
             end_run()
         for unit in self._units.values():
@@ -146,12 +160,16 @@ class Machine:
 
     def ask_for(self, value: Unknown) -> None:
         """Stops the run if a wider slice, or one more argument, would make the value known."""
-        if any(not source.needs and not source.missing for source in value.sources):
-            return
-        if needs := frozenset[Op]().union(*(source.needs for source in value.sources)):
-            raise Widen(needs)
-        if not self.sees_global:
-            raise InputError(min(source.missing for source in value.sources))
+        self.note_unknown(value)
+        if value.missing:
+            raise MissingArgument(value.missing)
+
+    def note_unknown(self, value: Unknown) -> None:
+        """For a value that the run can do without. It still stops if a wider slice would know it."""
+        if all(source.needs or source.missing for source in value.sources):
+            if needs := frozenset[Op]().union(*(source.needs for source in value.sources)):
+                raise Widen(needs)
+            self.run.missing = self.run.missing or value.missing
 
     def explain(self, value: Unknown, what: str) -> str:
         sources = sorted(value.sources, key=lambda s: (bool(s.needs or s.missing), s.description))
@@ -179,14 +197,16 @@ class Machine:
             groups[tuple(row)].append(thread)
         return [(lanes.only(from_members(np.array(threads))), row) for row, threads in groups.items()]
 
-    def active(self, lanes: Lanes, guard: Value, instruction: Op, *, synchronises: bool) -> Lanes | None:
+    def active(
+        self, lanes: Lanes, guard: Value, instruction: Op, *, synchronises: bool, insists: bool = True
+    ) -> Lanes | None:
         """The threads in which an instruction's guard lets it run."""
         negated = instruction.negated
         if isinstance(guard, Unknown):
             possible = self.possibly(lanes, guard, not negated)
             if not possible or not possible & self.possibly(lanes, guard, negated):
                 return lanes.only(possible) if possible else None
-            self.ask_for(guard)
+            (self.ask_for if insists else self.note_unknown)(guard)
             if not synchronises:
                 return lanes.only(possible).doubted()
             mask = possible if self.guess(guard, lanes, instruction, True) != negated else 0
@@ -217,7 +237,7 @@ class Machine:
         if self._guessed_sources & predicate.sources:
             run.doubtful = run.doubtful or instruction
         self._guessed_sources |= predicate.sources
-        flipped = len(run.guessed) < len(self._plan) and self._plan[len(run.guessed)]
+        flipped = len(run.guessed) < len(self.plan.flips) and self.plan.flips[len(run.guessed)]
         run.guessed.append(flipped)
         run.last_guess = instruction
         self._guesses[predicate] = first != flipped

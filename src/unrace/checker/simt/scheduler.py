@@ -18,6 +18,7 @@ from unrace.model.threads import WARP, ones, rounded_out
 
 MAX_ITERATIONS = 500_000
 _BATCHES_PER_CHUNK = 12
+_MAX_JOINS_RELEASED = 16
 _REPEAT_CHECK_PERIOD = 4096
 ELEMENTS_PER_STEP = 16
 _VISITS_BEFORE_SHORTCUT = 32
@@ -46,7 +47,8 @@ class Split(NamedTuple):
 class Scheduler:
     """`budget` is the steps left for all runs. `changes` counts writes to memory that a loop could read.
 
-    When nothing can run, each of `last_resorts` is asked in turn to wake a group.
+    When nothing can run, each of `first_resorts` is asked to wake a group; and once no divided threads wait
+    to rejoin and no cluster can start, each of `last_resorts`.
     """
 
     def __init__(self, machine: Machine) -> None:
@@ -54,6 +56,7 @@ class Scheduler:
         self.budget = 0
         self.segments: list[Segment] = []
         self.exit_hooks: list[Callable[[Cta], None]] = []
+        self.first_resorts: list[Callable[[], bool]] = []
         self.last_resorts: list[Callable[[], bool]] = []
         self.cannot_be_freed: Callable[[Segment], bool] = lambda _: False
         self._live: dict[Segment, int] = {}
@@ -79,7 +82,9 @@ class Scheduler:
                 group = self.ready.popleft()
                 self.advance(group, group.segment)
             self._charge(None, stop=False)
-            if self._holding:
+            if any(resort() for resort in self.first_resorts):
+                self._charge(None)
+            elif self._holding:
                 self._release(next(reversed(self._holding)))
             elif groups := next(clusters, None):
                 self._charge(None)
@@ -191,6 +196,14 @@ class Scheduler:
             self.ready.append(waiting)
         for hook in self.exit_hooks:
             hook(group.cta)
+
+    def release_whole_warps(self) -> bool:
+        """Warps do not wait for other warps at a join."""
+        joins = self._holding if len(self._holding) <= _MAX_JOINS_RELEASED else ()
+        apart = [j for j in joins if not any(rounded_out(g.lanes.mask, WARP) & j.awaited for g in j.arrived)]
+        for join in apart:
+            self._release(join)
+        return bool(apart)
 
     def _join(self, group: Group) -> bool:
         join = group.joins[-1]

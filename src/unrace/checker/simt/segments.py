@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import itemgetter
+from functools import reduce
+from operator import itemgetter, or_
 from typing import Any
 
 from unrace.checker.simt.lanes import Lanes
@@ -23,7 +24,7 @@ class Segment:
     """`collect` gathers the events that the steps left in registers. `again` repeats just the `finish`.
 
     `reads`, `writes` and `successors` serve to find the registers that are live at its start. `finish_reads`
-    holds what the `finish` needs.
+    holds what the `finish` needs, and `effects` the destinations of the steps that do more than compute.
     """
 
     op: Op | None = None
@@ -37,6 +38,7 @@ class Segment:
     reads: int = 0
     writes: int = 0
     finish_reads: int = 0
+    effects: int = 0
     cost: int = 1
     starts_iteration: bool = False
     only_exits: bool = False
@@ -116,3 +118,19 @@ def live_registers(segments: list[Segment]) -> dict[Segment, int]:
             changed |= before != live[segment]
             live[segment] = before
     return live
+
+
+def deciding_registers(segments: list[Segment]) -> dict[Segment, int]:
+    """The live registers, less those that feed only results which nothing uses, such as a count of tries."""
+    deciding = dict.fromkeys(segments, 0)
+    changed = True
+    while changed:
+        changed = False
+        for segment in reversed(segments):
+            needed = reduce(or_, (deciding[after] for after in segment.successors), segment.finish_reads)
+            for (slot, _, _), reads in zip(segment.steps[::-1], segment.step_reads[::-1], strict=True):
+                if (needed | segment.effects) >> slot & 1:
+                    needed = needed & ~(1 << slot) | sum(1 << read for read in set(reads))
+            changed |= needed != deciding[segment]
+            deciding[segment] = needed
+    return deciding

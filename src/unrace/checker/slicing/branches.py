@@ -92,7 +92,7 @@ class Branch:
             self._forget_written(registers, guard)
             return self.join
         if self.effect != Effect.NONE:
-            machine.ask_for(guard)
+            (machine.note_unknown if self.effect == Effect.GLOBAL else machine.ask_for)(guard)
         passed, taken = self.flow.targets[self.block]
         sides = [
             (machine.possibly(lanes, guard, side != self.op.negated), self.entries[target])

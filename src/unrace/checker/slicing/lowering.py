@@ -27,8 +27,9 @@ from unrace.ordering.events import Event
 
 class Effect(IntEnum):
     NONE = 0
-    LOCAL = 1  # touches memory, but involves no other warp
-    SYNC = 2
+    GLOBAL = 1  # touches only global memory
+    LOCAL = 2  # touches other memory too, but involves no other warp
+    SYNC = 3
 
 
 @dataclass(slots=True)
@@ -67,7 +68,7 @@ class Lowering:
         self.wanted_blocks: list[int] = []
         self.self_defining: set[int] = set()
         self.later: list[Callable[[], None]] = []
-        self.event_slots: dict[Op, int] = {}
+        self.event_slots: dict[Op, list[int]] = defaultdict(list)  # where its accesses are left
         self.wanted_spaces: list[str] = []
         self.position = 0
         self._slots: dict[str | int, int] = {}
@@ -211,7 +212,9 @@ class Lowering:
     def active(self, effect: Effect) -> Any:
         machine, instruction = self.machine, self.instruction
         return machine.memo(
-            lambda lanes, guard: machine.active(lanes, guard, instruction, synchronises=effect == Effect.SYNC)
+            lambda lanes, guard: machine.active(
+                lanes, guard, instruction, synchronises=effect == Effect.SYNC, insists=effect > Effect.GLOBAL
+            )
         )
 
     def assign(self, registers: Registers, slot: int, running: Lanes, value: Value) -> None:

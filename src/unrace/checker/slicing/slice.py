@@ -24,9 +24,7 @@ from unrace.ordering.events import Meet
 
 
 class Slice:
-    """With `every_loop`, loops that touch nothing are run too."""
-
-    def __init__(self, machine: Machine, *, every_loop: bool = False) -> None:
+    def __init__(self, machine: Machine) -> None:
         self.lowering = lowering = Lowering(machine)
         self.flow = flow = lowering.flow
         self.entries: dict[int, Segment] = {}
@@ -44,15 +42,11 @@ class Slice:
         self.latches = [
             block for block, after in enumerate(flow.successors) if min(after, default=block + 1) <= block
         ]
-        lowering.wanted_blocks += [*flow.endless, *(self.latches if every_loop else ())]
+        lowering.wanted_blocks += flow.endless
         self._close()
         self._add_other_loops()
         lowering.scheduler.cannot_be_freed = self._cannot_be_freed
         self.first = self._assemble()
-
-    @property
-    def skips_loops(self) -> bool:
-        return any(block not in self._blocks and self.flow.on_cycle(block) for block in self.latches)
 
     def _lower(self, rule: Callable[[Lowering, Op], None], position: int, *, result: bool) -> None:
         self._guarded(partial(rule, self.lowering, self.lowering.at(position, result=result)))
@@ -243,6 +237,7 @@ class _BlockBuilder:
         segment.cost += 1 if isinstance(item.table, dict) else 8
         self._note_reads(item)
         segment.writes |= 1 << item.destination
+        segment.effects |= (item.emits or not isinstance(item.table, dict)) << item.destination
         if item.emits:
             self.event_slots.append(item.destination)
 

@@ -116,6 +116,7 @@ class MemoryFence(Op):
     scope: Scope
     only_inits: bool = False
     only_shared: bool = False
+    sequential: bool = False  # it is sequentially consistent
 
 
 @dataclass(eq=False, slots=True)

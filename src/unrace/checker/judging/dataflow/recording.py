@@ -13,16 +13,18 @@ from operator import itemgetter
 import numpy as np
 
 from unrace.checker.classes import Class
-from unrace.checker.grid import MAX_STEPS, explore
 from unrace.checker.judging.dataflow.operands import operands_of
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Run, Widen
+from unrace.checker.plans import Plan
 from unrace.checker.runner import Runner
 from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Focus
 from unrace.checker.simt.segments import LANES
 from unrace.checker.slicing.lowering import Effect, Item, Lowering
 from unrace.checker.values import Known, Unknown, Value
 from unrace.checker.varying import ZERO, Tiled
+from unrace.checker.whole_grid.exploration import MAX_STEPS, explore
 from unrace.ir import ops
 from unrace.ir.operands import Scalar
 from unrace.ir.ops import Op
@@ -48,15 +50,15 @@ class Ran(Event):
 
 def record_grid(kernel: Kernel, watched: set[Op], asking: Asking) -> list[Run]:
     """A run for each class of clusters, and for each path that unknown data can take."""
-    return explore(_watching(kernel, watched, asking), shortcuts=True).runs
+    return explore(_watching(kernel, watched, asking), Focus(), shortcuts=True).runs
 
 
 def record_cluster(kernel: Kernel, watched: set[Op], asking: Asking, cluster: int) -> Run:
     kernel, tracked = _watching(kernel, watched, asking), frozenset[Op]()
     while True:
         try:
-            runner = Runner(kernel, tracked, MAX_STEPS, sees_global=False)
-            return runner.run(Class(kernel.pool, np.array([cluster]), np.ones(1, bool)))
+            runner = Runner(kernel, tracked, MAX_STEPS, Focus())
+            return runner.run(Class(kernel.pool, np.array([cluster]), np.ones(1, bool)), Plan())
         except Widen as wider:
             tracked |= wider.stores
 

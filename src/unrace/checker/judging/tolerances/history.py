@@ -1,7 +1,7 @@
 """What else a trace shows about a fault. The conditions of the tolerances ask these questions."""
 
 from functools import reduce
-from itertools import islice, takewhile
+from itertools import dropwhile, islice, takewhile
 from operator import or_
 
 from unrace.checker.judging.cases import Case
@@ -11,10 +11,10 @@ from unrace.ordering.events import (
     Done,
     Drain,
     Event,
+    FlagRead,
+    FlagWrite,
     Flip,
-    MemoryFence,
     Observe,
-    Publishes,
     Signal,
 )
 from unrace.ordering.faults import Fault
@@ -43,26 +43,31 @@ def crosses_relaxed_barrier(case: Case) -> bool:
     return not fault.first_mask & ~arrived
 
 
-def flags_between(fault: Fault, first: Access, second: Access) -> tuple[list[Signal], list[Observe]]:
-    """The flags that the second's CTA has read, and the writes of another CTA, the first's, to them."""
-    before = fault.trace.before(fault.position) if first.cta != second.cta else ()
-    flags = [e for e in before if isinstance(e, Signal | Observe) and e.channel.family == "flag"]
-    waits = [e for e in flags if isinstance(e, Observe) and e.cta == second.cta]
-    seen = {e.channel for e in waits}
-    return [e for e in flags if isinstance(e, Signal) and e.cta == first.cta and e.channel in seen], waits
+def flags_between(fault: Fault, first: Access, second: Access) -> tuple[list[FlagWrite], list[FlagRead]]:
+    """The flags that the second's CTA has read, and the writes of the first's CTA to them."""
+    flags = [each for each in fault.trace.before(fault.position) if isinstance(each, FlagRead | FlagWrite)]
+    reads = [each for each in flags if isinstance(each, FlagRead) and each.cta == second.cta]
+    seen = {each.channel for each in reads}
+    return [e for e in flags if isinstance(e, FlagWrite) and e.cta == first.cta and e.channel in seen], reads
+
+
+def took_turns(fault: Fault, first: Access, reads: list[FlagRead]) -> bool:
+    """Whether the first access also followed a look at one of these flags, as under a lock."""
+    events = dropwhile(lambda event: event is not first, fault.trace.before(fault.position))
+    looks = (each for each in events if isinstance(each, FlagRead) and each.observes)
+    channels, ops_used = {each.channel for each in reads}, {each.origin for each in reads}
+    return any(
+        each.cta == first.cta
+        and each.channel in channels
+        and (each.cta != reads[0].cta or (each.origin in ops_used and each.mask & first.mask))
+        for each in looks
+    )
 
 
 def is_announced_early(fault: Fault, first: Access, second: Access) -> bool:
     """Whether a flag was set while the first, a bulk store, was still in flight."""
     is_in_flight = first.kind.done == Done.BULK_WRITE and not fault.issuer_knows
     return is_in_flight and bool(flags_between(fault, first, second)[0])
-
-
-def released(fault: Fault, first: Access, signals: list[Signal]) -> bool:
-    fences = (
-        e for e in fault.trace.before(fault.position) if isinstance(e, MemoryFence) and e.cta == first.cta
-    )
-    return any(signal.publishes == Publishes.EVERYTHING for signal in signals) or any(f.reach for f in fences)
 
 
 def is_read(fault: Fault, write: Access) -> bool:

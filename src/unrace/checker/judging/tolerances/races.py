@@ -14,6 +14,7 @@ from unrace.checker.judging.tolerances.unused_rows import only_unused_rows
 from unrace.checker.rules.memory.scattering import Scatter
 from unrace.ir import ops
 from unrace.ordering.events import Done, Strength
+from unrace.ordering.faults import Relaxation
 from unrace.ordering.races import racing_threads
 
 _DATA_RACES = ("read-write-race", "write-write-race", "unfinished-write", "operand-overwritten")
@@ -117,14 +118,33 @@ def spare_read(case: Case) -> bool:
     message="a flag orders these two, but its reader does not acquire it",
 )
 def flag_not_acquired(case: Case) -> bool:
-    """The first's CTA released a flag that the second's CTA then read, and either the flag was read with an
-    atomic or the data is read as volatile, strong, `.cg` or `.cv`."""
-    fault, first, second = case.fault, case.first, case.second
-    signals, waits = history.flags_between(fault, first, second)
-    if not signals or history.is_announced_early(fault, first, second):
+    """These very accesses would be in order if reading a flag acquired it. The data is then read as volatile,
+    strong, `.cg` or `.cv`; or an atomic read the flag, either once, as the last CTA to arrive does, or in a
+    hand-off that goes one way. A lock needs its acquire."""
+    fault, first, second, kernel = case.fault, case.first, case.second, case.evidence.kernel
+    if fault.ordered_if is not Relaxation.ACQUIRE:
         return False
-    skips_cache = second.kind.strength != Strength.WEAK or _skips_l1(second.origin)
-    return (skips_cache or _returns_old_value(waits[0].origin)) and history.released(fault, first, signals)
+    if second.kind.strength != Strength.WEAK or _skips_l1(second.origin):
+        return True
+    reads = history.flags_between(fault, first, second)[1]
+    if not reads or not all(_returns_old_value(each.origin) for each in reads):
+        return False
+    blocks = (kernel.flow.block_of[case.evidence.position(each.origin)] for each in reads)
+    return not any(map(kernel.flow.on_cycle, blocks)) or not history.took_turns(fault, first, reads)
+
+
+@tolerance(
+    "read-write-race",
+    "write-write-race",
+    "global-race",
+    outcome="warning",
+    source="CUTLASS's arch/barrier.h, which leaves arrivals and waits at the default scope of `.cta`",
+    twin="Nothing arrives on the mbarrier after the store",
+    message="an mbarrier orders these two CTAs' accesses, but its scope is one CTA",
+)
+def mbarrier_of_narrow_scope(case: Case) -> bool:
+    """These very accesses would be in order if the arrival and the wait had `.cluster` scope."""
+    return case.fault.ordered_if is Relaxation.MBARRIER_SCOPE
 
 
 @tolerance(

@@ -20,6 +20,7 @@ TOLERANCES = (
     races.butterfly_reduction,
     races.spare_read,
     races.flag_not_acquired,
+    races.mbarrier_of_narrow_scope,
     races.counter_after_bulk_store,
     races.relaxed_barrier_in_one_cta,
     races.copies_never_read,

@@ -148,12 +148,12 @@ def lower_relinquish(lowering: Lowering, _: ops.TensorRelinquish) -> None:
         memory.allocators[lanes.cta].relinquished = True
         return ()
 
-    if not lowering.machine.sees_global:
+    if not lowering.machine.focus.skips_shared:
         lowering.emit(relinquish, effect=Effect.SYNC, stateful=True)
 
 
 def lower_allocation(lowering: Lowering, op: ops.TensorAllocate | ops.TensorFree) -> None:
-    if lowering.machine.sees_global:
+    if lowering.machine.focus.skips_shared:
         return
     machine, scheduler, memory = lowering.machine, lowering.scheduler, lowering.machine.unit(TensorMemory)
     act = partial(memory.allocate, op) if isinstance(op, ops.TensorAllocate) else partial(memory.free, op)

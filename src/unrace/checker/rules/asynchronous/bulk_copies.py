@@ -14,23 +14,24 @@ from operator import itemgetter
 import numpy as np
 
 from unrace.checker.outcomes import Undecided
+from unrace.checker.rules.asynchronous.global_tiles import GlobalTiles
 from unrace.checker.rules.asynchronous.tensor_maps import Map, TensorMaps
 from unrace.checker.rules.asynchronous.tiles import Tiles
 from unrace.checker.rules.barriers.phases import Contribution, Delivery, Phases
-from unrace.checker.rules.memory.global_memory import GlobalMemory, lower_grid_wait_check
+from unrace.checker.rules.memory.global_memory import lower_grid_wait_check
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.rules.registers import lower_undecided
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.lowering import Effect, Lowering
-from unrace.checker.values import MASK64, Sameness, Unknown, Value, sameness_of
+from unrace.checker.values import Sameness, Value, sameness_of
 from unrace.footprints.patterns import Pattern
 from unrace.hardware.tensor_maps import MAP_BYTES, Box
 from unrace.ir import ops
 from unrace.ir.integers import to_signed
 from unrace.ir.operands import Address
 from unrace.model.targets import RANK_SHIFT
-from unrace.model.threads import WARP, Indices, ones
+from unrace.model.threads import WARP, ones
 from unrace.ordering.events import Access, Done, Kind, Publishes, Space, Strength
 
 _FLOAT_TYPES = ("f16", "bf16", "f32", "f64")
@@ -60,8 +61,7 @@ class _Copy:
         self.stays_shared = op.from_space is op.to_space
         self.near, self.far = (op.source, op.destination) if self.is_store else (op.destination, op.source)
         self.barrier, self.multicasts = op.barrier or Address(None), op.multicast is not None
-        self.follows_global = machine.sees_global and not self.stays_shared
-        self.follows_global &= self.is_store or lowering.kernel.may_be_written(self.far)
+        self.follows_global, self.global_tiles = op in machine.focus.followed, machine.unit(GlobalTiles)
         self.is_im2col = "im2col" in (op.mode or "")
         self.notes_tiles = self.tiles.is_wanted and self.is_tensor and not (self.is_store or self.is_im2col)
         operands = (
@@ -178,38 +178,17 @@ class _Copy:
         self, delivery: Delivery, thread: Lanes, tensor_map: Map | None, place: tuple[Value, ...]
     ) -> Delivery:
         """`place` is the tile's corner, or the address and size of a plain copy."""
-        machine, op = self.machine, self.op
-        values = (tensor_map.tensor, *tensor_map.shape, *tensor_map.strides, *place) if tensor_map else place
-        if unknown := next((value for value in values if isinstance(value, Unknown)), None):
-            machine.gap(op, machine.explain(unknown, "a copy's global address"))
-            return delivery
-        if tensor_map and (self.is_im2col or not (tensor_map.shape and all(tensor_map.shape))):
-            reason = (
-                "im2col addresses are not followed" if self.is_im2col else "a tensor map's shape is not given"
-            )
-            machine.gap(op, reason)
-            return delivery
-        address, *numbers = machine.spread(thread, op, "", *values)[0][1]
-        if tensor_map:
-            starts, length = _tile(tensor_map, address, numbers)
-        else:
-            starts, length = np.array([address + self.far.offset & MASK64 >> 1]), numbers[0] & 0xFFFFFFFF
         done = Done.BULK_WRITE if self.is_store else Done.SIGNAL
         kind = Kind(Space.GLOBAL, self.is_store, done, True, strength=self._strength(tensor_map))
-        added = tuple(machine.unit(GlobalMemory).pieces(op, thread, starts, length, kind) if length else ())
+        if tensor_map:
+            added = tuple(self.global_tiles.tile(self.op, kind, thread, tensor_map, place))
+        else:
+            added = tuple(
+                self.global_tiles.stretch(self.op, kind, thread, place[0], self.far.offset, place[1])
+            )
+        if not added:
+            return delivery
         contributions = [
             replace(made, carried=made.carried + added, signals={}) for made in delivery.contributions
         ]
         return Delivery(delivery.accesses + added, contributions)
-
-
-def _tile(tensor_map: Map, address: int, numbers: list[int]) -> tuple[Indices, int]:
-    """`numbers` holds the shape, the strides and the corner. A gather has a coordinate for each row."""
-    rank, box = len(tensor_map.shape), tensor_map.box
-    shape, strides = numbers[:rank], numbers[rank : 2 * rank - 1]
-    corner = [to_signed(number, 32) for number in numbers[2 * rank - 1 :]]
-    if len(corner) <= rank:
-        return box.global_pieces(address, shape, strides, corner)
-    row = box._replace(extents=(box.extents[0], 1))
-    rows = [row.global_pieces(address, shape, strides, [corner[0], index]) for index in corner[1:]]
-    return np.concatenate([starts for starts, _ in rows]), rows[0][1]

@@ -6,55 +6,48 @@ are in the generic proxy. A short source is filled with zeros, so the whole dest
 It can miss: a source length greater than the copy's size.
 """
 
-from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 from unrace.checker.rules.barriers.mbarriers import channels
 from unrace.checker.rules.barriers.phases import Contribution, Delivery, lower_delivery
-from unrace.checker.rules.memory.global_memory import GlobalMemory, lower_grid_wait_check
+from unrace.checker.rules.memory.global_accesses import lower_global_access
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.slicing.lowering import Lowering
-from unrace.checker.values import Unknown, Value
+from unrace.checker.values import Value, where
 from unrace.ir import ops
-from unrace.ordering.events import Access, Done, Kind, Publishes, Space, Strength
+from unrace.ir.operands import Operand
+from unrace.ordering.events import Done, Kind, Publishes, Space, Strength
 
 
 def lower_copy(lowering: Lowering, op: ops.AsyncCopy) -> None:
     machine, size = lowering.machine, op.size_bytes
     shared, destination = machine.unit(SharedMemory), op.destination
     kind = Kind(Space.SHARED, True, Done.COPY_GROUP, lockstep=op.lockstep)
-    if not machine.sees_global:
+    if not machine.focus.skips_shared:
         lowering.emit(
             lambda lanes, address: shared.accesses(op, lanes, address, destination.offset, size, kind),
             lowering.read(destination),
             overwrites=True,
         )
-        return
-    lower_grid_wait_check(lowering)
-    if lowering.kernel.may_be_written(op.source):
-        _lower_source(lowering, op)
+    read = Kind(Space.GLOBAL, False, Done.AT_ONCE if op.lockstep else Done.COPY_GROUP, lockstep=op.lockstep)
+    sizes = None if op.limit is None else partial(_source_bytes, lowering, op.limit, size)
+    lower_global_access(lowering, op, op.source, size, read, sizes)
 
 
-def _lower_source(lowering: Lowering, op: ops.AsyncCopy) -> None:
-    machine, source, size = lowering.machine, op.source, op.size_bytes
-    length = size if op.limit is None else op.limit
-    says_ignore = any(map(_gives_predicate, lowering.program.written_by(str(length).lstrip("!"))))
+def _source_bytes(lowering: Lowering, limit: Operand, size: int) -> int:
+    """The slot that holds how many bytes each thread reads."""
+    says_ignore = any(map(_gives_predicate, lowering.program.written_by(str(limit).lstrip("!"))))
 
-    def build(lanes: Lanes, address: Value, amount: Value) -> Iterator[Access]:
-        if isinstance(amount, Unknown):
-            machine.gap(op, machine.explain(amount, "the length of a copy"))
-            return
-        for some, (number,) in machine.spread(lanes, op, "", amount):
-            if taken := size * (not number) if says_ignore else min(size, number & 0xFFFFFFFF):
-                kind = Kind(
-                    Space.GLOBAL,
-                    False,
-                    Done.AT_ONCE if op.lockstep else Done.COPY_GROUP,
-                    lockstep=op.lockstep,
-                )
-                yield from machine.unit(GlobalMemory).accesses(op, some, address, source.offset, taken, kind)
+    def taken(number: Any) -> Any:
+        length = number & 0xFFFFFFFF
+        return where(number & 1, 0, size) if says_ignore else where(length < size, length, size)
 
-    lowering.emit(build, lowering.read(source), lowering.read(length))
+    table = lowering.pool.memo(
+        ("source bytes", size, says_ignore), lambda: partial(lowering.pool.apply, taken)
+    )
+    return lowering.compute(table, lowering.read(limit))
 
 
 def _gives_predicate(op: ops.Op) -> bool:

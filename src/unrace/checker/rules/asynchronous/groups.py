@@ -29,7 +29,7 @@ _ACCESSES = {
 def lower_commit(lowering: Lowering, op: ops.Commit | ops.Drain) -> None:
     """A group that may or may not be committed changes what every later wait covers, so it is no guess."""
     machine, together = lowering.machine, QUEUE_WIDTHS.get(op.queue, 0)
-    if together and machine.sees_global:
+    if together and machine.focus.skips_shared:
         return
     lowering.emit(
         lambda lanes: [machine.event(Commit, op, lanes, _ACCESSES[op.queue])],
@@ -40,7 +40,7 @@ def lower_commit(lowering: Lowering, op: ops.Commit | ops.Drain) -> None:
 
 def lower_drain(lowering: Lowering, op: ops.Drain) -> None:
     machine, together = lowering.machine, QUEUE_WIDTHS.get(op.queue, 0)
-    if together and machine.sees_global:
+    if together and machine.focus.skips_shared:
         return
     keep = _EVERYTHING if op.uncommitted else op.keep
     if op.uncommitted and op.queue is Queue.COPIES:

@@ -61,7 +61,7 @@ def _each_thread(
 
 
 def lower_product(lowering: Lowering, op: ops.TensorMma) -> None:
-    if not lowering.machine.sees_global:
+    if not lowering.machine.focus.skips_shared:
         product = _Product(lowering.machine, op)
         slots = map(lowering.read, product.operands)
         note_product(lowering, lowering.emit(product.accesses, *slots, effect=Effect.SYNC))
@@ -153,7 +153,7 @@ class _Product:
 
 def lower_copy(lowering: Lowering, op: ops.TensorCopy) -> None:
     machine = lowering.machine
-    if machine.sees_global:
+    if machine.focus.skips_shared:
         return
     memory, matrices = machine.unit(TensorMemory), machine.unit(Operands)
     rows, row_bytes = tensor_memory.COPY_SHAPES[op.shape]
@@ -172,7 +172,7 @@ def lower_copy(lowering: Lowering, op: ops.TensorCopy) -> None:
 def lower_shift(lowering: Lowering, op: ops.TensorShift) -> None:
     """The manual does not say which quarters move, so all four are taken to."""
     machine = lowering.machine
-    if machine.sees_global:
+    if machine.focus.skips_shared:
         return
     memory = machine.unit(TensorMemory)
 

@@ -24,7 +24,7 @@ from unrace.ordering.events import Access, Done, Drain, Event, Kind, Space
 
 def lower_transfer(lowering: Lowering, op: ops.TensorTransfer) -> None:
     machine = lowering.machine
-    if machine.sees_global:
+    if machine.focus.skips_shared:
         return
     memory, (height, width) = machine.unit(TensorMemory), TRANSFER_SHAPES[op.shape]
     width *= op.repeats * (2 if op.packed else 1)

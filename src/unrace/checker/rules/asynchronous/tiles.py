@@ -37,7 +37,7 @@ class Tiles:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.shared = machine, machine.unit(SharedMemory)
         copies = machine.kernel.program.find(ops.BulkCopy)
-        self.is_wanted = not machine.sees_global and any(
+        self.is_wanted = not machine.focus.skips_shared and any(
             op.mode and op.multicast is not None for _, op in copies
         )
         self._products: list[tuple[Array, Array, Op | None, Op]] = []

@@ -95,7 +95,7 @@ def lower_fence(lowering: Lowering, op: ops.WarpgroupFence) -> None:
 
 def lower_product(lowering: Lowering, op: ops.WarpgroupMma) -> None:
     machine, n, a_in_registers = lowering.machine, op.shape[1], isinstance(op.a, Vector)
-    if machine.sees_global:
+    if machine.focus.skips_shared:
         return
     matrices = machine.unit(Operands)
     a_layout = 32, op.element_bytes, op.transposed[0]

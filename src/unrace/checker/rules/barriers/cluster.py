@@ -18,7 +18,7 @@ from unrace.checker.slicing.lowering import Lowering
 from unrace.hardware.cluster_barrier import ClusterBarrier
 from unrace.ir import ops
 from unrace.model.threads import WARP, rounded_out
-from unrace.ordering.events import Channel, Flip, Observe, Publishes, Signal
+from unrace.ordering.events import Channel, Flip, Observe, Publishes, Reach, Signal
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class ClusterBarriers:
             problem = "a thread arrives on the cluster barrier twice without waiting between"
             machine.fail("barrier-misuse", problem, op, lanes.only(twice))
         publishes = Publishes.EVERYTHING if op.order.releases else Publishes.FENCED
-        machine.emit([machine.event(Signal, op, lanes, cluster.channel, publishes)])
+        machine.emit([machine.event(Signal, op, lanes, cluster.channel, publishes, reach=Reach.CLUSTER)])
         cluster.state.arrive(cta.rank, lanes.mask)
         cluster.flip = machine.event(Flip, op, lanes, cluster.channel)
         self._finish_if_full(cta)

@@ -12,5 +12,5 @@ from unrace.ordering.events import GridWait
 
 def lower_grid_wait(lowering: Lowering, op: ops.GridWait) -> None:
     machine = lowering.machine
-    if machine.sees_global:
+    if machine.focus.needs_grid_wait:
         lowering.emit(lambda lanes: [] if lanes.maybe else [machine.event(GridWait, op, lanes)])

@@ -20,10 +20,23 @@ from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import Group, Segment
 from unrace.checker.slicing.lowering import Lowering
 from unrace.hardware.mbarrier import Mbarrier
+from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.model.targets import SHARED_START
 from unrace.model.threads import from_members
-from unrace.ordering.events import Access, Channel, Done, Event, Flip, Kind, Publishes, Role, Signal, Space
+from unrace.ordering.events import (
+    Access,
+    Channel,
+    Done,
+    Event,
+    Flip,
+    Kind,
+    Publishes,
+    Reach,
+    Role,
+    Signal,
+    Space,
+)
 
 UNINITIALISED = -2  # the rank of an Obstacle that is a barrier which nothing initialises
 _USE_TIMES = {Publishes.CARRIED: Done.SIGNAL, Publishes.COPIES: Done.SIGNAL, Publishes.PIPE: Done.PIPE}
@@ -146,7 +159,8 @@ class Phases:
             contribution.arrivals or contribution.lands
         )
         fields = channel, contribution.publishes, use, contribution.carried, later, holds_open
-        reach = int(channel.owner != lanes.cta)
+        reach = Reach.CTA if channel.owner == lanes.cta else Reach.CLUSTER
+        is_narrow = reach > Reach.CTA and isinstance(op, ops.MbarrierArrive) and op.scope is ops.Scope.CTA
         contribution.signals[later] = (
             self.machine.event(
                 Signal,
@@ -154,6 +168,7 @@ class Phases:
                 lanes,
                 *fields,
                 reach=reach,
+                is_narrow=is_narrow,
                 twin=contribution.twin,
                 arrives=contribution.arrivals > 0,
                 lands=contribution.lands > 0,

@@ -17,7 +17,7 @@ _PROBLEM = "this read-only load can be lifted above griddepcontrol.wait: drop __
 
 
 def lower_rising_loads(lowering: Lowering) -> None:
-    if ops.GridWait in lowering.program.by_type and not lowering.machine.sees_global:
+    if ops.GridWait in lowering.program.by_type and not lowering.machine.focus.skips_shared:
         for position, load in lowering.program.find(ops.Load):
             if may_rise(lowering.flow, position):
                 lowering.at(position)

@@ -146,6 +146,9 @@ class _Wait:
             if channel.owner != lanes.cta:
                 machine.fail("mbarrier-misuse", "a thread can wait only on its own CTA's mbarrier", op, some)
             fields = channel, op.order.acquires, self.phases.use(op, some, channel)
-            events = tuple((machine.event(Observe, op, some, *fields, later),) for later in (False, True))
+            events = tuple(
+                (machine.event(Observe, op, some, *fields, later, op.scope is ops.Scope.CTA),)
+                for later in (False, True)
+            )
             plan.append((some, channel, parity, events))
         return plan

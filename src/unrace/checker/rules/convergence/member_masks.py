@@ -124,7 +124,7 @@ class _Series:
         self.orders = isinstance(self.op, ops.WarpBarrier)
         self.shuffles = any(isinstance(op, ops.Exchange) and op.kind == "shuffle" for op in series)
         self.hides_sources = self.shuffles and not (
-            self.machine.sees_global or self.machine.tracked & {*series}
+            self.machine.focus.skips_shared or self.machine.tracked & {*series}
         )
         self.active, self.plans = lowering.active(Effect.NONE), self.machine.memo(self._plan)
         mask = _constant(lowering.program, self.op.members or 0)

@@ -28,7 +28,7 @@ from unrace.model.threads import WARP
 
 def follow_undefined_lanes(lowering: Lowering) -> None:
     shuffles = [op for _, op in lowering.program.find(ops.Exchange) if op in lowering.machine.tracked]
-    if shuffles and not lowering.machine.sees_global:
+    if shuffles and not lowering.machine.focus.skips_shared:
         _Shadows(lowering, shuffles).lower()
 
 

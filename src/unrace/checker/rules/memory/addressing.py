@@ -8,10 +8,11 @@ from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Unknown, Value
+from unrace.checker.varying import Tiled
 from unrace.ir import ops
-from unrace.ir.ops import Op, Order, StateSpace
+from unrace.ir.ops import Op, Order, Scope, StateSpace
 from unrace.ir.pointers import LOCAL, SHARED
-from unrace.ordering.events import Done, Kind, Space, Strength
+from unrace.ordering.events import Done, Kind, Reach, Space, Strength
 
 _SPACES = {number: name for name, number in WINDOWS.items() if name != "const"}
 
@@ -25,9 +26,14 @@ def strength(op: ops.MemoryOp) -> Strength:
     return {Order.WEAK: Strength.WEAK, Order.VOLATILE: Strength.VOLATILE}.get(op.order, Strength.STRONG)
 
 
+def reach_of(scope: Scope) -> Reach:
+    return {Scope.CTA: Reach.CTA, Scope.CLUSTER: Reach.CLUSTER}.get(scope, Reach.GPU)
+
+
 def kind_of(op: ops.MemoryOp, space: Space, strength: Strength) -> Kind:
     done = Done.LDS_GROUP if op.queued and space == Space.SHARED else Done.AT_ONCE
-    return Kind(space, not isinstance(op, ops.Load), done, strength=strength, lockstep=op.lockstep)
+    kind = Kind(space, not isinstance(op, ops.Load), done, strength=strength, lockstep=op.lockstep)
+    return kind._replace(reach=reach_of(op.scope), non_coherent=isinstance(op, ops.Load) and op.non_coherent)
 
 
 def may_use(lowering: Lowering, op: Addressed, space: str) -> bool:
@@ -45,6 +51,8 @@ def by_space(machine: Machine, op: Addressed, lanes: Lanes, address: Value) -> I
         if machine.kernel.pointers.may_be(op.address, SHARED):
             machine.ask_for(address)
         yield "shared" if SHARED in roots else "local" if LOCAL in roots else "global", lanes
+    elif isinstance(address, Tiled) and address.low >> WINDOW_SHIFT == address.high >> WINDOW_SHIFT:
+        yield _SPACES.get(address.low >> WINDOW_SHIFT, "global"), lanes
     else:
         windows = machine.pool.memo(
             "window", lambda: partial(machine.pool.apply, lambda a: a >> WINDOW_SHIFT)
@@ -69,4 +77,6 @@ def _only_waits(op: Op, poll: Op) -> bool:
     if isinstance(op, ops.MemoryFence | ops.AsyncProxyFence | ops.TensorMapFence):
         return True
     is_strong = isinstance(op, ops.MemoryOp) and op.order is not Order.WEAK
-    return type(op) is type(poll) and (is_strong or isinstance(op, ops.MbarrierWait))
+    if is_strong and isinstance(poll, ops.MemoryOp):
+        return not isinstance(op, ops.Store)
+    return isinstance(op, ops.MbarrierWait) and isinstance(poll, ops.MbarrierWait)

@@ -1,16 +1,18 @@
-"""Memory fences and proxy fences."""
+"""Memory fences and proxy fences (PTX ISA 9.7.13.4). A fence that unknown data may skip orders nothing."""
 
 from unrace.checker.rules.asynchronous.tensor_maps import lower_acquire
+from unrace.checker.rules.memory.addressing import reach_of
 from unrace.checker.slicing.lowering import Lowering
 from unrace.ir import ops
-from unrace.ir.ops import Op, Scope, StateSpace
+from unrace.ir.ops import Op, StateSpace
 from unrace.ordering.events import MemoryFence, ProxyFence, Space
 
 _PROXIED = {StateSpace.SHARED: (Space.SHARED,), StateSpace.GLOBAL: (Space.GLOBAL,)}
 
 
 def lower_memory_fence(lowering: Lowering, op: ops.MemoryFence) -> None:
-    machine, fields = lowering.machine, (int(op.scope > Scope.CTA), op.only_inits)
+    machine, directions = lowering.machine, (op.order.acquires, op.order.releases)
+    fields = reach_of(op.scope), *directions, op.sequential, op.only_inits, op.only_shared
     lowering.emit(lambda lanes: [] if lanes.maybe else [machine.event(MemoryFence, op, lanes, *fields)])
 
 

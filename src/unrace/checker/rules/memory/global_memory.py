@@ -1,7 +1,8 @@
-"""Global memory: the accesses that the global pass follows, and the contents of small buffers."""
+"""The contents of global memory: small buffers as the launch gives them, flags, and tensor maps.
 
-from collections.abc import Iterable
-from functools import cached_property
+A load gets what the launch gives until its own class writes that buffer. Another cluster's write could come
+first only by a race, which is reported, or through a flag; and where flags are read, no such load is trusted.
+"""
 
 import numpy as np
 
@@ -9,13 +10,11 @@ from unrace.checker.arguments import Allocation
 from unrace.checker.cells import Cells
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine, in_threads
-from unrace.checker.slicing.lowering import Lowering
-from unrace.checker.values import MASK64, Known, Memo, Sameness, Source, Unknown, Value, sameness_of
-from unrace.footprints.patterns import Pattern
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.values import MASK64, Known, Sameness, Source, Unknown, Value, sameness_of
 from unrace.ir import ops
-from unrace.ir.ops import Op, Order
-from unrace.model.threads import Indices
-from unrace.ordering.events import Access, Event, Kind, NeedsGridWait
+from unrace.ir.ops import Op
+from unrace.ordering.events import Access, Kind, NeedsGridWait, Strength
 
 NOBODY = -1  # the owner of global memory
 
@@ -25,30 +24,52 @@ class GlobalMemory:
 
     def __init__(self, machine: Machine) -> None:
         self.machine, self.kernel = machine, machine.kernel
-        self._placed = Memo(self._place)
 
     def reset(self) -> None:
         self.cells = Cells(self.machine.pool)
         self.cells.stored = dict(self.kernel.arguments.global_cells.stored)
+        self._written: set[object] = set()
+        self._plain_writes: list[tuple[int, int]] = []
 
-    def accesses(
-        self, op: Op, lanes: Lanes, address: Value, offset: int, size: int, kind: Kind
-    ) -> list[Access]:
-        machine = self.machine
-        if isinstance(address, Unknown):
-            machine.ask_for(address)
-            machine.gap(op, machine.explain(address, "a global address"))
-            return []
-        pattern, base = self._placed[machine.group.example(address), lanes, size]
-        return self._access(op, lanes, pattern, base + offset, kind)
+    def note(self, op: Op, kind: Kind, access: Access | None = None) -> None:
+        """The access is made. A flag that it may have overwritten is unknown, unless it is stored again."""
+        kinds = self.machine.run.global_kinds
+        if op not in kinds:
+            kinds[op] = kind
+            self._written |= self.kernel.buffers(self.kernel.global_addresses[op]) if kind.writes else set()
+        if access and kind.writes and kind.strength == Strength.WEAK and self.machine.focus.runs_flags:
+            self._plain_writes.append((access.base, access.base + access.pattern.span))
+            self.cells.erase(access.base, access.pattern.span)
 
-    def pieces(self, op: Op, lanes: Lanes, starts: Indices, size: int, kind: Kind) -> list[Access]:
-        """Bytes that one thread moves."""
-        if not len(starts):
-            return []
-        self.machine.pool.elements += len(starts)
-        pattern, base = self.kernel.patterns.place(np.full(len(starts), lanes.first), starts, size)
-        return self._access(op, lanes, pattern, base, kind)
+    def loaded(self, op: ops.Load, lanes: Lanes, address: Value, offset: int, *, has_flags: bool) -> Value:
+        """What a plain load gets. `has_flags` says that the slice reads some global flag."""
+        kernel, focus, size = self.kernel, self.machine.focus, op.element_bytes
+        if isinstance(address, Unknown) or not kernel.may_be_written(op.address):
+            return self.contents(op, lanes, address, offset, size)
+        place = self.machine.known(address, lanes, op, "") if focus.runs_flags else None
+        if isinstance(place, int) and (stored := self.cells.read(place + offset & MASK64, size)) is not None:
+            return stored
+        if not self._written.isdisjoint(kernel.buffers(op.address)) and not focus.as_events:
+            kernel.rewritten.add(op)
+        is_trusted = op in focus.followed or focus.as_events
+        if is_trusted and not (
+            has_flags or op in kernel.rewritten or self._written & kernel.buffers(op.address)
+        ):
+            return self.contents(op, lanes, address, offset, size)
+        uniform = Sameness.CTA if lanes.count == 1 else sameness_of(address)
+        return Source("global memory that the kernel also writes", op).unknown(uniform)
+
+    def flag(self, op: ops.MemoryOp, lanes: Lanes, address: int, size: int, *, assumes: bool = True) -> Value:
+        if (stored := self.cells.read(address, size)) is not None:
+            return stored
+        if any(start < address + size and address < end for start, end in self._plain_writes):
+            return Source("a flag that a plain store may have changed", op).unknown(Sameness.CTA)
+        value = self.contents(op, lanes, address, 0, size)
+        if not isinstance(value, Unknown):
+            return value
+        if assumes:
+            self.machine.assume("a flag in global memory starts at zero unless its contents are given")
+        return 0
 
     def contents(self, op: ops.MemoryOp, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
         """What the buffer held at launch."""
@@ -70,30 +91,9 @@ class GlobalMemory:
         uniform = isinstance(address, int) or not address.by_thread or lanes.count == 1
         return Source(name, op).unknown(Sameness.CTA if uniform else sameness_of(address))
 
-    @cached_property
-    def weakly_written(self) -> set[object]:
-        """The buffers with a writer that is not an atomic or a flag store."""
-        body, targets = self.kernel.program.body, self.kernel.arguments.targets
-        return {
-            targets.get(root)
-            for position, address, writes in self.kernel.pointers.global_accesses
-            if writes and not (isinstance(op := body[position], ops.MemoryOp) and op.order is not Order.WEAK)
-            for root in self.kernel.pointers.roots(address.base)
-        }
-
     def _is_table(self, load: ops.MemoryOp) -> bool:
         targets = map(self.kernel.arguments.targets.get, self.kernel.pointers.roots(load.address.base))
         return any(target and target.data for target in targets)
-
-    def _access(self, op: Op, lanes: Lanes, pattern: Pattern, base: int, kind: Kind) -> list[Access]:
-        if lanes.maybe:
-            self.machine.gap(op, "unknown data, or a parameter that was not given, decides a global access")
-            return []
-        self.machine.pool.elements += len(pattern.starts) // 2 + 32
-        return [Access(op, lanes.cta, lanes.mask, kind, NOBODY, pattern, base)]
-
-    def _place(self, address: Known, lanes: Lanes, size: int) -> tuple[Pattern, int]:
-        return self.kernel.patterns.place(lanes.threads, in_threads(address, lanes).view(np.int64), size)
 
     def _gather(
         self, allocation: Allocation, lanes: Lanes, address: Known, offset: int, size: int
@@ -118,10 +118,6 @@ class GlobalMemory:
 
 def lower_grid_wait_check(lowering: Lowering) -> None:
     """In a dependent launch, a global access should follow griddepcontrol.wait."""
-    machine, op = lowering.machine, lowering.instruction
-    if machine.sees_global and machine.kernel.is_dependent:
-
-        def build(lanes: Lanes) -> Iterable[Event]:
-            return [machine.event(NeedsGridWait, op, lanes)]
-
-        lowering.emit(build)
+    machine, op, kernel = lowering.machine, lowering.instruction, lowering.kernel
+    if machine.focus.needs_grid_wait and op in kernel.may_precede_grid_wait:
+        lowering.emit(lambda lanes: [machine.event(NeedsGridWait, op, lanes)], effect=Effect.GLOBAL)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from unrace.checker.bounds.formulas import loaded
 from unrace.checker.bounds.guards import read_address
+from unrace.checker.rules.flags.operations import Flags, is_flag_read, lower_flag_read
 from unrace.checker.rules.memory.addressing import (
     by_space,
     is_polled,
@@ -11,50 +12,61 @@ from unrace.checker.rules.memory.addressing import (
     may_use,
     strength,
 )
-from unrace.checker.rules.memory.flags import Flags, lower_flag_read
-from unrace.checker.rules.memory.global_memory import GlobalMemory, lower_grid_wait_check
+from unrace.checker.rules.memory.global_accesses import lower_global_access
+from unrace.checker.rules.memory.global_memory import GlobalMemory
 from unrace.checker.rules.memory.local_memory import LocalMemory, lower_local_access
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.simt.segments import LANES
 from unrace.checker.slicing.lowering import Lowering
-from unrace.checker.values import MASK64, UNDEFINED, Action, Sameness, Source, Unknown, Value, sameness_of
+from unrace.checker.values import MASK64, UNDEFINED, Action, Sameness, Source, Unknown, Value
 from unrace.ir import ops
 from unrace.ir.integers import extend
+from unrace.ir.program import Program
 from unrace.ordering.events import Access, Space, Strength
 
 
 def lower_load(lowering: Lowering, op: ops.Load) -> None:
-    machine, space = lowering.machine, op.space
+    machine, position = lowering.machine, lowering.position
     lower_local_access(lowering, op)
-    if space in ("param", "local", "const", "shared" if machine.sees_global else "global"):
+    if op.space in ("param", "local", "const"):
         return
-    address, position = op.address, lowering.position
-    follows_global = machine.sees_global and space != "shared" and lowering.kernel.may_be_written(address)
-    if not may_use(lowering, op, "shared"):
-        lower_grid_wait_check(lowering)
-        if not follows_global:
-            return
-    shared, globals_, flags = machine.unit(SharedMemory), machine.unit(GlobalMemory), machine.unit(Flags)
-    size, stated, peers = (
-        op.size_bytes,
-        strength(op),
-        op.reaches_peers,
-    )
+    stated, flags = strength(op), machine.unit(Flags)
+    if may_use(lowering, op, "global"):
+        # A volatile load is data, unless something depends on what it reads.
+        is_flag = stated == Strength.VOLATILE and steers(lowering.program, op)
+        kind = kind_of(op, Space.GLOBAL, Strength.STRONG if is_flag else stated)
+        lower_global_access(lowering, op, op.address, op.size_bytes, kind)
+    if not may_use(lowering, op, "shared") or (machine.focus.skips_shared and stated == Strength.WEAK):
+        return
+    shared, offset = machine.unit(SharedMemory), op.address.offset
 
     def build(lanes: Lanes, value: Value) -> Iterator[Access]:
         is_flag = stated == Strength.VOLATILE and op in flags.valued and is_polled(lowering, position)
-        actual = Strength.STRONG if is_flag else stated
+        kind = kind_of(op, Space.SHARED, Strength.STRONG if is_flag else stated)
         for space, some in by_space(machine, op, lanes, value):
             if space == "shared":
-                kind = kind_of(op, Space.SHARED, actual)
-                yield from shared.accesses(op, some, value, address.offset, size, kind, peers=peers)
-            elif space == "global" and follows_global:
-                kind = kind_of(op, Space.GLOBAL, actual)
-                yield from globals_.accesses(op, some, value, address.offset, size, kind)
+                yield from shared.accesses(
+                    op, some, value, offset, op.size_bytes, kind, peers=op.reaches_peers
+                )
 
-    lowering.emit(build, read_address(lowering, address))
+    lowering.event_slots[op].append(lowering.emit(build, read_address(lowering, op.address)))
+
+
+def steers(program: Program, load: ops.Load) -> bool:
+    """Whether its value can reach a guard or a compare-and-swap, without passing through memory."""
+    tainted, count = set(load.results), 0
+    while count < len(tainted):
+        count = len(tainted)
+        for op in program.body:
+            if op.guard in tainted:
+                return True
+            if not tainted.isdisjoint(op.sources):
+                if isinstance(op, ops.Atomic) and op.update == "cas":
+                    return True
+                tainted.update(op.results)
+    return False
 
 
 def lower_loaded_value(lowering: Lowering, op: ops.Load) -> None:
@@ -69,14 +81,11 @@ def lower_loaded_value(lowering: Lowering, op: ops.Load) -> None:
             )
         return
     spaces = {space for space in ("shared", "local") if may_use(lowering, op, space)}
-    is_flag = strength(op) != Strength.WEAK
-    if may_use(lowering, op, "global") and (is_flag or kernel.may_be_written(address)):
-        spaces |= {"global"} if machine.sees_global else set()
-        loader.sees_writes = True
-    lowering.wants_values_of(*spaces)
-    if is_flag and spaces - {"local"} and op.elements == 1:
-        lower_flag_read(lowering, op, spaces - {"local"})
+    if is_flag_read(lowering, op):
+        lower_flag_read(lowering, op)
         return
+    lowering.wants_values_of(*spaces)
+    may_change = may_use(lowering, op, "global") and kernel.may_be_written(address)
     negated = op.negated
 
     def load(lanes: Lanes, guard: Value, place: Value) -> tuple[Value, ...]:
@@ -87,7 +96,7 @@ def lower_loaded_value(lowering: Lowering, op: ops.Load) -> None:
         )
         return loader.load(lanes.only(mask), place) if mask else (UNDEFINED,) * op.elements
 
-    changes = spaces or loader.sees_writes
+    changes = spaces or may_change
     table = Action(load) if changes else machine.memo(load)
     lowering.define_each(targets, table, LANES, lowering.guard(), read_address(lowering, address))
 
@@ -96,7 +105,6 @@ class _Loader:
     def __init__(self, machine: Machine, op: ops.Load) -> None:
         self.machine, self.op = machine, op
         self.offset = op.address.offset
-        self.sees_writes = False
 
     def load(self, lanes: Lanes, address: Value) -> tuple[Value, ...]:
         pool, size = self.machine.pool, self.op.element_bytes
@@ -134,17 +142,8 @@ class _Loader:
             return machine.unit(LocalMemory).load(op, lanes, address, offset, size)
         if space == "param":
             return self._parameter(lanes, address, offset, size)
-        memory = machine.unit(GlobalMemory)
-        if not self.sees_writes or isinstance(address, Unknown):
-            return memory.contents(op, lanes, address, offset, size)
-        roots = machine.kernel.pointers.roots(op.address.base)
-        only_flags = not any(
-            machine.kernel.arguments.targets.get(root) in memory.weakly_written for root in roots
-        )
-        if machine.sees_global and only_flags and self.op.elements == 1:
-            return machine.unit(Flags).update(op, "global", lanes, address)
-        uniform = Sameness.CTA if lanes.count == 1 else sameness_of(address)
-        return Source("global memory that the kernel also writes", op).unknown(uniform)
+        has_flags = not machine.unit(Flags).valued.isdisjoint(machine.kernel.global_addresses)
+        return machine.unit(GlobalMemory).loaded(op, lanes, address, offset, has_flags=has_flags)
 
     def _parameter(self, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
         machine, arguments = self.machine, self.machine.kernel.arguments

@@ -1,23 +1,28 @@
 """Loads and stores by which a whole warp moves a matrix: ldmatrix, stmatrix and wmma (PTX ISA 9.7.14)."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
+from unrace.checker.rules.functions import integer_function
 from unrace.checker.rules.memory.addressing import by_space, may_use
-from unrace.checker.rules.memory.global_memory import GlobalMemory
+from unrace.checker.rules.memory.global_accesses import lower_global_pieces
+from unrace.checker.rules.memory.global_memory import lower_grid_wait_check
 from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.rules.tiled_arithmetic import applied
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.slicing.lowering import Lowering
-from unrace.checker.values import Unknown, Value
+from unrace.checker.values import Value
 from unrace.ir import ops
+from unrace.ir.ops import Operation
 from unrace.model.threads import WARP
 from unrace.ordering.events import Access, Kind, Space
 
 
 def lower_matrix_transfer(lowering: Lowering, op: ops.MatrixTransfer) -> None:
     """Each of the first lanes gives the address of one 16-byte row."""
-    if lowering.machine.sees_global:
+    if lowering.machine.focus.skips_shared:
         return
     shared, kind = lowering.machine.unit(SharedMemory), Kind(Space.SHARED, op.writes, collective=True)
     givers = sum((1 << min(op.rows, WARP)) - 1 << first for first in range(0, lowering.kernel.threads, WARP))
@@ -31,28 +36,43 @@ def lower_matrix_transfer(lowering: Lowering, op: ops.MatrixTransfer) -> None:
 
 
 def lower_fragment_transfer(lowering: Lowering, op: ops.FragmentTransfer) -> None:
-    machine, address, writes = lowering.machine, op.address, op.writes
-    follows_global = machine.sees_global and (writes or lowering.kernel.may_be_written(address))
-    if not may_use(lowering, op, "shared") and not follows_global:
+    machine, offset, size = lowering.machine, op.address.offset, op.length * op.element_bits // 8
+    if may_use(lowering, op, "global"):
+        lower_grid_wait_check(lowering)
+        if op in machine.focus.followed:
+            _lower_global_lines(lowering, op, size)
+    if machine.focus.skips_shared or not may_use(lowering, op, "shared"):
         return
-    lines, length, bits = op.lines, op.length, op.element_bits
-    shared, globals_ = machine.unit(SharedMemory), machine.unit(GlobalMemory)
+    shared, kind = machine.unit(SharedMemory), Kind(Space.SHARED, op.writes, collective=True)
 
     def build(lanes: Lanes, place: Value, stride: Value) -> Iterator[Access]:
         for space, warp in (
             pair for unit in lanes.units(WARP) for pair in by_space(machine, op, unit, place)
         ):
-            if space != "shared" and (not follows_global or isinstance(place, Unknown)):
-                continue
-            start, pitch = machine.spread(warp, op, "a matrix address", place, stride)[0][1]
-            starts, size = np.arange(lines) * ((pitch & 0xFFFFFFFF) * bits // 8), length * bits // 8
             if space == "shared":
-                pattern, _ = machine.kernel.patterns.place(np.full(lines, warp.first), starts, size)
-                kind = Kind(Space.SHARED, writes, collective=True)
-                yield from shared.pieces(op, warp, pattern, start + address.offset, kind, align=4)
-            else:
-                kind = Kind(Space.GLOBAL, writes, collective=True)
-                yield from globals_.pieces(op, warp, starts + start + address.offset, size, kind)
+                start, pitch = machine.spread(warp, op, "a matrix address", place, stride)[0][1]
+                starts = np.arange(op.lines) * ((pitch & 0xFFFFFFFF) * op.element_bits // 8)
+                pattern, _ = machine.kernel.patterns.place(np.full(op.lines, warp.first), starts, size)
+                yield from shared.pieces(op, warp, pattern, start + offset, kind, align=4)
 
-    stride = lowering.read(op.stride)
-    lowering.emit(build, lowering.read(address), stride, collective=WARP, overwrites=writes)
+    slots = lowering.read(op.address), lowering.read(op.stride)
+    lowering.emit(build, *slots, collective=WARP, overwrites=op.writes)
+
+
+def _lower_global_lines(lowering: Lowering, op: ops.FragmentTransfer, size: int) -> None:
+    """The warp answers for the whole matrix, so its first lanes can stand for one line each."""
+    pool, threads = lowering.pool, np.arange(lowering.kernel.threads)[None, :]
+    line, sizes = pool.of(threads % WARP), pool.of(np.where(threads % WARP < op.lines, size, 0))
+    scale = pool.memo(
+        ("line", op.element_bits),
+        lambda: partial(pool.apply, lambda at, stride: at * (stride & 0xFFFFFFFF) * op.element_bits // 8),
+    )
+    add = Operation("add", ("s64",), arity=2)
+    function = integer_function(add)
+    assert function
+    steps = lowering.compute(scale, lowering.temporary(line), lowering.read(op.stride))
+    place = lowering.compute(
+        pool.memo(add, lambda: applied(pool, add, function)), lowering.read(op.address), steps
+    )
+    kind = Kind(Space.GLOBAL, op.writes, collective=True)
+    lower_global_pieces(lowering, op, place, op.address.offset, size, kind, lowering.temporary(sizes))

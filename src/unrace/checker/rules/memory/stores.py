@@ -1,133 +1,126 @@
-"""st, atom and red, and the matrix loads and stores of a whole warp."""
+"""st, atom and red (PTX ISA 9.7.9.11, 9.7.13.5, 9.7.13.6): the access, and its value where it is needed."""
 
 from collections.abc import Iterator
 
 from unrace.checker.bounds.guards import read_address
 from unrace.checker.rules.asynchronous.tensor_maps import lower_map_store, stores_to_map
-from unrace.checker.rules.memory.addressing import by_space, kind_of, may_use, strength
-from unrace.checker.rules.memory.flags import Flags, atomic_update, lower_flag_read, operands_of_update
-from unrace.checker.rules.memory.global_memory import GlobalMemory, lower_grid_wait_check
+from unrace.checker.rules.flags.operations import Flags, lower_flag_read, lower_flag_update
+from unrace.checker.rules.flags.turns import Turns
+from unrace.checker.rules.flags.words import atomic_update, names_of
+from unrace.checker.rules.memory.addressing import by_space, kind_of, may_use, reach_of, strength
+from unrace.checker.rules.memory.global_accesses import lower_global_access
+from unrace.checker.rules.memory.global_memory import NOBODY
 from unrace.checker.rules.memory.local_memory import LocalMemory, lower_local_access
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.rules.registers import is_cheap, lower_opaque
 from unrace.checker.simt.lanes import Lanes
-from unrace.checker.slicing.lowering import Lowering
+from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Action, Value
 from unrace.ir import ops
-from unrace.ordering.events import Access, Event, Kind, Space, Strength
+from unrace.ir.ops import Order
+from unrace.model.threads import WARP
+from unrace.ordering.events import Access, Channel, Event, FlagWrite, Kind, Space
 
 Write = ops.Store | ops.Atomic
 
 
 def lower_store(lowering: Lowering, op: Write) -> None:
-    machine, space = lowering.machine, op.space
     lower_local_access(lowering, op)
-    if space in ("param", "local"):
+    if op.space in ("param", "local"):
         return
-    elif space != "shared" and stores_to_map(lowering.kernel, op):
+    if op.space != "shared" and stores_to_map(lowering.kernel, op):
         lower_map_store(lowering, op)
         lowering.wants_values_of("shared")
-    elif machine.sees_global and space == "shared":
-        return  # lowered later, if the slice reads shared memory
-    elif may_use(lowering, op, "shared"):
-        _lower_write(lowering, op)
-    elif machine.sees_global:
-        lower_grid_wait_check(lowering)
-        _lower_write(lowering, op)
+        return
+    if may_use(lowering, op, "global"):
+        lower_global_access(lowering, op, op.address, op.size_bytes, kind_of(op, Space.GLOBAL, strength(op)))
+        if lowering.machine.focus.as_events and op in lowering.kernel.signals:
+            _announce(lowering, op)
+    # Where shared memory is skipped, a plain store is lowered only if the slice turns out to read there.
+    if not lowering.machine.focus.skips_shared or op.order is not Order.WEAK:
+        _lower_shared_write(lowering, op)
 
 
 def lower_atomic_value(lowering: Lowering, op: ops.Atomic) -> None:
-    if atomic_update(op) is None or op.elements > 1:
+    if atomic_update(op) is None:
         lower_opaque(lowering, op)
-        return
-    simulated = ("shared", "global") if lowering.machine.sees_global else ("shared",)
-    spaces = {space for space in simulated if may_use(lowering, op, space)}
-    lowering.wants_values_of(*spaces)
-    lower_flag_read(lowering, op, spaces)
+    else:
+        lower_flag_read(lowering, op)
 
 
 def follow_stores(lowering: Lowering, space: str) -> None:
     """Tracks the values that are stored in a state space, where they are needed or cheap."""
     machine, program = lowering.machine, lowering.program
-    shared = machine.unit(SharedMemory)
+    shared, flags = machine.unit(SharedMemory), machine.unit(Flags)
     shared.is_read |= space == "shared"
     for position, op in program.find(ops.MemoryOp):
-        if not isinstance(op, Write):
+        is_reached = lowering.flow.block_of[position] not in lowering.flow.trapping
+        if not isinstance(op, Write) or not may_use(lowering, op, space) or not is_reached:
             continue
         lowering.at(position)
-        if not may_use(lowering, op, space) or lowering.flow.block_of[position] in lowering.flow.trapping:
-            continue
-        if machine.sees_global and space == op.space == "shared":
-            _lower_write(lowering, op)
-        is_plain = isinstance(op, ops.Store)
-        is_flag = strength(op) != Strength.WEAK and op.elements == 1
         if space == "local":
             _follow_local(lowering, op)
-        elif is_flag and (space == "global" or not is_plain) and atomic_update(op):
-            if space == "global" or op in machine.tracked or op in machine.unit(Flags).valued:
-                shared.followed_stores.add(op)
-                _follow_flag(lowering, op, space)
-        elif (
-            space == "shared"
-            and is_plain
-            and (op in machine.tracked or all(is_cheap(program, value) for value in op.values))
-        ):
+            continue
+        _lower_shared_write(lowering, op)
+        if op in flags.carried_out:
+            continue
+        if isinstance(op, ops.Atomic):
+            if op in machine.tracked and atomic_update(op):
+                lower_flag_update(lowering, op)
+        elif op in machine.tracked or all(is_cheap(program, value) for value in op.values):
             shared.followed_stores.add(op)
             _follow_shared(lowering, op)
 
 
-def _lower_write(lowering: Lowering, op: Write) -> None:
-    machine, address = lowering.machine, op.address
-    shared, globals_, flags = machine.unit(SharedMemory), machine.unit(GlobalMemory), machine.unit(Flags)
-    size, stated, peers = (
-        op.size_bytes,
-        strength(op),
-        op.reaches_peers,
-    )
-    kinds = {space: kind_of(op, space, stated) for space in (Space.SHARED, Space.GLOBAL)}
+def _lower_shared_write(lowering: Lowering, op: Write) -> None:
+    if not may_use(lowering, op, "shared") or not lowering.first_time(("shared write", op)):
+        return
+    machine, offset, kind = lowering.machine, op.address.offset, kind_of(op, Space.SHARED, strength(op))
+    shared = machine.unit(SharedMemory)
 
     def build(lanes: Lanes, value: Value) -> Iterator[Event]:
         for space, some in by_space(machine, op, lanes, value):
             if space == "shared":
                 yield from shared.accesses(
-                    op, some, value, address.offset, size, kinds[Space.SHARED], peers=peers
+                    op, some, value, offset, op.size_bytes, kind, peers=op.reaches_peers
                 )
-            elif space == "global" and machine.sees_global:
-                yield from globals_.accesses(op, some, value, address.offset, size, kinds[Space.GLOBAL])
-            else:
-                continue
-            if stated in (Strength.VOLATILE, Strength.STRONG):
-                yield from flags.signals(op, space, some, value)
 
-    lowering.event_slots[op] = lowering.emit(build, read_address(lowering, address), overwrites=True)
+    lowering.event_slots[op].append(lowering.emit(build, read_address(lowering, op.address), overwrites=True))
+
+
+def _announce(lowering: Lowering, op: Write) -> None:
+    """A flag that only a later kernel reads is still a promise about this one's stores."""
+    machine, flags = lowering.machine, lowering.machine.unit(Flags)
+    fields = Channel("flag", NOBODY, 0), reach_of(op.scope), op.order.releases, True
+
+    def build(lanes: Lanes) -> list[Event]:
+        is_heard = flags.buffers and op in flags.carried_out
+        return [] if is_heard or lanes.maybe else [machine.event(FlagWrite, op, lanes, *fields)]
+
+    lowering.emit(build, effect=Effect.GLOBAL)
 
 
 def _follow_shared(lowering: Lowering, op: Write) -> None:
     machine, size = lowering.machine, op.element_bytes
-    shared, flags = machine.unit(SharedMemory), machine.unit(Flags)
+    shared, flags, turns = machine.unit(SharedMemory), machine.unit(Flags), machine.unit(Turns)
     values = [lowering.read(item) for item in op.values]
 
     def store(accesses: tuple[Access, ...], *stored: Value) -> None:
-        if accesses:
-            shared.store(accesses, stored, size)
-            flags.changed()
+        if not accesses or op in flags.carried_out:
+            return
+        versions = [shared.cells[access.owner].version for access in accesses]
+        shared.store(accesses, stored, size)
+        for access, version in zip(accesses, versions, strict=True):
+            if shared.cells[access.owner].version != version:
+                lowering.scheduler.changes += 1
+                starts = access.pattern.starts[:WARP].tolist() if flags.in_shared else []
+                for name in (
+                    n for at in starts for n in names_of(access.owner, access.base + at, op.size_bytes)
+                ):
+                    turns.changed(name)
 
-    if op in lowering.event_slots:
-        lowering.compute(Action(store), lowering.event_slots[op], *values)
-
-
-def _follow_flag(lowering: Lowering, op: Write, wanted: str) -> None:
-    machine = lowering.machine
-    flags = machine.unit(Flags)
-
-    def update(lanes: Lanes, address: Value, *operands: Value) -> tuple[()]:
-        for space, some in by_space(machine, op, lanes, address):
-            if space == wanted and op not in flags.valued:
-                flags.update(op, space, some, address, *operands)
-        return ()
-
-    slots = map(lowering.read, (op.address, *operands_of_update(op)))
-    lowering.emit(update, *slots, stateful=True)
+    if slots := lowering.event_slots[op]:
+        lowering.compute(Action(store), slots[-1], *values)
 
 
 def _follow_local(lowering: Lowering, op: Write) -> None:

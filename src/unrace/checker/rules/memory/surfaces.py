@@ -85,7 +85,7 @@ def _dense(value: Value, rows: Array, lanes: Lanes) -> Array:
 
 def lower_surface_access(lowering: Lowering, op: ops.SurfaceAccess) -> None:
     machine = lowering.machine
-    if machine.sees_global or not (surfaces := machine.unit(Surfaces)).is_written:
+    if machine.focus.skips_shared or not (surfaces := machine.unit(Surfaces)).is_written:
         return
     machine.assume("surfaces do not overlap one another or a buffer, and coordinates lie inside them")
     for axis in "xyz":

@@ -33,7 +33,7 @@ DECODERS: dict[str, Callable[[Modifiers], Binder]] = {
     "ldmatrix": partial(memory.matrix_transfer, writes=False),
     "stmatrix": partial(memory.matrix_transfer, writes=True),
     "fence": memory.fence,
-    "membar": memory.fence,
+    "membar": partial(memory.fence, is_membar=True),
     "bar": partial(barriers.barrier, always_aligned=True),
     "barrier": partial(barriers.barrier, always_aligned=False),
     "mbarrier": barriers.mbarrier,

@@ -114,14 +114,14 @@ def fragment_transfer(modifiers: Modifiers, *, writes: bool) -> Binder:
     return bind
 
 
-def fence(modifiers: Modifiers) -> Binder:
+def fence(modifiers: Modifiers, *, is_membar: bool = False) -> Binder:
     """fence and membar."""
     if modifiers.has("proxy"):
         return _proxy_fence(modifiers)
-    modifiers.every("sc|gl")
+    sequential = bool(modifiers.every("sc|gl")) or is_membar
     order, scope = modifiers.order(Order.ACQ_REL), modifiers.scope(Scope.GPU)
     limits = modifiers.has("mbarrier_init"), modifiers.has("sync_restrict::shared::(?:cta|cluster)")
-    return lambda: ops.MemoryFence(order, scope, *limits)
+    return lambda: ops.MemoryFence(order, scope, *limits, sequential)
 
 
 def _proxy_fence(modifiers: Modifiers) -> Binder:

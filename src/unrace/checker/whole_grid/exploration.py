@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from unrace.checker.classes import Class, Sparse
 from unrace.checker.kernel import Kernel, coordinates
 from unrace.checker.outcomes import OutOfSteps, Run, Widen
+from unrace.checker.plans import Plan, Plans
 from unrace.checker.rules.asynchronous.tiles import Duplicate, Tiles
+from unrace.checker.rules.flags.operations import Flags
 from unrace.checker.runner import Runner
+from unrace.checker.simt.machine import Focus
 from unrace.checker.varying import MAX_ELEMENTS, TooWide
 from unrace.ir import ops
 from unrace.ir.ops import Op
@@ -21,6 +24,10 @@ MAX_STEPS = 100_000_000
 MAX_GUESSED_PATHS = 64
 _MAX_ROWS = 1 << 18  # clusters in one array
 _STEPS_TO_START_A_RUN = 20_000
+MOST_ORDERS = 400
+STEPS_TO_REORDER = 2_000
+# No further order of the flags is begun once a class has taken this many steps.
+_STEPS_FOR_ORDERS = 1_000_000
 
 
 @dataclass
@@ -33,15 +40,25 @@ class Exploration:
     assumptions: list[str] = field(default_factory=list)
     duplicate: Duplicate | None = None
     tracked: frozenset[Op] = frozenset()
-    skips_loops: bool = False
+    flag_reads: frozenset[Op] = frozenset()  # the strong reads whose values the slice needs
+    reads_global_flags: bool = False
+    is_cut_short: bool = False  # some cluster was not followed to its end
+    resident_clusters: int = 0  # in the runs with work stealing, which come last
+    stealing_from: int | None = None
+
+    @property
+    def deals(self) -> list[list[Run]]:
+        """The runs for each way in which the work was dealt out."""
+        at = self.stealing_from
+        return [self.runs] if at is None else [self.runs[:at], self.runs[at:]]
 
 
-def explore(kernel: Kernel, *, shortcuts: bool) -> Exploration:
+def explore(kernel: Kernel, focus: Focus, *, shortcuts: bool = True) -> Exploration:
     """Without `shortcuts` every cluster is a class of its own."""
     tracked: frozenset[Op] = frozenset()
     rows, budget = _MAX_ROWS if shortcuts else 1, MAX_STEPS
     while True:
-        runner = Runner(kernel, tracked, budget, sees_global=False)
+        runner = Runner(kernel, tracked, budget, focus)
         try:
             return _Explorer(runner, rows).explore()
         except Widen as wider:
@@ -55,7 +72,9 @@ class _Explorer:
     def __init__(self, runner: Runner, rows: int) -> None:
         self.runner, self.rows = runner, rows
         self.kernel, self.machine = runner.kernel, runner.machine
-        self.found = Exploration(tracked=self.machine.tracked, skips_loops=runner.slice.skips_loops)
+        self.found = Exploration(
+            tracked=self.machine.tracked, flag_reads=frozenset(self.machine.unit(Flags).valued)
+        )
         self.weight = 1
         self.most_paths = MAX_GUESSED_PATHS
         self.tiles = self.machine.unit(Tiles)
@@ -69,11 +88,14 @@ class _Explorer:
         if ops.TryCancel in kernel.program.by_type and kernel.clusters > 1:
             fitting = (kernel.launch.sm_count or nearest_card(kernel.arch).sm_count) // kernel.cluster_size
             self.machine.resident_clusters = max(1, min(fitting, kernel.clusters // 3))
+            found.stealing_from, found.resident_clusters = len(found.runs), self.machine.resident_clusters
             self._cover((self.machine.resident_clusters,))
             self.machine.assume(
                 "work stealing is checked with no cluster cancelled, and with them taken in turn"
             )
         found.assumptions = list(self.machine.assumptions)
+        found.reads_global_flags = not found.flag_reads.isdisjoint(kernel.global_addresses)
+        found.is_cut_short |= isinstance(self.runner.stop, OutOfSteps)
         return found
 
     def _distinct_sizes(self) -> tuple[int, ...]:
@@ -84,6 +106,7 @@ class _Explorer:
             or any(atomic.destinations for _, atomic in kernel.program.find(ops.Atomic))
             or ops.TryCancel in kernel.program.by_type
             or self.tiles.is_wanted
+            or not kernel.global_writers.isdisjoint(self.machine.focus.followed)
         ):
             return kernel.cluster_grid
         is_read = (any(stem + axis in names for stem in ("%ctaid.", "%clusterid.")) for axis in "xyz")
@@ -114,32 +137,50 @@ class _Explorer:
 
     def _cover_class(self, group: Class) -> int:
         """Leaves in `group` the clusters that behave like its first."""
-        runs = [self._run(group, [])]
+        plans, budget = Plans(MOST_ORDERS), self.runner.scheduler.budget
+        runs, guessed = [self._run(group, Plan())], 1
         self.found.classes += not self.machine.resident_clusters
         if self.tiles.is_wanted and not self.machine.resident_clusters:
             self.tiles.end_run()
-        paths = deque((group.alive, plan) for plan in _other_paths(runs[0], 0))
-        while paths and len(runs) < self.most_paths and not isinstance(self.runner.stop, OutOfSteps):
-            alive, plan = paths.popleft()
+        queue = deque((group.alive, plan) for plan in _others(plans, Plan(), runs[0]))
+        while queue and guessed < self.most_paths and not isinstance(self.runner.stop, OutOfSteps):
+            alive, plan = queue.popleft()
+            is_reordered = plan != Plan(plan.flips)
+            if is_reordered and budget - self.runner.scheduler.budget > _STEPS_FOR_ORDERS:
+                plans.is_exhaustive = False
+                continue
             some = Class(self.kernel.pool, group.clusters, alive)
             runs.append(self._run(some, plan))
-            paths += [(some.alive, other) for other in _other_paths(runs[-1], len(plan))]
+            guessed += not is_reordered
+            queue += [(some.alive, other) for other in _others(plans, plan, runs[-1])]
             if (rest := alive & ~some.alive).any():
-                paths.append((rest, plan))
-        if paths and not any(run.gaps for run in runs):
+                queue.append((rest, plan))
+        if queue and not any(run.gaps for run in runs):
             reason = f"unknown data steers the synchronisation down more than {MAX_GUESSED_PATHS} paths"
             runs[0].gaps[runs[-1].last_guess] = reason
-        if paths:
+        if queue:
             self.most_paths = 1  # The verdict is open already, and no other path can prove an error.
+            self.found.is_cut_short = True
+        for assumption in orders_assumption(plans):
+            self.machine.assume(assumption)
         self.found.runs += runs
         return 0 if any(run.gaps for run in runs) else int(group.alive.sum())
 
-    def _run(self, group: Class, plan: list[bool]) -> Run:
-        self.runner.scheduler.budget -= _STEPS_TO_START_A_RUN
+    def _run(self, group: Class, plan: Plan) -> Run:
+        self.runner.scheduler.budget -= (
+            _STEPS_TO_START_A_RUN if plan == Plan(plan.flips) else STEPS_TO_REORDER
+        )
         run = self.runner.run(group, plan)
-        run.clusters = int(group.alive.sum()) * self.weight
+        run.clusters = int(group.alive.sum()) * self.weight * (plan == Plan(plan.flips))
+        self.found.is_cut_short |= bool(run.gaps) and not run.trace.finished
         return run
 
 
-def _other_paths(run: Run, fixed: int) -> list[list[bool]]:
-    return [[*run.guessed[:index], True] for index in range(fixed, len(run.guessed))]
+def _others(plans: Plans, plan: Plan, run: Run) -> list[Plan]:
+    return [*plans.other_guesses(plan, run.guessed), *plans.other_orders(plan, run.turns)]
+
+
+def orders_assumption(plans: Plans) -> list[str]:
+    if plans.is_exhaustive:
+        return []
+    return ["the flags and atomics can go in too many orders to try all; those tried stand for the rest"]

@@ -1,0 +1,60 @@
+"""Where the global accesses of a class of clusters fall: a pattern of threads, and its bases."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from unrace.footprints.patterns import Pattern
+from unrace.ir.ops import Op
+from unrace.model.threads import Indices
+from unrace.ordering.events import Kind
+
+
+class Spread:
+    """Some clusters, and how far each one's access lies from the first's. Equal ones are one object."""
+
+    def __init__(self, clusters: Indices, bases: Indices) -> None:
+        self.clusters, self.bases = clusters, bases
+        self.low, self.high = int(bases.min()), int(bases.max())
+        self.stray_bits = int(np.bitwise_or.reduce(bases))
+
+    @cached_property
+    def distinct_bases(self) -> Indices:
+        return np.unique(self.bases)
+
+
+@dataclass(eq=False, slots=True)
+class Placement:
+    """CTA `rank` of each cluster touches `pattern` at its base plus each of `offsets`, in one allocation."""
+
+    op: Op
+    kind: Kind
+    rank: int
+    pattern: Pattern
+    spread: Spread
+    offsets: Indices  # sorted and distinct
+    alignment: int = 1  # that the hardware needs
+    repeats: bool = False  # some offset is used more than once
+    maybe: bool = False  # it encloses what is touched, which unknown data decides
+
+    @property
+    def low(self) -> int:
+        return self.spread.low + int(self.offsets[0])
+
+    @property
+    def high(self) -> int:
+        """One past its last byte."""
+        return self.spread.high + int(self.offsets[-1]) + self.pattern.span
+
+
+class Unplaced(NamedTuple):
+    """An access that may fall anywhere in its buffers. Giving the `missing` argument would place it."""
+
+    op: Op
+    kind: Kind
+    reason: str
+    missing: str = ""
+    is_clipped: bool = False  # the hardware keeps it inside its tensor
+    is_ticketed: bool = False  # a counter gives each thread bytes of its own

@@ -1,0 +1,1 @@
+"""Memory through which threads signal: atomics, and release and acquire accesses."""

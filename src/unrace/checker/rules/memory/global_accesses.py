@@ -1,0 +1,311 @@
+"""Accesses to global memory: as footprints for a class of clusters, or as events for clusters side by side.
+
+A class only logs them while it runs. An address is a base for each cluster, a row for the threads and an
+offset, so a loop adds one number to a list. Guards are logged too, and never split the class.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from unrace.checker.arguments import BUFFER_SHIFT
+from unrace.checker.bounds.evaluation import span_of
+from unrace.checker.bounds.guards import Guards, read_address
+from unrace.checker.bounds.spans import Span
+from unrace.checker.placements import Placement, Spread, Unplaced
+from unrace.checker.rules.memory.addressing import Addressed, by_space, may_use
+from unrace.checker.rules.memory.global_memory import NOBODY, GlobalMemory, lower_grid_wait_check
+from unrace.checker.rules.memory.scattering import Scatter
+from unrace.checker.simt.lanes import Lanes
+from unrace.checker.simt.machine import Machine, in_threads
+from unrace.checker.simt.segments import LANES
+from unrace.checker.slicing.lowering import Effect, Item, Lowering
+from unrace.checker.values import Action, Known, Memo, Unknown, Value
+from unrace.checker.varying import ZERO, Part, distinct
+from unrace.footprints.patterns import Pattern
+from unrace.ir.operands import Address
+from unrace.ir.ops import Op
+from unrace.model.threads import Indices
+from unrace.ordering.events import Access, Kind
+
+_WIDEST_SPAN_BYTES = 1 << 26
+# Past this many masks, the reads of a buffer that nothing writes are first tried with no mask at all.
+_MASKS_WORTH_MERGING = 16
+
+
+class _Entry(NamedTuple):
+    """All of an access but its offset. A thread touches `size` bytes, or none where that or `guard` is 0."""
+
+    op: Op
+    kind: Kind
+    lanes: Lanes
+    guard: Known
+    size: Known
+    base: Part
+    kinds: Part
+    rows: Part
+    alignment: int
+    maybe: bool
+
+
+class GlobalAccesses:
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.kernel, self.pool = machine, machine.kernel, machine.pool
+        self.memory = machine.unit(GlobalMemory)
+        self._placed = Memo(self._place)
+        self._spreads: dict[tuple[bytes, bytes], Spread] = {}
+        self._both = self.pool.memo("both", lambda: partial(self.pool.apply, lambda a, b: a & b))
+        machine.at_end.append(self._place_all)
+
+    def reset(self) -> None:
+        self._log: dict[_Entry, list[int]] = defaultdict(list)
+
+    def log(
+        self,
+        op: Op,
+        kind: Kind,
+        lanes: Lanes,
+        guard: Value,
+        address: Value,
+        offset: int,
+        size: Known,
+        alignment: int,
+    ) -> None:
+        """`guard` is true where a thread takes part."""
+        maybe = lanes.maybe
+        if isinstance(guard, Unknown):
+            self.machine.note_unknown(guard)
+            guard, maybe = guard.at_most, True
+        if self.machine.clusters_guard != 1:
+            guard = self._both[guard, self.machine.clusters_guard]
+        if guard == 0 or size == 0:
+            return
+        self.memory.note(op, kind)
+        if isinstance(address, Unknown):
+            if not isinstance(size, int):
+                size = int(size.array.max())
+            if (span := self._span(op, kind, lanes, address, size)) is None:
+                return
+            reach = span.step * (span.choices - 1)
+            hull = self.pool.lift(span.offsets)
+            is_loose = span.origin + hull.low < span.low or span.origin + hull.high + reach > span.high
+            address, offset = (0, offset + span.low) if is_loose else (span.offsets, offset + span.origin)
+            size, alignment, maybe = size + (span.high - span.low if is_loose else reach), 1, True
+        parts = self.pool.lift(address, 64)
+        entry = _Entry(op, kind, lanes, guard, size, parts.base, parts.kinds, parts.rows, alignment, maybe)
+        self._log[entry].append(parts.offset + offset)
+
+    def events(
+        self, op: Op, kind: Kind, lanes: Lanes, address: Value, offset: int, size: Known, alignment: int
+    ) -> Iterator[Access]:
+        for some, (length,) in self.machine.spread(lanes, op, "", size):
+            if not length:
+                continue
+            if not isinstance(address, Unknown):
+                pattern, base = self._placed[address, some, length]
+                yield self.event(op, kind, some, pattern, base + offset, alignment)
+            elif span := self._span(op, kind, some, address, length):
+                scatter = Scatter(span, some, length)
+                yield self.event(op, kind, some.doubted(), scatter, scatter.base + offset, 1)
+
+    def event(self, op: Op, kind: Kind, lanes: Lanes, pattern: Pattern, base: int, alignment: int) -> Access:
+        run = self.machine.run
+        self.pool.elements += len(pattern.starts) // 2 + 32
+        access = self.machine.event(Access, op, lanes, kind, NOBODY, pattern, base, lanes.maybe)
+        self.memory.note(op, kind, access)
+        if (
+            not self.kernel.arguments.is_in_bounds(base, base + pattern.span)
+            or (base | pattern.stray_bits) % alignment
+        ):
+            spread = self._spread(np.array([run.cluster_of[lanes.cta]]), np.zeros(1, np.int64))
+            rank = self.machine.ctas[lanes.cta].rank
+            run.placements.append(
+                Placement(op, kind, rank, pattern, spread, np.array([base]), alignment, maybe=lanes.maybe)
+            )
+        return access
+
+    def unplaced(
+        self, op: Op, kind: Kind, cause: Unknown | str, *, is_clipped: bool = False, is_ticketed: bool = False
+    ) -> None:
+        if isinstance(cause, Unknown):
+            reason, missing = self.machine.explain(cause, "a global address"), cause.missing
+        else:
+            reason, missing = cause, ""
+        self.memory.note(op, kind)
+        self.machine.run.unplaced.setdefault(op, Unplaced(op, kind, reason, missing, is_clipped, is_ticketed))
+
+    def place(
+        self,
+        op: Op,
+        kind: Kind,
+        lanes: Lanes,
+        pattern: Pattern,
+        rows: Indices,
+        bases: Indices,
+        offsets: list[int],
+        alignment: int,
+        maybe: bool,
+    ) -> None:
+        """The clusters in `rows` touch the pattern at their base plus each offset."""
+        rank, clusters = self.machine.ctas[lanes.cta].rank, self.machine.group.clusters
+        maybe |= bool(self.machine.run.guessed)
+        for piece, start in self._by_buffer(pattern):
+            for chosen in _near_one_another(bases):
+                first = int(bases[chosen][0])
+                spread = self._spread(clusters[rows[chosen]], bases[chosen] - first)
+                places = np.array(sorted(set(offsets))) + (first + start)
+                for near in _near_one_another(places):
+                    fields = spread, places[near], alignment, len(places) < len(offsets), maybe
+                    self.machine.run.placements.append(Placement(op, kind, rank, piece, *fields))
+
+    def _span(self, op: Op, kind: Kind, lanes: Lanes, address: Unknown, size: int) -> Span | None:
+        """Where an unknown address can be. If that is nearly anywhere, the access is noted as unplaced."""
+        self.machine.note_unknown(address)
+        span = span_of(address, "s64", self.pool, lanes.threads)
+        if span.high - span.low > _WIDEST_SPAN_BYTES or not self.kernel.arguments.is_in_bounds(
+            span.low, span.high
+        ):
+            self.machine.unit(Guards).ask_for(op)
+        if span.high - span.low <= _WIDEST_SPAN_BYTES:
+            return span
+        self.unplaced(
+            op, kind, address, is_ticketed=bool(span.counter) and span.offsets == 0 and span.step >= size
+        )
+        return None
+
+    def _place_all(self) -> None:
+        alive = np.flatnonzero(self.machine.group.alive)
+        for entry, offsets in self._log.items():
+            guard, size = self.pool.lift(entry.guard), self.pool.lift(entry.size)
+            parts = [
+                part
+                for part in (entry.kinds, guard.base, guard.kinds, size.base, size.kinds)
+                if part is not ZERO
+            ]
+            examples, which = distinct(*(part.array[alive] for part in parts))
+            if len(examples) > _MASKS_WORTH_MERGING and self._is_harmless(entry, offsets, size.high):
+                entry = entry._replace(guard=1, size=size.high, maybe=True)
+                examples, which = distinct(*([] if entry.kinds is ZERO else [entry.kinds.array[alive]]))
+            self.pool.elements += len(examples) * (len(alive) // 8 + 1000)
+            for index, example in enumerate(alive[examples].tolist()):
+                self._place_alike(
+                    entry, offsets, example, alive if len(examples) == 1 else alive[which == index]
+                )
+
+    def _place_alike(self, entry: _Entry, offsets: list[int], example: int, rows: Indices) -> None:
+        threads = entry.lanes.threads
+        guard, size = (self._in_cluster(value, example, threads) for value in (entry.guard, entry.size))
+        sizes = np.where(guard & 1, size, 0)
+        row = entry.rows.array[entry.kinds.array[example] if entry.kinds is not ZERO else 0]
+        starts = row[threads % len(row)]
+        bases = np.zeros(len(rows), np.int64) if entry.base is ZERO else entry.base.array[rows]
+        for length in set(sizes.tolist()) - {0}:
+            pattern, start = self.kernel.patterns.place(
+                threads[sizes == length], starts[sizes == length], length
+            )
+            self.place(
+                entry.op,
+                entry.kind,
+                entry.lanes,
+                pattern,
+                rows,
+                bases + start,
+                offsets,
+                entry.alignment,
+                entry.maybe,
+            )
+
+    def _is_harmless(self, entry: _Entry, offsets: list[int], size: int) -> bool:
+        low = min(offsets) + entry.base.low + entry.rows.low
+        high = max(offsets) + entry.base.high + entry.rows.high + size
+        is_written = self.kernel.arguments.allocation_at(low) in self.kernel.written
+        return not is_written and self.kernel.arguments.is_in_bounds(low, high)
+
+    def _in_cluster(self, value: Known, row: int, threads: Indices) -> Indices:
+        if isinstance(value, int):
+            return np.full(len(threads), value)
+        numbers = value.of_clusters(slice(row, row + 1))[0]
+        return numbers[threads % len(numbers)].view(np.int64)
+
+    def _by_buffer(self, pattern: Pattern) -> Iterator[tuple[Pattern, int]]:
+        if not pattern.span >> BUFFER_SHIFT - 1:
+            yield pattern, 0
+            return
+        for near in _near_one_another(pattern.starts):
+            yield self.kernel.patterns.place(pattern.threads[near], pattern.starts[near], pattern.size)
+
+    def _spread(self, clusters: Indices, bases: Indices) -> Spread:
+        key = clusters.tobytes(), bases.tobytes()
+        if key not in self._spreads:
+            self._spreads[key] = Spread(*(np.frombuffer(each, np.int64) for each in key))
+        return self._spreads[key]
+
+    def _place(self, address: Known, lanes: Lanes, size: int) -> tuple[Pattern, int]:
+        return self.kernel.patterns.place(lanes.threads, in_threads(address, lanes).view(np.int64), size)
+
+
+def _near_one_another(addresses: Indices) -> list[slice | Indices]:
+    """Divides them by the buffer that they lie in."""
+    if len(addresses) == 1 or not int(addresses.max()) - int(addresses.min()) >> BUFFER_SHIFT - 1:
+        return [slice(None)]
+    buffers = addresses - addresses[0] + (1 << BUFFER_SHIFT - 1) >> BUFFER_SHIFT
+    return [np.flatnonzero(buffers == each) for each in np.unique(buffers)]
+
+
+def lower_global_access(
+    lowering: Lowering,
+    op: Op,
+    address: Address,
+    size_bytes: int,
+    kind: Kind,
+    sizes: Callable[[], int] | None = None,
+) -> None:
+    """Each thread touches `size_bytes` at its own address, or as many as the slot that `sizes` makes."""
+    lower_grid_wait_check(lowering)
+    if op in lowering.machine.focus.followed:
+        slot = sizes() if sizes else lowering.read(size_bytes)
+        lower_global_pieces(
+            lowering, op, read_address(lowering, address), address.offset, size_bytes, kind, slot
+        )
+
+
+def lower_global_pieces(
+    lowering: Lowering, op: Op, place: int, offset: int, size_bytes: int, kind: Kind, sizes: int
+) -> None:
+    """`place` and `sizes` are slots."""
+    machine = lowering.machine
+    accesses, alignment = (
+        machine.unit(GlobalAccesses),
+        1 if kind.lockstep or kind.collective else size_bytes & -size_bytes,
+    )
+    generic = (
+        op
+        if isinstance(op, Addressed) and any(may_use(lowering, op, s) for s in ("shared", "local"))
+        else None
+    )
+    slots = place, sizes
+
+    def in_global(lanes: Lanes, place: Value, size: Value) -> Iterator[tuple[Lanes, Known]]:
+        if isinstance(size, Unknown):
+            machine.note_unknown(size)
+            lanes, size = lanes.doubted(), size_bytes
+        parts = by_space(machine, generic, lanes, place) if generic else [("global", lanes)]
+        return ((some, size) for space, some in parts if space == "global")
+
+    def build(lanes: Lanes, place: Value, size: Value) -> Iterator[Access]:
+        for some, known in in_global(lanes, place, size):
+            yield from accesses.events(op, kind, some, place, offset, known, alignment)
+
+    def log(lanes: Lanes, guard: Value, place: Value, size: Value) -> None:
+        for some, known in in_global(lanes, place, size):
+            accesses.log(op, kind, some, guard, place, offset, known, alignment)
+
+    if machine.focus.as_events:
+        lowering.event_slots[op].append(lowering.emit(build, *slots, effect=Effect.GLOBAL, stateful=True))
+        return
+    reads = (LANES, lowering.read("!" * op.negated + op.guard if op.guard else 1), *slots)
+    lowering.add(Item(reads, lowering.temporary(None), Action(log), itemgetter(*reads)), Effect.GLOBAL)
