@@ -21,7 +21,7 @@ def judge_unwritten(evidence: Evidence, racing: set[Location]) -> Iterator[Findi
     local = (
         misuse.parties[0].instruction for run in runs for misuse in run.misuses if misuse.code == UNWRITTEN
     )
-    found = dict.fromkeys([*local, *(op for run in distinct for op in unwritten_reads(run))])
+    found = dict.fromkeys([*local, *(read.origin for run in distinct for read in unwritten_reads(run))])
     reads = [op for op in found if op.location not in racing]
     if not reads:
         return

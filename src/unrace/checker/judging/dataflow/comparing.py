@@ -53,9 +53,7 @@ def overlapping_threads(first: Access, second: Access, masks: tuple[int, int], s
         yield Pairs(ours[some], theirs[some], distance)
 
 
-def compare_pairs(
-    ours: Bytes, theirs: Bytes, pairs: Pairs, vague: Array | bool, may_mirror: bool
-) -> Likeness:
+def compare_pairs(ours: Bytes, theirs: Bytes, pairs: Pairs, vague: Array | bool, mirrors: int) -> Likeness:
     """The data is by row, thread and byte. `vague` says for each pair whether some of it could not be
     followed."""
     start = max(pairs.distance, 0), max(-pairs.distance, 0)
@@ -63,7 +61,7 @@ def compare_pairs(
     if size <= 0:
         return Likeness.UNKNOWN
     ours, theirs = ours[:, :, start[0] :][:, :, :size], theirs[:, :, start[1] :][:, :, :size]
-    beside = ours[:, pairs.ours // WARP * WARP + pairs.theirs % WARP] if may_mirror else None
+    beside = ours[:, pairs.ours // mirrors * mirrors + pairs.theirs % mirrors] if mirrors else None
     return compare(ours[:, pairs.ours], theirs[:, pairs.theirs], vague, beside)
 
 

@@ -40,6 +40,9 @@ class Memories:
         memory, places = self.under(access)
         return memory[:, places]
 
+    def hold_only(self, one: int, other: int) -> bool:
+        return all(((array == one) | (array == other)).all() for array in self._arrays.values())
+
     def is_clear(self, access: Access) -> bool:
         """Whether all the bytes in its range are zero."""
         space, unit = ("tensor", CELL_BYTES) if access.kind.space == Space.TENSOR else ("shared", 1)

@@ -80,6 +80,8 @@ class Numbers:
             # A compiler fuses the one product of a replicated sum in one lane, and the other in the next.
             product = self.compute(operation._replace(name="mul", arity=2), operands[:2], known)
             return self.compute(operation._replace(name="add", arity=2), [*product, operands[2]], known)
+        if name in ("min", "max") and len(operands) == 2 and operands[0] is operands[1]:
+            return operands[:1]  # how AMD's compiler quiets a NaN
         if not function:
             digest = self._digest(operation, operands)
             return [digest] if operation.results == 1 else self._several(operation, digest)

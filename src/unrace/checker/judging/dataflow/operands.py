@@ -142,10 +142,7 @@ class Dependences:
         return self._is_fed("cta", name, lambda op: any(each.startswith(BY_CTA) for each in op.sources))
 
     def follows_butterfly(self, store: Op) -> bool:
-        return any(
-            self._is_fed("butterfly", name, lambda op: isinstance(op, ops.Exchange) and op.mode == "bfly")
-            for name in operands_of(store)[1:]
-        )
+        return any(self._is_fed("butterfly", name, _is_butterfly) for name in operands_of(store)[1:])
 
     def _may_change(self, op: Op) -> bool:
         blocks = {self.flow.block_of[at] for name in op.results for at in self.program.writers[name]}
@@ -180,3 +177,7 @@ class Dependences:
     def _is_on_chip(self, space: StateSpace, address: Address) -> bool:
         pointers = self.kernel.pointers
         return space in _ON_CHIP or (not space and any(pointers.may_be(address, w) for w in (SHARED, LOCAL)))
+
+
+def _is_butterfly(op: Op) -> bool:
+    return isinstance(op, ops.LaneRead) or (isinstance(op, ops.Exchange) and op.mode == "bfly")

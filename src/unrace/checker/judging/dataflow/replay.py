@@ -5,6 +5,7 @@ on unknown data both sides run, and each write becomes a choice between the new 
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from unrace.ir.ops import Op, StateSpace
 from unrace.model.targets import RANK_SHIFT
 from unrace.model.threads import Indices, members
 from unrace.ordering.events import Access, Role, Space
+from unrace.ordering.trace import Chunk
 
 _SPACES = {number: name for name, number in WINDOWS.items() if name != "const"}
 
@@ -71,18 +73,24 @@ class Replay:
     def follow(self, run: Run, watched: set[Op]) -> None:
         pending: dict[tuple[Op, int], list[Access]] = defaultdict(list)
         self.run = run
-        for event in (event for chunk in run.trace.chunks for event in chunk.events):
+        for event in (event for chunk in self.chunks() for event in chunk.events):
             if type(event) is Ran:
-                waiting = pending.pop((event.origin, event.cta), None) or []
-                if others := [access for access in waiting if not access.mask & event.mask]:
-                    pending[event.origin, event.cta] = others
                 self.serial += 1
-                self.step(event, [access for access in waiting if access.mask & event.mask])
+                if waiting := pending.pop((event.origin, event.cta), []):
+                    pending[event.origin, event.cta] = [
+                        each for each in waiting if not each.mask & event.mask
+                    ]
+                    waiting = [each for each in waiting if each.mask & event.mask]
+                self.step(event, waiting)
             elif type(event) is Access and event.kind.space in (Space.SHARED, Space.TENSOR):
                 if event.origin in watched and event.kind.role == Role.DATA:
                     pending[event.origin, event.cta].append(event)
                 elif event.kind.writes:
                     self.overwritten(event)
+
+    def chunks(self) -> Iterable[Chunk]:
+        """As much of the run as matters."""
+        return self.run.trace.chunks
 
     def step(self, ran: Ran, accesses: list[Access]) -> None:
         names = self.operands(op := ran.origin)

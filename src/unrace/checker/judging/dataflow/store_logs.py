@@ -82,7 +82,10 @@ class _Logger(Transfers):
 
 
 class _Doubts(_Logger):
-    """Marks what comes from data that could not be followed."""
+    """Marks what comes from data that could not be followed.
+
+    Lanes may mirror one another in groups of `mirrors`.
+    """
 
     def unfollowed(self, ran: Ran, like: Array) -> Array:
         return np.full_like(like[:1], EVERY_BYTE)
@@ -135,7 +138,7 @@ class Turns:
             self.data[:, at[0], at[1]] = each.data
             taken[each.threads] += 1
 
-    def compare(self, later: "Turns", pairs: Pairs, *, in_step: bool, may_mirror: bool) -> Likeness:
+    def compare(self, later: "Turns", pairs: Pairs, *, in_step: bool, mirrors: int) -> Likeness:
         """Each turn of `later` with this store's of the same number if they go `in_step`, or else its
         latest."""
         if not in_step and len(self.starts) * len(later.starts) * len(pairs.ours) > _MAX_CANDIDATES:
@@ -144,9 +147,7 @@ class Turns:
         for ours, theirs, met in self._meetings(later, pairs, in_step):
             some = Pairs(pairs.ours[met], pairs.theirs[met], pairs.distance)
             vague = self.vague[ours, some.ours] | later.vague[theirs, some.theirs]
-            found = max(
-                found, compare_pairs(self.data[:, ours], later.data[:, theirs], some, vague, may_mirror)
-            )
+            found = max(found, compare_pairs(self.data[:, ours], later.data[:, theirs], some, vague, mirrors))
         return found
 
     def _meetings(self, later: "Turns", pairs: Pairs, in_step: bool) -> Iterator[tuple[int, int, Array]]:

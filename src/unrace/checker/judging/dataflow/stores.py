@@ -26,6 +26,7 @@ from unrace.checker.varying import distinct
 from unrace.ir import ops
 from unrace.ir.operands import Scalar
 from unrace.ir.ops import Op
+from unrace.model.cards import nearest_card
 from unrace.model.errors import InputError
 from unrace.model.threads import WARP
 from unrace.ordering.events import Access, Space
@@ -74,7 +75,8 @@ class Stores:
         """UNMET unless they are proved alike."""
         if first.cta != second.cta:
             return Likeness.SAME if self._is_one_constant(first.origin, second.origin) else Likeness.UNMET
-        for strict_only in (True, False)[: 1 + self._may_mirror(first.origin)]:
+        mirrors = self._mirrors(first.origin)
+        for strict_only in (True, False) if mirrors else (True,):
             sides = [self._numbered(strict_only).get(access.origin) for access in (first, second)]
             if not sides[0] or not sides[1]:
                 break
@@ -88,7 +90,7 @@ class Stores:
                 )
                 found = max(
                     found,
-                    compare_pairs(ours, theirs, pairs, False, not strict_only)
+                    compare_pairs(ours, theirs, pairs, False, mirrors * (not strict_only))
                     if is_timely
                     else Likeness.UNKNOWN,
                 )
@@ -163,7 +165,7 @@ class Stores:
         ):
             return compare_by_address(ours, theirs)
         width = -(-self.kernel.threads // ops.WAVE) * ops.WAVE
-        earlier, later, may_mirror = Turns(ours, width), Turns(theirs, width), self._may_mirror(first.origin)
+        earlier, later, mirrors = Turns(ours, width), Turns(theirs, width), self._mirrors(first.origin)
         repeats = first.origin is second.origin and first is not second and first.mask & second.mask
         in_step = self._block(first.origin) == self._block(second.origin) and not (
             repeats and first.cta == second.cta
@@ -173,9 +175,9 @@ class Stores:
             flipped = Pairs(pairs.theirs, pairs.ours, -pairs.distance)
             found = max(
                 found,
-                (in_step and earlier.compare(later, pairs, in_step=True, may_mirror=may_mirror))
-                or earlier.compare(later, pairs, in_step=False, may_mirror=may_mirror)
-                or later.compare(earlier, flipped, in_step=False, may_mirror=may_mirror),
+                (in_step and earlier.compare(later, pairs, in_step=True, mirrors=mirrors))
+                or earlier.compare(later, pairs, in_step=False, mirrors=mirrors)
+                or later.compare(earlier, flipped, in_step=False, mirrors=mirrors),
             )
         return found
 
@@ -214,7 +216,7 @@ class Stores:
         stores = [
             op
             for op in self.stores
-            if not isinstance(op, ops.BulkCopy) and (strict_only or self._may_mirror(op))
+            if not isinstance(op, ops.BulkCopy) and (strict_only or self._mirrors(op))
         ]
         found = ((op, each, numbering.data_of(op, each)) for op, each in numbering.of(stores).items())
         return {op: (each, data[:, : numbering.lanes.width]) for op, each, data in found if data is not None}
@@ -257,8 +259,10 @@ class Stores:
                 groups[event.origin].add(event.mask)
         return groups
 
-    def _may_mirror(self, store: Op) -> bool:
-        return self.dependences.follows_butterfly(store)
+    def _mirrors(self, store: Op) -> int:
+        """Among how many lanes a butterfly may have spread its data; 0 if none has."""
+        lanes = nearest_card(self.kernel.arch).warp_size
+        return lanes * self.dependences.follows_butterfly(store)
 
     def _block(self, op: Op) -> int:
         return self.kernel.flow.block_of[self.kernel.program.position_of[op]]

@@ -7,6 +7,7 @@ store under unknown data may have written, or that one at an unknown address may
 
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from unrace.ir.operands import Address, Scalar, names_in
 from unrace.ir.ops import Op
 from unrace.model.threads import from_members, members
 from unrace.ordering.events import Access, Role, Space
+from unrace.ordering.trace import Chunk
 
 _BLANK = 0xFF
 _MAX_SOURCES = SURE - 2
@@ -42,8 +44,8 @@ class Reach(NamedTuple):
     run: Run
 
 
-def unwritten_reads(run: Run) -> Iterator[Op]:
-    """The operations that read shared or tensor memory before any write to some of their bytes."""
+def unwritten_reads(run: Run) -> Iterator[Access]:
+    """The accesses that read shared or tensor memory before any write to some of their bytes."""
     written: dict[tuple[Space, int], int] = defaultdict(int)
     events = (event for chunk in run.trace.distinct_chunks() for event in chunk.events)
     for event in dict.fromkeys(event for event in events if type(event) is Access):
@@ -53,7 +55,7 @@ def unwritten_reads(run: Run) -> Iterator[Op]:
         if kind.role == Role.DATA and (not kind.writes or _updates(event)):
             missing = bits & ~(written[memory] >> event.base)
             if missing and (kind.space == Space.SHARED or _lacks_a_column(event, missing)):
-                yield event.origin
+                yield event
         if kind.writes:
             written[memory] |= bits << event.base
 
@@ -119,7 +121,29 @@ class _Unwritten(Transfers):
         self.sources = sources
         self.reads: dict[int, Party] = {}
         self.reaches: dict[tuple[int, bool], Reach] = {}
+        self._suspects: set[Access] = set()  # those that may still read unwritten bytes
         self._names: dict[Op, tuple[frozenset[str], bool]] = {}
+
+    def chunks(self) -> Iterator[Chunk]:
+        """It is over once no mark is left, and none can be made."""
+        chunks = self.run.trace.chunks
+        self._suspects = {access for access in unwritten_reads(self.run) if access.origin in self.sources}
+        last_use = {chunk: index for index, chunk in enumerate(chunks)}
+        last = {
+            event: index
+            for chunk, index in sorted(last_use.items(), key=itemgetter(1))
+            for event in chunk.events
+            if event in self._suspects
+        }
+        has_local = any(
+            isinstance(op, ops.Load) and self.dependences.is_local(op.space, op.address)
+            for op in self.sources
+        )
+        for index, chunk in enumerate(chunks):
+            is_past = not has_local and all(last[access] < index for access in self._suspects)
+            if is_past and not any(self.registers.values()) and self.memories.hold_only(0, _BLANK):
+                return
+            yield chunk
 
     def step(self, ran: Ran, accesses: list[Access]) -> None:
         op, registers = ran.origin, self.registers[ran.cta]
@@ -127,6 +151,9 @@ class _Unwritten(Transfers):
             touches_chip = self.dependences.reads_chip(op) or self.dependences.writes_chip(op)
             self._names[op] = frozenset([*op.sources, *op.results, op.guard or ""]), touches_chip
         names, touches_chip = self._names[op]
+        for access in accesses:
+            if access in self._suspects and not (self.memories.read(access) == _BLANK).any():
+                self._suspects.remove(access)
         if names.isdisjoint(registers):
             if not touches_chip or (accesses and all(map(self.memories.is_clear, accesses))):
                 return
