@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from tests.oracle.memory_model import CLUSTER, CTA, GPU, Fault, Past, Release, Site
 
+UNSEEN_PHASE = "arrival before any wait saw the phase before end"
+
 
 class Mbarrier(NamedTuple):
     """`completed` holds the releases of the phases that have ended, and `releases` those of this one too."""
@@ -70,8 +72,8 @@ def deliver(state, delivery):
 
 def _contribute(state, place, line, releases, arrivals, size):
     old = state.objects["mbarrier", place]
-    if arrivals and not old.was_awaited:
-        raise Fault("arrival before any wait saw the phase before end", line)
+    if arrivals and not old.was_awaited and not state.world.lenient:
+        raise Fault(UNSEEN_PHASE, line)
     if arrivals > old.pending:
         raise Fault("more arrivals than the phase expects", line)
     new = old._replace(

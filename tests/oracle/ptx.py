@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 SPECIAL = ("%tid.x", "%ctaid.x", "%ntid.x")
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s]+")
-_STATEMENT = re.compile(r"\s*(?:(\w+):(?!:)|(?:@(!?)(%\w+)\s+)?([\w.:]+)([^;]*);)")
+_STATEMENT = re.compile(r"\s*(?:(\w+):(?!:)|(?:@(!?)(%?\w+)\s+)?([\w.:]+)([^;]*);)")
 _ARITHMETIC = {
     "mov": lambda a: a,
     "not": operator.not_,
     "mad": lambda a, b, c: a * b + c,
     "selp": lambda a, b, first: a if first else b,
     "mapa": lambda address, rank: address | rank + 1 << 24,
+    "div": operator.floordiv,
+    "rem": operator.mod,
     "shl": operator.lshift,
     "shr": operator.rshift,
     "and": operator.and_,
@@ -48,7 +50,9 @@ class Program:
                 parts, operands = tuple(opcode.split(".")), tuple(_OPERAND.findall(operands))
                 self.body.append(Instruction(line, guard, bool(negated), opcode, parts, operands))
         assert ptx[position:].strip() == "}", ptx[position:]
-        registers = dict.fromkeys([*SPECIAL, *re.findall(r"%\w+(?:\.x)?", ptx)])
+        declared = " ".join(re.findall(r"\.reg \.\w+([^;]*);", ptx))
+        named = (*re.findall(r"%\w+(?:\.x)?", ptx), *re.findall(r"(?<= )[a-z]\w*", declared))
+        registers = dict.fromkeys((*SPECIAL, *named))
         self.slots = {name: slot for slot, name in enumerate(registers)}
         self.compute = cache(self._compute)
 
