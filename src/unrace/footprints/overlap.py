@@ -77,8 +77,8 @@ def in_shared_runs(starts: Indices, ends: Indices, owners: Indices) -> NDArray[n
     """For pieces sorted by start: whether each lies in a chain of overlapping ones with several owners."""
     begins = np.r_[True, starts[1:] >= np.maximum.accumulate(ends)[:-1]]
     firsts = np.flatnonzero(begins)
-    if len(firsts) == len(starts):
-        return ~begins
+    if len(firsts) >= len(starts):
+        return np.zeros(len(starts), bool)
     several = np.minimum.reduceat(owners, firsts) != np.maximum.reduceat(owners, firsts)
     return several[np.cumsum(begins) - 1]
 
