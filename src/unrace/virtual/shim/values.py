@@ -67,11 +67,13 @@ class Values:
             if operator.name == "zero_" and state_of(targets[0]).blank:
                 return args[0]
             unknown = TOO_LARGE
-        result = (
-            self._skip_change(func, operator, args, kwargs, unknown)
-            if unknown
-            else compute(func, args, kwargs)
-        )
+        if unknown:
+            result = self._skip_change(func, operator, args, kwargs, unknown)
+        elif on_device and func._overloadname == "dtype_out":  # a product that only a GPU has
+            options = {name: value for name, value in kwargs.items() if name != "out"}
+            result = targets[0].copy_(_as_on_card(func.overloadpacket.dtype, args, options, None))
+        else:
+            result = compute(func, args, kwargs)
         for target in targets:
             state_of(target).was_written(unknown)
         return result
