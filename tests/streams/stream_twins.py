@@ -18,9 +18,8 @@ main, side = torch.cuda.current_stream(), torch.cuda.Stream()
 def fill(target, start, TRIGGER: tl.constexpr = False):
     if TRIGGER:
         gdc_launch_dependents()
-    tl.store(
-        target + start + tl.arange(0, 128), 1.0
-    )  # @ launches overlapping_halves early_residual chain graph
+    where = target + start + tl.arange(0, 128)
+    tl.store(where, 1.0)  # @ launches overlapping_halves early_residual chain graph
 
 
 @triton.jit

@@ -87,6 +87,9 @@ class Confirmation:
 
     The right output is the repaired kernel's; where there is none, `repaired_wrong` is None and it is the
     commonest one with no plan. An empty `plan` means plain repeats. `fault` is set if a launch died instead.
+
+    In the model there is one run. `schedule` says what it was, and `wrong_bytes` has, for each buffer that
+    differs from an ordinary schedule's, how many of its bytes do and how many it has.
     """
 
     launch: Launch = field(repr=False)
@@ -99,6 +102,8 @@ class Confirmation:
     plans_tried: int = 0
     difference: Difference | None = None
     fault: str = ""
+    schedule: str = ""
+    wrong_bytes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
     @property
     def reproduced(self) -> bool:
@@ -112,3 +117,4 @@ class Confirmations:
     device: str
     report: Report
     confirmations: tuple[Confirmation, ...] = ()
+    in_model: bool = False

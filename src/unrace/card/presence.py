@@ -25,8 +25,8 @@ def require_gpu(command: str) -> None:
         require_nvidia_gpu(command)
 
 
-def require_nvidia_gpu(command: str) -> None:
+def require_nvidia_gpu(command: str, remedy: str = "`unrace check` needs none") -> None:
     try:
         open_driver()
     except ToolError as error:
-        raise ToolError(f"`unrace {command}` needs a GPU, and {error}; `unrace check` needs none") from None
+        raise ToolError(f"`unrace {command}` needs a GPU, and {error}; {remedy}") from None

@@ -33,7 +33,8 @@ def command(
 ) -> None:
     """Check FILE, then force each race to happen on a GPU, with rewrites that keep a correct kernel correct.
 
-    The exit code is the check's: a finding that is not reproduced still stands.
+    With --arch, no GPU is used: the launch is executed on the CPU, under the schedule that each finding
+    names. The exit code is the check's: a finding that is not reproduced still stands.
     """
     with protecting(save):
         note_read(file)

@@ -18,6 +18,7 @@ from unrace.sources.triton.selection import Selection
 from unrace.sources.triton.support import require_triton
 from unrace.virtual import adapters, nvidia_smi, timings
 from unrace.virtual.adapters.device import Device
+from unrace.virtual.adapters.triton_launches import TritonLaunches
 from unrace.virtual.cuda import in_process
 from unrace.virtual.gpu import Gpu
 
@@ -110,7 +111,7 @@ class Recorder:
         if device := self._device:
             pipeline = Pipeline(self._plan.cache, self._plan.jobs, lambda: self._emit(events.Compiling()))
             patches.callback(pipeline.close)
-            interceptor = Interceptor(device.card, pipeline, device.triton, self._plan.selection)
+            interceptor = Interceptor(device.card, pipeline, TritonLaunches(device), self._plan.selection)
             patches.enter_context(interceptor.installed(all_threads=True))
 
     def _watch_gpu(self, patches: Patches) -> None:

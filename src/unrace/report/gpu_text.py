@@ -115,7 +115,10 @@ def _difference(difference: Difference) -> Iterator[str]:
 
 
 def render_confirmations(outcome: Confirmations) -> str:
-    lines = [line for each in outcome.confirmations for line in (*_confirmation(each, outcome.device), "")]
+    describe = _shown_in_model if outcome.in_model else _confirmation
+    lines = [line for each in outcome.confirmations for line in (*describe(each, outcome.device), "")]
+    if outcome.in_model and outcome.confirmations:
+        lines.append("note: no GPU was used: this is the model's word on what may happen, not the hardware's")
     for result in outcome.report:
         lines += [f"incomplete: {result.kernel}: {gap.reason}" for gap in result.gaps]
     reproduced = sum(each.reproduced for each in outcome.confirmations)
@@ -142,6 +145,20 @@ def _confirmation(found: Confirmation, device: str) -> Iterator[str]:
         yield f"  after `unrace fix`, under the same plan: {found.repaired_wrong} wrong"
     if found.difference:
         yield from _difference(found.difference)
+
+
+def _shown_in_model(found: Confirmation, device: str) -> Iterator[str]:
+    yield from _finding(found.finding)
+    if not found.reproduced:
+        yield f"  not shown in {device} by {wording.count(found.plans_tried, 'schedule')}; the finding stands"
+        return
+    yield f"  reproduced in {device}" + (f": the launch stops ({found.fault})" if found.fault else "")
+    yield f"  schedule: {found.schedule}"
+    for name, (wrong, total) in found.wrong_bytes.items():
+        yield f"  {name}: {wrong:,} of {total:,} bytes differ from an ordinary schedule's"
+    if found.repaired_wrong is not None:
+        after = "still wrong" if found.repaired_wrong else "no byte differs"
+        yield f"  after `unrace fix`, under the same schedule: {after}"
 
 
 def _action(action: Action) -> str:
@@ -184,7 +201,12 @@ def render_json(outcome: Stress | Confirmations) -> str:
         table = {"stable": outcome.stable, **dataclasses.asdict(outcome)}
     else:
         entries = [_confirmation_table(each) for each in outcome.confirmations]
-        table = {"device": outcome.device, "confirmations": entries, "report": report_to_dict(outcome.report)}
+        table = {
+            "device": outcome.device,
+            "in_model": outcome.in_model,
+            "confirmations": entries,
+            "report": report_to_dict(outcome.report),
+        }
     # JSON has no infinity.
     finite = json.loads(json.dumps({"schema": SCHEMA, **table}), parse_constant=lambda _: None)
     return json.dumps(finite, indent=2) + "\n"

@@ -45,7 +45,7 @@ class Confirmer:
     ) -> None:
         self._session, self._launch, self._runs = session, launch, runs
         self._racy = Listing(launch.ptx, launch.kernel, launch.ptx_name)
-        self._repaired = _repaired(launch, self._racy, strict)
+        self._repaired = repaired_in_place(launch, self._racy, strict)
         self._right = _trial(self._repaired or self._racy, ())
         try:
             outcomes = session.run(self._right, _TRIAL_RUNS)
@@ -143,7 +143,7 @@ def _trial(listing: Listing, plan: Plan, ptxas_options: Sequence[str] = ()) -> T
     return Trial(ptx, ptxas_options=tuple(ptxas_options))
 
 
-def _repaired(launch: Launch, racy: Listing, strict: bool) -> Listing | None:
+def repaired_in_place(launch: Launch, racy: Listing, strict: bool) -> Listing | None:
     """The repaired kernel on the lines of the original, so that one plan fits both."""
     try:
         steps = Search(launch, strict=strict).run()

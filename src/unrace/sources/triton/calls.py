@@ -115,8 +115,8 @@ class Handle:
         return self.metadata.name
 
     @property
-    def asm(self) -> dict[str, str]:
-        return {"amdgcn" if self._card.is_amd else "ptx": self._build.compiled.result().text}
+    def asm(self) -> Mapping[str, Any]:
+        return self._build.listings()
 
     def fits(self) -> bool:
         return fits(self._build, self._card)

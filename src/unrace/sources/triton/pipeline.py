@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,15 @@ class Compiled:
 
 @dataclass(eq=False)
 class Build:
-    """One specialisation of a kernel. Its passes start when `compiled` is first asked for."""
+    """One specialisation of a kernel. Its passes start when `compiled` is first asked for.
+
+    `listings` compiles it again, to give the text after each stage.
+    """
 
     key: str
     writes: Writes | None
     start: Callable[[], Future[Compiled]] | None
+    listings: Callable[[], Mapping[str, Any]]
     _compiled: Future[Compiled] | None = None
 
     @property
@@ -94,7 +99,13 @@ class Pipeline:
             self._on_compile()
             return self._submit(lower)
 
-        return Build(key, find_writes(module), start)
+        def listings() -> dict[str, str]:
+            (fresh, owner), texts = _front_end(source, backend, options), dict[str, str]()
+            texts["source"] = str(fresh)
+            _lower(fresh, source, backend, options, dict(metadata), owner, texts)
+            return texts
+
+        return Build(key, find_writes(module), start, cache(listings))
 
     def _submit(self, work: Callable[[], Compiled]) -> Future[Compiled]:
         # Threads do not survive a fork, and none starts once the interpreter is shutting down.
@@ -110,7 +121,7 @@ def build_of(kernel: Any) -> Build:
     """For a `CompiledKernel` that the program made itself. There is no IR in which to trace its writes."""
     metadata = json.loads(json.dumps(kernel.metadata._asdict(), default=vars))
     compiled = Compiled(next(kernel.asm[stage] for stage in _LAST_STAGES if stage in kernel.asm), metadata)
-    return Build(kernel.hash, None, lambda: _now(lambda: compiled))
+    return Build(kernel.hash, None, lambda: _now(lambda: compiled), lambda: kernel.asm)
 
 
 def _front_end(source: Any, backend: Any, options: Any) -> tuple[Any, Any]:
@@ -127,7 +138,13 @@ def _front_end(source: Any, backend: Any, options: Any) -> tuple[Any, Any]:
 
 
 def _lower(
-    module: Any, source: Any, backend: Any, options: Any, metadata: dict[str, Any], context: Any
+    module: Any,
+    source: Any,
+    backend: Any,
+    options: Any,
+    metadata: dict[str, Any],
+    context: Any,
+    texts: dict[str, str] | None = None,
 ) -> Compiled:
     metadata["target"] = backend.target
     stages: dict[str, Any] = {}
@@ -137,6 +154,8 @@ def _lower(
         module = stages[stage](module, metadata)
         if (override := metadata.get("ir_override")) and Path(override).suffix == f".{stage}":
             module = triton_compiler.parse(override, stage, context)
+        if texts is not None:
+            texts[stage] = str(module)
         if stage in _LAST_STAGES:
             break
     return Compiled(module, json.loads(json.dumps(metadata, default=vars)))

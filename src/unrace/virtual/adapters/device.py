@@ -5,19 +5,20 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from unrace.model.launch import Buffer, Launch, Struct
 from unrace.model.results import Gap
 from unrace.plumbing.cache import Cache
 from unrace.sources.tensors import Buffers, unobserved
+from unrace.sources.triton.configs import Config
 from unrace.streams.clocks import Stream
 from unrace.streams.sites import call_site
-from unrace.virtual.adapters.triton_launches import CallObserver, TritonLaunches
 from unrace.virtual.gpu import Gpu, Start
 from unrace.virtual.memory import STAND_IN_ADDRESS, Allocation, Block
 
 if TYPE_CHECKING:
+    from unrace.sources.triton.calls import Call
     from unrace.virtual.shim.machine import Machine
 
 _STAND_IN_ADDRESSES = itertools.count(
@@ -25,10 +26,17 @@ _STAND_IN_ADDRESSES = itertools.count(
 )  # far enough apart for any tensor
 
 
+class CallObserver(Protocol):
+    def called(self, call: "Call") -> None:
+        """It is to be checked once it is compiled."""
+
+    def skipped(self, kernel: str, config: Config, reason: str) -> None: ...
+
+
 class Device:
     def __init__(self, gpu: Gpu, cache: Cache, calls: CallObserver) -> None:
         self.gpu, self.card, self.cache = gpu, gpu.card, cache
-        self.triton = TritonLaunches(self, calls)
+        self.calls = calls
         self._machine: Machine | None = None
         self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
 

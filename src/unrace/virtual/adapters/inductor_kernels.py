@@ -10,6 +10,7 @@ import torch
 
 from unrace.plumbing.patching import Patches
 from unrace.virtual.adapters.device import Device
+from unrace.virtual.adapters.triton_launches import TritonLaunches
 from unrace.virtual.shim.fake_devices import CPU, faking
 
 
@@ -30,7 +31,7 @@ def install(
     from unrace.sources.triton.driver import AbsentDriver
     from unrace.sources.triton.pipeline import Build, Pipeline
 
-    card, listener = device.card, device.triton
+    card, listener = device.card, TritonLaunches(device)
     pipeline, backend = Pipeline(device.cache), make_backend(AbsentDriver(card).get_current_target())
 
     def binder(tuner: Any, config: Any, args: Any) -> tuple[Build, Callable[[], Bound]]:

@@ -1,7 +1,7 @@
 """Starts Triton's launches on the absent GPU."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from unrace.ir.operands import Location
 from unrace.model.launch import Buffer
@@ -10,27 +10,20 @@ from unrace.sources.triton.listening import Listener
 from unrace.streams.clocks import Stream
 from unrace.streams.sites import call_site
 from unrace.virtual.adapters.buffers import DeviceBuffers
+from unrace.virtual.adapters.device import Device
 from unrace.virtual.gpu import Start
 from unrace.virtual.memory import Block
 from unrace.virtual.timings import Milliseconds
 
 if TYPE_CHECKING:
-    from unrace.sources.triton.calls import Bound, Call
-    from unrace.virtual.adapters.device import Device
-
-
-class CallObserver(Protocol):
-    def called(self, call: "Call") -> None:
-        """It is to be checked once it is compiled."""
-
-    def skipped(self, kernel: str, config: Config, reason: str) -> None: ...
+    from unrace.sources.triton.calls import Bound
 
 
 class TritonLaunches(Listener):
     executes = True
 
-    def __init__(self, device: "Device", observer: CallObserver) -> None:
-        self._device, self._observer, self._queues = device, observer, device.gpu.queues
+    def __init__(self, device: Device) -> None:
+        self._device, self._observer, self._queues = device, device.calls, device.gpu.queues
 
     def check(self, bind: Callable[[], "Bound"], stream: int | None = None) -> None:
         self._queues.submit(self._queues.stream(stream), lambda _: self._observer.called(bind().call))
