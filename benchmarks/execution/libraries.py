@@ -15,7 +15,7 @@ import numpy as np
 import unrace
 from unrace.executor import DeviceMemory, allocate, execute
 from unrace.executor.arguments import buffers_of
-from unrace.executor.launches import resolved
+from unrace.executor.programs import resolved
 
 BF16, FP8, FP4 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
 RANDOM = np.random.default_rng(0)

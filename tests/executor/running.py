@@ -24,7 +24,7 @@ def bound(ptx, *values, ctas=1, threads=32, **fields):
 
 
 def snippet(body, target="sm_90a", declarations=""):
-    """A kernel in which `at` points at the thread's word of `data`, and `x` is loaded from there and stored back."""
+    """`at` points at the thread's word of `data`. `x` is loaded from there, and stored back."""
     return f""".version 9.1\n.target {target}\n.address_size 64\n{declarations}
         .entry snippet(.param .u64 data) {{
         ld.param.u64 start, [data]; mov.u32 tid, %tid.x; mov.u32 cta, %ctaid.x;
@@ -33,9 +33,13 @@ def snippet(body, target="sm_90a", declarations=""):
         st.global.u32 [at], x; ret; }}"""
 
 
-def run_snippet(body, data=None, *, ctas=1, threads=32, target="sm_90a", declarations="", cluster=None, **options):
+def run_snippet(
+    body, data=None, *, ctas=1, threads=32, target="sm_90a", declarations="", cluster=None, **options
+):
     data = np.arange(ctas * threads, dtype=np.uint32) if data is None else data
-    launch, memory, (data,) = bound(snippet(body, target, declarations), data, ctas=ctas, threads=threads, cluster=cluster)
+    launch, memory, (data,) = bound(
+        snippet(body, target, declarations), data, ctas=ctas, threads=threads, cluster=cluster
+    )
     execute(launch, memory, **options)
     return data
 

@@ -29,9 +29,14 @@ def test_threads_loop_and_leave_on_their_own():
 def test_one_generic_pointer_reaches_each_space_and_variables_outlive_a_launch():
     data, thread, variables = RANDOM.integers(0, 100, 136, np.int32), np.arange(128), {}
     at = data[:128] % 8
-    expected = np.choose(thread % 3, [(at - thread) % 8, 10 * at, data[128 + at]]) * np.array([3, -5, 7, -11])[at % 4]
+    expected = (
+        np.choose(thread % 3, [(at - thread) % 8, 10 * at, data[128 + at]])
+        * np.array([3, -5, 7, -11])[at % 4]
+    )
     for earlier in range(2):
-        assert (run_program("every_memory", data, variables=variables)[0][:128] == expected + 1000 * earlier).all()
+        assert (
+            run_program("every_memory", data, variables=variables)[0][:128] == expected + 1000 * earlier
+        ).all()
 
 
 def test_calls_can_be_indirect_and_recursive():
@@ -49,7 +54,9 @@ def test_printf_formats_as_c_does():
 
 
 def test_a_failed_assertion_names_its_text_line_and_thread():
-    with pytest.raises(Trapped, match=r"`values\[threadIdx.x\] >= 0` at .*cu:\d+ fails in thread \(71, 0, 0\)"):
+    with pytest.raises(
+        Trapped, match=r"`values\[threadIdx.x\] >= 0` at .*cu:\d+ fails in thread \(71, 0, 0\)"
+    ):
         run_program("report", 70 - np.arange(128, dtype=np.float32), output=len)
 
 
@@ -66,7 +73,9 @@ def test_a_lock_lets_one_thread_in_at_a_time():
 
 def test_atomics_that_meet_each_see_a_different_value():
     values, zeros = RANDOM.integers(0, 5, 512, np.int32), np.zeros(5, np.int32)
-    _, tickets, counts, sums = run_program("histogram", values, 0 * values, zeros, zeros.view(np.float32), ctas=4)
+    _, tickets, counts, sums = run_program(
+        "histogram", values, 0 * values, zeros, zeros.view(np.float32), ctas=4
+    )
     assert (counts == np.bincount(values)).all() and (sums == counts / 2).all()
     assert all(sorted(tickets[values == each]) == list(range(counts[each])) for each in range(5))
 

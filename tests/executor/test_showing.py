@@ -1,4 +1,4 @@
-"""Races come out as wrong numbers under the schedules that their findings name, and kernels with none never do."""
+"""Races come out as wrong numbers under the schedules that their findings name. Nothing else does."""
 
 import json
 from dataclasses import replace
@@ -60,13 +60,19 @@ def test_a_broken_twin_gives_other_numbers(name):
 @pytest.mark.parametrize(
     ("file", "args", "words"),
     [
-        ("recurrence-sm103-bv32-w4-s2-triton3.6.0.ptx", {6: 192}, "the async proxy does not see what st.shared"),
+        (
+            "recurrence-sm103-bv32-w4-s2-triton3.6.0.ptx",
+            {6: 192},
+            "the async proxy does not see what st.shared",
+        ),
         ("shared-operand-triton3.6.0.ptx", {3: 3}, "takes effect as late as it can in warps"),
     ],
 )
 def test_a_reported_race_gives_wrong_numbers_and_right_ones_once_fixed(root, file, args, words):
     cases = root / "tests" / "cases"
-    smem = next(case["smem"] for case in json.loads((cases / "cases.json").read_text()) if case["file"].endswith(file))
+    smem = next(
+        case["smem"] for case in json.loads((cases / "cases.json").read_text()) if case["file"].endswith(file)
+    )
     launch = unrace.Launch((cases / "ptx" / file).read_text(), grid=(1, 1, 1), smem=smem, args=args)
     repair = unrace.fix(launch)
     shown = show_race(launch, repair.before[0].errors[0])

@@ -1,4 +1,4 @@
-"""What the recorded results of a Hopper card cannot show: Blackwell's formats, and the rare cases of rounding."""
+"""What a Hopper card's recorded results cannot show: Blackwell's formats, and rare cases of rounding."""
 
 from fractions import Fraction
 
@@ -35,7 +35,9 @@ def computed(opcode, *operands):
 @np.errstate(all="ignore")
 def test_every_code_has_the_value_that_ml_dtypes_gives_it(name):
     codes = np.arange(1 << FORMATS[name].bits).astype(FORMATS[name].codes)
-    np.testing.assert_array_equal(FORMATS[name].decode(codes), codes.view(REFERENCES[name]).astype(np.float32))
+    np.testing.assert_array_equal(
+        FORMATS[name].decode(codes), codes.view(REFERENCES[name]).astype(np.float32)
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in REFERENCES if name != "ue8m0"])
@@ -45,7 +47,9 @@ def test_values_at_and_beside_every_tie_round_as_in_ml_dtypes(name):
     values = number.decode(np.arange(1 << number.bits).astype(number.codes))
     values = np.unique(values[np.isfinite(values)])
     ties = values[1:] / 2 + values[:-1] / 2
-    x = np.concatenate([values, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), np.float32([3e38])])
+    x = np.concatenate(
+        [values, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), np.float32([3e38])]
+    )
     expected = np.clip(x, -number.largest, number.largest).astype(REFERENCES[name]).view(number.codes)
     shift = 4 if number.bits == 4 else 8 * number.codes.itemsize
     assert (computed(f"cvt.rn.satfinite.{name}x2.f32", x, np.float32(0)) >> shift == expected).all()
@@ -63,7 +67,10 @@ def nearest(exact, dtype):
 def test_a_single_fma_rounds_once(a, b, c):
     expected = nearest(Fraction(a) * Fraction(b) + Fraction(c), np.float32)
     assert computed("fma.rn.f32", *np.float32([a, b, c])) == expected
-    assert computed("fma.rn.f32", np.full((2, 1), a, "f"), np.float32(b), np.full((1, 2), c, "f")).tolist() == [[expected] * 2] * 2
+    assert (
+        computed("fma.rn.f32", np.full((2, 1), a, "f"), np.float32(b), np.full((1, 2), c, "f")).tolist()
+        == [[expected] * 2] * 2
+    )
 
 
 @given(*[st.floats(-1e150, 1e150)] * 3)

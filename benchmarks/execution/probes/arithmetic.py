@@ -98,7 +98,7 @@ def _values(seed: str, type_name: str, size: int) -> np.ndarray:
     return np.choose(np.where(np.arange(CASES) < CASES // 4, 0, draws[0] % 4), kinds).astype("<u8")
 
 
-def _operation(name: str) -> Operation:
+def operation_named(name: str) -> Operation:
     opcode, count = name.split("/")
     stem, *parts = opcode.split(".")
     types, modifiers = (
@@ -116,7 +116,7 @@ def _operation(name: str) -> Operation:
 
 def is_defined(name: str) -> bool:
     selectors = tuple(_selectors(name, int(name[-1]))) if name[0] == "v" else ()
-    return lane_function(_operation(name)._replace(selectors=selectors)) is not None
+    return lane_function(operation_named(name)._replace(selectors=selectors)) is not None
 
 
 def _selectors(name: str, count: int) -> list[str]:
@@ -169,7 +169,7 @@ def _transfer(register: str, dtype: np.dtype, column: int, *, stores: bool) -> s
 
 
 def probe(name: str) -> Probe:
-    operation = _operation(name)
+    operation = operation_named(name)
     takes, compute, _ = lane_function(operation)
     with np.errstate(all="ignore"):
         results = compute(*(np.ones((), dtype)[()] for dtype in takes))
@@ -195,7 +195,8 @@ def probe(name: str) -> Probe:
     ]
     ptx = f"""{HEADER}.visible .entry probe(.param .u64 data) {{
         .reg .b32 t, u; .reg .b64 at; {" ".join(declaration for declaration, _ in loads + stores)}
-        ld.param.u64 at, [data]; mov.u32 t, %tid.x; mov.u32 u, %ctaid.x; mad.lo.u32 t, u, 256, t; mad.wide.u32 at, t, 8, at;
+        ld.param.u64 at, [data]; mov.u32 t, %tid.x; mov.u32 u, %ctaid.x; mad.lo.u32 t, u, 256, t;
+        mad.wide.u32 at, t, 8, at;
         {" ".join(text for _, text in loads)}
         {_instruction(name, operation, inputs, outputs)}
         {" ".join(text for _, text in stores)}

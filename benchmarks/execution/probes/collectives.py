@@ -60,17 +60,21 @@ def _probe(name, body, *, types=("bits",) * 4, shared="bits", rough=False, dumps
         f"ld.global.v4.b32 {_list('t', 0, 4)}, [own+{at}]; st.shared.v4.b32 [slot+{at}], {_list('t', 0, 4)};"
         for at in lines
     )
+    space, source = ("shared", "slot") if dumps == "shared" else ("volatile.global", "own")
     dump = "".join(
-        f"ld.{'shared.v4.b32' if dumps == 'shared' else 'volatile.global.v4.b32'} {_list('t', 0, 4)}, [{'slot' if dumps == 'shared' else 'own'}+{at}];"
+        f"ld.{space}.v4.b32 {_list('t', 0, 4)}, [{source}+{at}];"
         f"st.global.v4.b32 [own+{TILE + 2 * _IN_REGISTERS + at}], {_list('t', 0, 4)};"
         for at in lines
         if dumps
     )
-    ptx = f"""{HEADER}.visible .entry probe(.param .u64 data{", .param .align 64 .b8 map[128]" * ("tensor_map" in fields)}) {{
+    more = ", .param .align 64 .b8 map[128]" * ("tensor_map" in fields)
+    ptx = f"""{HEADER}.visible .entry probe(.param .u64 data{more}) {{
         .shared .align 1024 .b8 tile[{TILE}]; .shared .align 8 .b64 barrier;
-        .reg .b32 r<16>, d<16>, t<4>, tid, lane, slot, base; .reg .b64 rw<8>, dw<8>, a, b, start, own; .reg .pred p, q;
+        .reg .b32 r<16>, d<16>, t<4>, tid, lane, slot, base;
+        .reg .b64 rw<8>, dw<8>, a, b, start, own; .reg .pred p, q;
         .reg .b16 h<2>;
-        ld.param.u64 start, [data]; mov.u32 tid, %tid.x; and.b32 lane, tid, 31; mad.wide.u32 own, tid, 16, start;
+        ld.param.u64 start, [data]; mov.u32 tid, %tid.x; and.b32 lane, tid, 31;
+        mad.wide.u32 own, tid, 16, start;
         mov.u32 base, tile; mad.lo.u32 slot, tid, 16, base; {loads} {fill}
         {"".join(f"mov.b64 rw{at}, {_list('r', 2 * at, 2)};" for at in range(8))}
         {"".join(f"mov.b32 d{at}, 0;" for at in range(REGISTERS))}
@@ -89,7 +93,8 @@ def _metadata(seed, type_name):
 def _exchanges():
     for mode in ("up", "down", "bfly", "idx"):
         yield _probe(f"shfl.{mode}", f"shfl.sync.{mode}.b32 d0|p, r0, r1, r2, -1; selp.b32 d1, 1, 0, p;")
-    halves = "setp.lt.u32 q, lane, 13; selp.b32 t1, 0x1FFF, 0xFFFFE000, q; and.b32 t0, r0, 0x101; setp.ne.u32 q, t0, 0;"
+    halves = """setp.lt.u32 q, lane, 13; selp.b32 t1, 0x1FFF, 0xFFFFE000, q; and.b32 t0, r0, 0x101;
+        setp.ne.u32 q, t0, 0;"""
     for text in (
         "vote.sync.ballot.b32 d0, q",
         *(f"vote.sync.{mode}.pred p, !q" for mode in ("all", "any", "uni")),
@@ -133,10 +138,12 @@ def _atomics():
             "[slot]" if space == "shared" else "[own]",
             "and.b32 t0, r4, 0x80FFFFFF; and.b32 t1, r5, 0x80FFFFFF;",
         )
-        body = f"""cvt.u16.u32 h1, r0; mov.b16 h0, 0; mov.b64 dw0, 0; atom.{space}.{form} {result}, {at}, {values};
+        body = f"""cvt.u16.u32 h1, r0; mov.b16 h0, 0; mov.b64 dw0, 0;
+            atom.{space}.{form} {result}, {at}, {values};
             cvt.u32.u16 d1, h0; mov.b64 {{d2, d3}}, dw0; ld.volatile.{space}.v2.b32 {{d4, d5}}, {at};"""
         if form == "add.f32":
-            body += f"{tiny} st.{space}.b32 {at}, t0; red.{space}.add.f32 {at}, t1; ld.volatile.{space}.b32 d6, {at};"
+            body += f"""{tiny} st.{space}.b32 {at}, t0; red.{space}.add.f32 {at}, t1;
+                ld.volatile.{space}.b32 d6, {at};"""
         yield _probe(f"atom.{space}.{form}", body)
     for form in ("add.v4.f32", "max.noftz.v4.f16x2", "add.noftz.v4.bf16x2"):
         body = f"atom.global.{form} {_list('d', 0, 4)}, [own], {_list('r', 0, 4)};"
@@ -153,7 +160,8 @@ def _transfers():
         )
     yield _probe("movmatrix", "movmatrix.sync.aligned.m8n8.trans.b16 d0, r0;")
     for size in (4, 8, 16):
-        body = f"rem.u32 t0, tid, {size + 1}; cp.async.ca.shared.global [slot], [own+4096], {size}, t0; cp.async.wait_all;"
+        body = f"""rem.u32 t0, tid, {size + 1};
+            cp.async.ca.shared.global [slot], [own+4096], {size}, t0; cp.async.wait_all;"""
         yield _probe(f"cp.async {size}", body, dumps="shared")
 
 
@@ -221,9 +229,11 @@ def _warpgroup_products():
         body = f"""shr.u32 t0, base, 4; and.b32 t0, t0, 0x3FFF; cvt.u64.u32 a, t0; or.b64 a, a, {fields};
             add.u64 b, a, {512 + 2 * (span == 128 and not transposed)}; setp.eq.u32 p, 1, 1;
             {"".join(f"mov.b32 d{at}, r{4 + at % 8};" for at in range(count))} wgmma.fence.sync.aligned;
-            {opcode} {_list("d", 0, count)}, {_list("r", 0, 4) if in_registers else "a"}, b, {", ".join(rest)};
+            {opcode} {_list("d", 0, count)}, {_list("r", 0, 4) if in_registers else "a"}, b,
+                {", ".join(rest)};
             wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"""
-        name = f"{opcode} swizzle {span}{' registers' * in_registers}{' transposed' * transposed}{' rough' * rough}"
+        name = f"{opcode} swizzle {span}" + " registers" * in_registers + " transposed" * transposed
+        name += " rough" * rough
         yield _probe(name, body, types=(a, c, c, f"metadata {a}"), shared=a, **_sums(rough, c, name))
 
 
@@ -237,13 +247,16 @@ def _tensor_copy(name, tiles, corner, reduction=None):
     if reduction is None:
         copy = f"""mbarrier.init.shared.b64 [barrier], 1; fence.proxy.async;
             mbarrier.arrive.expect_tx.shared.b64 _, [barrier], {np.prod(extents) * tiles.element_bits // 8};
-            cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes [base+384], {place}, [barrier];
+            cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes
+                [base+384], {place}, [barrier];
             AGAIN: mbarrier.try_wait.parity.shared.b64 q, [barrier], 0, 1000; add.u32 t0, t0, 1;
             setp.lt.and.u32 p, t0, 1000, !q; @p bra AGAIN; selp.b32 d0, 1, 0, q;"""
     else:
-        copy = f"""cp{".reduce" * bool(reduction)}.async.bulk.tensor.{rank}d.global.shared::cta{reduction}.bulk_group
+        stem = "cp.reduce" if reduction else "cp"
+        copy = f"""{stem}.async.bulk.tensor.{rank}d.global.shared::cta{reduction}.bulk_group
             {place}, [base+1024]; cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
-    body = f"setp.ne.u32 p, tid, 0; @p bra DONE; mov.u64 a, map; cvta.param.u64 a, a; mov.u32 t0, 0; {copy} DONE:"
+    body = f"""setp.ne.u32 p, tid, 0; @p bra DONE; mov.u64 a, map; cvta.param.u64 a, a;
+        mov.u32 t0, 0; {copy} DONE:"""
     return _probe(name, body, dumps="shared" if reduction is None else "global", tensor_map=tiles)
 
 

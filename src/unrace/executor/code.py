@@ -14,7 +14,7 @@ from unrace.executor.simt.wave import Wave
 from unrace.executor.steering import Schedule, Steering
 from unrace.executor.steps import control
 from unrace.executor.steps.table import CAN_BLOCK, steps_for
-from unrace.executor.stops import Undefined
+from unrace.executor.stops import MISFITS, Undefined, misfit
 from unrace.ir import ops
 from unrace.ir.flow import Flow
 from unrace.ir.program import Program
@@ -70,6 +70,7 @@ class Code:
         self._odd = {
             name for name in self._given if CLOCKS.fullmatch(name) or UNMODELLED_REGISTERS.fullmatch(name)
         }
+        self._odd -= program.variables.keys()
         for name in sorted(
             set(self._given).union(*live_out.values(), program.writers if self.is_steered else ())
         ):
@@ -116,6 +117,8 @@ class Code:
                 steps.insert(0, control.read_clock(name, operands.target(name)))
         except Undefined as undefined:
             steps = [control.stop(undefined.reason)]
+        except MISFITS as error:
+            steps = [control.stop(misfit(error).reason)]
         if self._steering:
             steps = self._steering.steered(op, steps)
         if not op.guard or not steps:

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from unrace.executor.arguments import buffers_of
-from unrace.executor.launches import execute, resolved
+from unrace.executor.launches import execute
 from unrace.executor.memory import Bytes, DeviceMemory, allocate
+from unrace.executor.programs import resolved
 from unrace.executor.steering import Schedule, is_asynchronous
 from unrace.executor.stops import Fault, Stopped, TooLong
 from unrace.ir.program import Program

@@ -26,6 +26,14 @@ class Undefined(Stopped):
     """The launch reached something that has no definition here. The kernel is probably not at fault."""
 
 
+# What operands that do not fit their instruction make NumPy or a step raise. ptxas would have refused them.
+MISFITS = (ValueError, TypeError, LookupError)
+
+
+def misfit(error: Exception) -> Undefined:
+    return Undefined(f"it cannot be executed with these operands ({type(error).__name__}: {error})")
+
+
 class Fault(Stopped):
     """The kernel did what a GPU does not survive."""
 

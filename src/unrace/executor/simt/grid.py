@@ -27,9 +27,13 @@ def coordinates(number: Any, sizes: Dim3) -> tuple[Any, Any, Any]:
 
 
 class Grid:
-    """`news` counts the events that could end someone's wait. `undo`, if a list, gets every global write."""
+    """`news` counts the events that could end someone's wait. `journal`, if a list, gets the region, cell
+    size, cells and old values of each write to global memory.
+    """
 
-    def __init__(self, launch: Launch, arguments: Arguments, output: Callable[[str], object]) -> None:
+    def __init__(
+        self, launch: Launch, arguments: Arguments, output: Callable[[str], object], *, is_steered: bool
+    ) -> None:
         assert launch.block and launch.cluster
         self.launch, self.arguments, self.memory, self.output = launch, arguments, arguments.memory, output
         self.block, self.cluster = launch.block, launch.cluster
@@ -41,16 +45,18 @@ class Grid:
         self.clusters_started = 0
         self._chosen: Lanes = None
         self.news = 0
-        self.is_steered = False
-        self.undo: list[tuple[Lanes, Lanes, Lanes]] | None = None
+        self.is_steered = is_steered
+        self.journal: list[tuple[Region, int, Lanes, Lanes]] | None = None
         self.recent_regions: dict[object, Region] = {}
         self._clock = 0
 
     def keep_clusters_of(self, ctas: Sequence[int]) -> None:
         indices = coordinates(np.array(ctas), self.launch.grid)
         x, y, z = (index // size for index, size in zip(indices, self.cluster, strict=True))
-        self._chosen = np.unique(x + self.cluster_grid[0] * (y + self.cluster_grid[1] * z))
-        self.clusters = len(self._chosen)
+        self.run_only(np.unique(x + self.cluster_grid[0] * (y + self.cluster_grid[1] * z)))
+
+    def run_only(self, clusters: Lanes) -> None:
+        self._chosen, self.clusters, self.clusters_started = clusters, len(clusters), 0
 
     def start_clusters(self, most: int) -> Lanes:
         """The numbers of the next ones."""
@@ -58,11 +64,9 @@ class Grid:
         numbers = np.arange(first, self.clusters_started)
         return numbers if self._chosen is None else self._chosen[numbers]
 
-    def before_writing(self, cells: Lanes, index: Lanes) -> None:
-        if self.undo is not None and any(
-            np.may_share_memory(cells, each.array) for each in self.memory.regions
-        ):
-            self.undo.append((cells, index, cells[index]))
+    def before_writing(self, region: Region | None, cells: Lanes, index: Lanes) -> None:
+        if region and self.journal is not None:
+            self.journal.append((region, cells.itemsize, index, cells[index]))
 
     def read_clock(self, name: str) -> Lanes:
         self._clock += _TICKS_PER_READING

@@ -5,8 +5,8 @@ runs until it catches up with another, and they merge. Only when nothing can run
 loops given another turn, waits timed out, and further CTAs started.
 """
 
-import time
 from collections.abc import Callable
+from itertools import count
 from operator import attrgetter
 
 import numpy as np
@@ -16,8 +16,13 @@ from unrace.executor.simt.grid import Grid
 from unrace.executor.simt.strand import Patience, Signal, Strand
 from unrace.executor.simt.wave import Wave
 from unrace.executor.steering import InFlight
-from unrace.executor.stops import Fault, Stopped
+from unrace.executor.stops import MISFITS, Fault, Stopped, misfit
+from unrace.hardware.tensor_memory import COLUMNS, LANES
+from unrace.ir import ops
 
+# NumPy's overhead for each call is small beside this many elements, and a few such arrays still fit in cache.
+_THREADS_PER_WAVE = 16384
+_BYTES_PER_WAVE = 160 << 20
 # Rounds in which nobody saw anything new. Registers that still change may be a count of tries.
 _HANG_ROUNDS, _HANG_ROUNDS_IF_COUNTING = 64, 20_000
 _RESIDENT_THREADS_PER_SM = 2048
@@ -28,25 +33,47 @@ _BY_PC = attrgetter("pc")
 
 
 class Scheduler:
-    """`tick` is called now and then, and when a wave ends, with the number of CTAs that have finished."""
-
-    def __init__(self, grid: Grid, code: Code, clusters_per_wave: int, tick: Callable[[int], None]) -> None:
-        self.grid, self.code, self.clusters_per_wave, self.tick = grid, code, clusters_per_wave, tick
+    def __init__(self, grid: Grid, code: Code) -> None:
+        self.grid, self.code = grid, code
         self.waves: list[Wave] = []
-        self.ctas_done = self._turns = self._idle_rounds = 0
+        self.ctas_done = self._idle_rounds = 0
         self._news = -1
         self._registers_seen: set[int] = set()
+        per_thread = 4 * len(code.operands.initial) + grid.arguments.local_bytes
+        tensor_memory = 4 * LANES * COLUMNS * (ops.TensorAllocate in code.program.by_type)
+        self.bytes_per_cluster = (
+            grid.arguments.shared_bytes + tensor_memory + grid.width * per_thread
+        ) * grid.cluster_size
 
-    def run(self, together: int = 0) -> None:
-        """The first `together` clusters are all started before any of them runs."""
-        while self.grid.clusters_started < min(together, self.grid.clusters):
-            self._start_wave()
-        while self.waves or self._start_wave():
+    @property
+    def clusters_per_wave(self) -> int:
+        grid = self.grid
+        most = min(
+            _THREADS_PER_WAVE // (grid.width * grid.cluster_size), _BYTES_PER_WAVE // self.bytes_per_cluster
+        )
+        waves = -(-grid.clusters // max(1, most))
+        return -(-grid.clusters // waves)
+
+    @np.errstate(all="ignore")
+    def run(
+        self, tick: Callable[[int], None], *, until: Callable[[], bool] = bool, together: int = 0
+    ) -> None:
+        """Runs every CTA, or until it is told to stop between waves. The first `together` start before any
+        runs.
+
+        `tick` is called now and then, and when a wave ends, with the number of CTAs that have finished.
+        """
+        self._start_wave()
+        while self.grid.clusters_started * self.grid.cluster_size < together and self._start_wave():
+            pass
+        for turn in count(1):
+            done = self.ctas_done
             if not self._give_turn():
                 self._resolve_standstill()
-            self._turns += 1
-            if not self._turns % _TURNS_BETWEEN_CLOCK_READINGS:
-                self.tick(self.ctas_done)
+            if self.ctas_done != done or not turn % _TURNS_BETWEEN_CLOCK_READINGS:
+                tick(self.ctas_done)
+            if not self.waves and (until() or not self._start_wave()):
+                return
 
     def _start_wave(self) -> bool:
         grid = self.grid
@@ -90,6 +117,8 @@ class Scheduler:
                 pc = stop
         except Stopped as stopped:
             raise stopped.at(self.code.ops[pc]) from None
+        except MISFITS as error:
+            raise misfit(error).at(self.code.ops[pc]) from error
         if strand.steps_masked >= 0:
             strand.steps_masked += pc - start
         if signal is not Signal.JUMPED:
@@ -133,7 +162,6 @@ class Scheduler:
             each.size for each in self.waves
         )
         wave.release()
-        self.tick(self.ctas_done)
 
     def _resolve_standstill(self) -> None:
         strands = [strand for wave in self.waves for strand in wave.strands]
@@ -194,8 +222,3 @@ class Scheduler:
         return Fault(f"the launch hangs: {strand.name_first()} waits {awaited}", "hang").at(
             self.code.ops[strand.pc]
         )
-
-
-def seconds() -> float:
-    """This thread's processor time, so that a busy machine does not change what is too long."""
-    return time.thread_time()

@@ -50,6 +50,7 @@ class Place(NamedTuple):
     cells: Lanes
     index: Lanes
     mask: Lanes
+    region: Region | None = None
 
 
 def only(who: Who, flags: Lanes) -> Issuers:
@@ -142,7 +143,7 @@ def _in_global(who: Who, address: Lanes, size: int, site: object) -> list[Place]
             return [*places, place]
         inside = left & (address >= region.address) & (address <= region.end - size) & (address % size == 0)
         cells, start = region.cells(size)
-        places.append(Place(cells, ((address - start) * inside // size).astype(S64), inside))
+        places.append(Place(cells, ((address - start) * inside // size).astype(S64), inside, region))
         left = left & ~inside
     return places
 
@@ -152,7 +153,7 @@ def _in_region(region: Region, address: Lanes, size: int, mask: Lanes | None) ->
     offset = address - start if mask is None else (address - start) * mask
     if not _fits(offset, size, cells.nbytes):
         return None
-    return Place(cells, (offset >> size.bit_length() - 1).view(S64), mask)
+    return Place(cells, (offset >> size.bit_length() - 1).view(S64), mask, region)
 
 
 def _pick(flags: Lanes, value: Lanes) -> int:
@@ -176,7 +177,7 @@ def _stray(who: str, address: int, size: int, place: str) -> NoReturn:
 def gather(places: list[Place]) -> Lanes:
     first, *others = places
     data = first.cells.take(first.index)
-    for cells, index, mask in others:
+    for cells, index, mask, _ in others:
         data = np.where(mask, cells.take(index), data)
     return data
 
@@ -194,7 +195,7 @@ def flattened(place: Place, *values: Lanes) -> list[Lanes]:
 def scatter(wave: Wave, places: list[Place], data: Lanes) -> None:
     for place in places:
         index, values = flattened(place, data)
-        wave.grid.before_writing(place.cells, index)
+        wave.grid.before_writing(place.region, place.cells, index)
         place.cells[index] = values
 
 

@@ -42,7 +42,7 @@ class Update:
         """Gives what each access found, if that is wanted."""
         index, *values_in_order = flattened(place, *values)
         cells = place.cells
-        wave.grid.before_writing(cells, index)
+        wave.grid.before_writing(place.region, cells, index)
         if len(index) < 2 or (index[1:] > index[:-1]).all():
             return self._once(cells, index, values_in_order)
         if (
@@ -103,12 +103,12 @@ def atomic(op: ops.Atomic, operands: Operands) -> Step:
 
     def run(strand: Strand, registers: Registers) -> None:
         values, found = [pack(registers) for pack in packers], np.zeros(strand.shape, UNITS[op.size_bytes])
-        for cells, index, mask in (places := accessor.places(strand, registers)):
+        for place in (places := accessor.places(strand, registers)):
             old = update.apply(
-                strand.wave, Place(cells, strand.full(index), mask), *values, wants_old=bool(targets)
+                strand.wave, place._replace(index=strand.full(place.index)), *values, wants_old=bool(targets)
             )
             if targets:
-                found[strand.full(np.True_ if mask is None else mask)] = old
+                found[strand.full(np.True_ if place.mask is None else place.mask)] = old
         if targets:
             strand.wave.poll(op, places[0].index, found)
             for target, element in zip(targets, elements_of(found, update.dtype, op.elements), strict=True):

@@ -92,8 +92,8 @@ def move(op: ops.Move, operands: Operands) -> Step:
 
 
 def opaque(op: ops.Opaque, operands: Operands) -> Step:
-    if not op.meaning:
-        raise Undefined("textures and surfaces cannot be executed")
+    if op.meaning not in ("cache policy", "pending count"):
+        raise Undefined("this instruction cannot be executed")
     # A policy is only ever a hint, and an arrival's state has its pending count in the high half.
     state = operands.reader(op.inputs[0] if op.meaning == "pending count" else 0, U64)
     target = operands.target((*op.results, "_")[0])
