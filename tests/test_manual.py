@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from tests.samples import ROOT
+from unrace.programs.policy import settings
 from unrace.sources.saved import read_entries
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/**/*.md"))]
-RUNNABLE = [
-    page for page in PAGES if page.parent.name != "docs" or page.stem in ("commands", "api", "launches", "ci")
-]
+TASK_AND_REFERENCE_PAGES = ("check", "running", "ci", "findings", "repair", "commands", "api", "launches")
+RUNNABLE = [page for page in PAGES if page.parent.name != "docs" or page.stem in TASK_AND_REFERENCE_PAGES]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -70,6 +70,14 @@ def test_the_sample_launch_is_valid():
     (sample,) = blocks(ROOT / "docs" / "launches.md", "json")
     (entry,) = read_entries(sample, "launch.json")
     assert (entry.file, entry.options["args"][4]) == ("gemm.cu", 192)
+
+
+def test_the_sample_settings_are_valid(tmp_path):
+    for sample in (
+        block for name in ("commands", "ci") for block in blocks(ROOT / f"docs/{name}.md", "toml")
+    ):
+        (tmp_path / "pyproject.toml").write_text(sample)
+        assert settings.load(tmp_path).severity["wgmma-serialized"] == "ignore"
 
 
 def test_the_page_of_codes_is_current():

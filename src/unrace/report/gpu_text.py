@@ -13,6 +13,7 @@ from unrace.model.results import Finding
 from unrace.repair.fixing import Fix
 from unrace.report import wording
 from unrace.report.json_report import report_to_dict
+from unrace.report.sources import Sources
 
 SCHEMA = 1
 _LABEL_CHARS = 60
@@ -31,7 +32,7 @@ def render_fix(fix: Fix, output: str) -> str:
         return _text([*lines, f"not fixed, and nothing was written: {fix.reason}"])
     for change in fix.changes:
         lines += [f"fix: PTX line {change.ptx_line}: {change.description}"]
-        lines += [f"  {change.file}:{change.line}: {change.advice}"]
+        lines += [f"  {Sources().place(change.file, change.line)}: {change.advice}"]
     outcome = f"clean after {wording.count(len(fix.changes), 'change')}" if fix.changes else "clean as it is"
     return _text([*lines, f"{outcome}; wrote {output}"])
 
@@ -189,7 +190,7 @@ def _threads(threads: Threads) -> str:
 def _finding(finding: Finding) -> Iterator[str]:
     yield f"{finding.severity}[{finding.code}]: {finding.message}"
     for access in finding.accesses:
-        yield f"  {access.file}:{access.line}  {access.opcode} (PTX line {access.ptx_line})"
+        yield f"  {Sources().place(access.file, access.line)}  {access.opcode} (PTX line {access.ptx_line})"
 
 
 def _text(lines: Sequence[str]) -> str:

@@ -24,6 +24,10 @@ _TARGET = re.compile(r"^\s*\.target\s+sm_(\d+)", re.MULTILINE)
 _LISTED_KERNELS = 8
 
 
+class NoSuchKernel(InputError):
+    """The code is fine, but lacks the kernel that was asked for."""
+
+
 def launches_in_file(
     path: PathLike, data: bytes, options: LaunchOptions, compile_cuda: Callable[..., str]
 ) -> list[Launch]:
@@ -82,7 +86,7 @@ def _named(kernels: list[tuple[str, str]], wanted: str, name: str) -> list[tuple
     ]
     if not chosen:
         names = list(dict.fromkeys(kernel for _, kernel in kernels))
-        raise InputError(f"{name} has no kernel {wanted!r}; it has {_listed(names)}")
+        raise NoSuchKernel(f"{name} has no kernel {wanted!r}; it has {_listed(names)}")
     return chosen
 
 

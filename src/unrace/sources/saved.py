@@ -16,7 +16,7 @@ from unrace.plumbing.fields import within
 from unrace.plumbing.reading import PathLike, decode, read_bytes, read_text
 from unrace.plumbing.writing import write_text
 from unrace.sources.arguments import from_argument
-from unrace.sources.modules import launches_in_file, launches_in_ptx
+from unrace.sources.modules import NoSuchKernel, launches_in_file, launches_in_ptx
 from unrace.sources.nvcc import compile_cuda
 from unrace.sources.overrides import LaunchOptions, merge, normalise
 
@@ -87,10 +87,21 @@ def _launches(
     if not data.startswith(MAGICS):
         text = decode(data, path)
         if Path(path).suffix.lower() == ".json" or text.lstrip().startswith("{"):
-            return [
-                launch for entry in read_entries(text, path) for launch in entry.launches(options, compiler)
-            ]
+            return _chosen(read_entries(text, path), options, compiler)
     return launches_in_file(path, data, options, compiler)
+
+
+def _chosen(entries: list[Entry], options: LaunchOptions, compiler: Callable[..., str]) -> list[Launch]:
+    """The entries may name several files, and a kernel given in `options` need be in only one."""
+    launches, absences = [], []
+    for entry in entries:
+        try:
+            launches += entry.launches(options, compiler)
+        except NoSuchKernel as error:
+            absences.append(error)
+    if absences and not (launches and "kernel" in options):
+        raise absences[0]
+    return launches
 
 
 def launch_to_dict(launch: Launch) -> dict[str, Any]:
