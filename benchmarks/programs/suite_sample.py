@@ -13,12 +13,15 @@ import math
 import sys
 from pathlib import Path
 
+import pytest
+
 outcomes = {}
 
 
 def pytest_addoption(parser):
     parser.addoption("--sample", type=int, default=100)
     parser.addoption("--largest", type=int, default=1 << 17, help="bound on the product of a test's integers")
+    parser.addoption("--shard", default="0/1", help="I/N runs every Nth test of the sample, from the Ith")
     parser.addoption("--outcomes", type=Path)
 
 
@@ -36,7 +39,8 @@ def pytest_collection_modifyitems(config, items):
         if 1 < size(values) <= config.option.largest:
             turns[function := item.nodeid.partition("[")[0]] += 1
             ranked.append((turns[function], len(ranked), item))
-    chosen = {item for *_, item in sorted(ranked)[: config.option.sample]}
+    first, step = map(int, config.option.shard.split("/"))
+    chosen = {item for *_, item in sorted(ranked)[first : config.option.sample : step]}
     items[:] = [item for item in items if item in chosen]
 
 
@@ -49,9 +53,13 @@ def pytest_runtest_logreport(report):
         ]
 
 
-def pytest_sessionfinish(session):
-    if session.config.option.outcomes and not hasattr(session.config, "workerinput"):
-        session.config.option.outcomes.write_text(json.dumps(outcomes, indent=1))
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Written after each test, so that a run which is cut short keeps what it has."""
+    yield
+    if item.config.option.outcomes:
+        item.config.option.outcomes.write_text(json.dumps(outcomes, indent=1))
+    return True
 
 
 def compare(card_path, cpu_path):

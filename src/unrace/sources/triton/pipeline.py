@@ -45,7 +45,7 @@ class Build:
     key: str
     writes: Writes | None
     start: Callable[[], Future[Compiled]] | None
-    listings: Callable[[], Mapping[str, Any]]
+    listings: Callable[[], Mapping[str, Any]] = dict
     _compiled: Future[Compiled] | None = None
 
     @property
