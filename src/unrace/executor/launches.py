@@ -5,7 +5,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
+
+from threadpoolctl import ThreadpoolController
 
 from unrace.executor.arguments import Arguments
 from unrace.executor.code import Code
@@ -25,6 +27,7 @@ _SAMPLE_SECONDS = 2.0
 _SHARED_FROM_SECONDS = 0.5
 
 _code = lru_cache(maxsize=32)(Code)
+_thread_pools = cache(ThreadpoolController)
 
 
 def execute(
@@ -50,9 +53,12 @@ def execute(
     if ctas:
         scheduler.grid.keep_clusters_of(ctas)
     pace = _Pace(scheduler.grid, usable_workers(scheduler, jobs), limit_seconds, progress)
-    scheduler.run(pace.tick, until=pace.is_worth_sharing, together=schedule.resident_ctas if schedule else 0)
-    if scheduler.ctas_done < pace.total:
-        share_out(scheduler, pace.workers, pace.tick)
+    with _thread_pools().limit(limits=1, user_api="blas"):  # Each product is too small to share.
+        scheduler.run(
+            pace.tick, until=pace.is_worth_sharing, together=schedule.resident_ctas if schedule else 0
+        )
+        if scheduler.ctas_done < pace.total:
+            share_out(scheduler, pace.workers, pace.tick)
 
 
 def estimate_seconds(

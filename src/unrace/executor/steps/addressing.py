@@ -12,7 +12,7 @@ from unrace.executor.operands import Operands
 from unrace.executor.simt.strand import Registers, Strand
 from unrace.executor.simt.wave import Banks, Wave
 from unrace.executor.stops import Fault
-from unrace.ir.arithmetic.lanes import S64, U32, U64, Lanes
+from unrace.ir.arithmetic.lanes import S64, U32, U64, Lanes, read_as
 from unrace.ir.operands import Address
 from unrace.ir.ops import StateSpace
 from unrace.model.targets import RANK_SHIFT, SHARED_START
@@ -27,6 +27,7 @@ WINDOWS = {
 }
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
 _SPACES = {window: space for space, window in reversed(WINDOWS.items())}
+_REMEMBERED_BASES = 48
 _any_bits = np.bitwise_or.reduce
 
 
@@ -199,6 +200,28 @@ def scatter(wave: Wave, places: list[Place], data: Lanes) -> None:
         place.cells[index] = values
 
 
+class _SharedBases:
+    """Many instructions add a constant to one register, so its cells and its range are worked out once.
+
+    Registers never change in place, so their identity tells; each entry keeps its own alive.
+    """
+
+    def __init__(self, wave: Wave) -> None:
+        self._pitch, self._has_ranks = wave.shared.pitch, wave.grid.cluster_size > 1
+        self._known: dict[tuple[int, int, int], tuple[Lanes, int, int, Lanes, Lanes]] = {}
+
+    def find(self, base: Lanes, column: Lanes, size: int) -> tuple[Lanes, int, int, Lanes, Lanes]:
+        key = id(base), id(column), size
+        if key not in self._known:
+            if len(self._known) == _REMEMBERED_BASES:
+                del self._known[next(iter(self._known))]
+            offset = read_as(base, U32) & OFFSET_MASK if self._has_ranks else read_as(base, U32)
+            highest = self._pitch if _any_bits(offset, None) % size else int(offset.max())
+            index = (offset >> size.bit_length() - 1).astype(S64) + column * (self._pitch // size)
+            self._known[key] = index, int(offset.min()), highest, base, column
+        return self._known[key]
+
+
 class Accessor:
     """One address operand of an instruction, at which each thread touches `size` bytes."""
 
@@ -208,6 +231,16 @@ class Accessor:
         self.space, self.size, self.peers = space, size, peers
         is_short = space in (StateSpace.SHARED, StateSpace.LOCAL, StateSpace.PARAM)
         self.address = operands.reader(address, U32 if is_short else U64)
+        is_plain = (
+            space is StateSpace.SHARED and not peers and address.offset >= 0 and not address.offset % size
+        )
+        self._base = operands.slot(address.base or 0, U32) if is_plain else None
+        self._offset = address.offset
 
     def places(self, who: Who, registers: Registers) -> list[Place]:
+        if self._base is not None:
+            wave, size = who.wave, self.size
+            index, lowest, highest, *_ = wave.unit(_SharedBases).find(registers[self._base], who.column, size)
+            if lowest + self._offset >= SHARED_START and highest + self._offset + size <= wave.shared.size:
+                return [Place(wave.shared.cells(size)[self._offset // size :], index, who.mask)]
         return locate(who, self.space, self.address(registers), self.size, peers=self.peers, site=self)

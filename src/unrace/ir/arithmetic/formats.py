@@ -16,6 +16,8 @@ TO_INTEGER: dict[str, Callable[[Lanes], Lanes]] = {
 }
 # From this many lanes on, a dozen integer passes are faster than NumPy's own conversion to float16.
 _MANY_LANES = 4096
+# NumPy takes these faster than Python integers.
+_ONE, _HALF_WORD, _UNDER_HALF = (np.array(each, U32) for each in (1, 16, 0x7FFF))
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,14 +54,14 @@ class Format:
     def decode(self, codes: Lanes) -> Lanes:
         """As float32, for the formats of 16 bits and fewer."""
         if self is BF16:
-            return (codes.astype(U32) << 16).view(F32)
+            return (codes.astype(U32) << _HALF_WORD).view(F32)
         return self._values.take(codes, mode="wrap")
 
     def encode(self, values: Lanes) -> Lanes:
         """float32 values, rounded to nearest even. A format with no infinity needs them clamped first."""
         if self is BF16:
             bits = values.view(U32)
-            codes = (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(U16)
+            codes = (bits + _UNDER_HALF + (bits >> _HALF_WORD & _ONE) >> _HALF_WORD).astype(U16)
         elif self is UE8M0:
             codes = (values.view(U32) >> 23).astype(U8)
         elif self is F16 and values.size < _MANY_LANES:
