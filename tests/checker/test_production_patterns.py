@@ -241,7 +241,12 @@ def test_a_loop_on_unknown_data_may_store_where_values_are_followed():
 
 @pytest.mark.parametrize(
     ("use", "severity"),
-    [("", "warning"), ("st.shared.u32 [%own], %r3;", "error"), ("setp.eq.u32 %p1, 0, 0;", "error")],
+    [
+        ("", "warning"),
+        ("shfl.sync.bfly.b32 %r3, %r3, 1, 31, -1;", "warning"),
+        ("mul.wide.u32 %rd2, %t, 4; add.u64 %rd2, %rd2, %out; st.global.u32 [%rd2], %r3;", "error"),
+        ("setp.eq.u32 %p1, 0, 0;", "error"),
+    ],
 )
 def test_spare_warps_may_load_what_is_updated_in_place(use, severity):
     body = f"""and.b32 %r1, %t, 31; mul.wide.u32 %rd1, %r1, 4; add.u64 %rd1, %rd1, %data;
@@ -253,7 +258,8 @@ def test_spare_warps_may_load_what_is_updated_in_place(use, severity):
 def test_a_spare_warps_value_is_followed_round_a_loop():
     body = """and.b32 %r1, %t, 31; mul.wide.u32 %rd1, %r1, 4; add.u64 %rd1, %rd1, %data;
     setp.eq.u32 %p1, %warp, 0; mov.u32 %r2, 0; mov.u32 %r4, 0; mov.u32 %r5, 0;
-    LOOP: st.shared.u32 [%own], %r4; mov.u32 %r4, %r2;
+    mul.wide.u32 %rd2, %t, 4; add.u64 %rd2, %rd2, %out;
+    LOOP: st.global.u32 [%rd2], %r4; mov.u32 %r4, %r2;
     ld.global.u32 %r2, [%rd1]; add.u32 %r3, %r2, 1; @%p1 st.global.u32 [%rd1], %r3; bar.sync 0;
     add.u32 %r5, %r5, 1; setp.lt.u32 %p2, %r5, 4; @%p2 bra LOOP;"""
     assert severities(check(body)) == {("global-race", "error")}

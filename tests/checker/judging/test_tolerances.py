@@ -87,7 +87,14 @@ PAIRS = {
         setp.eq.u32 %p1, %warp, 0; ld.global.u32 %r2, [%rd1]; add.u32 %r3, %r2, 1;
         <> @%p1 st.global.u32 [%rd1], %r3;""",
         "",
-        "st.shared.u32 [%own], %r3;",
+        "mul.wide.u32 %rd2, %t, 4; add.u64 %rd2, %rd2, %out; st.global.u32 [%rd2], %r3;",
+    ),
+    "guess-for-a-swap": Pair(
+        """ld.global.u32 %r1, [%data]; <> AGAIN: add.u32 %r2, %r1, %t;
+        atom.global.cas.b32 %r3, [%data], %r1, %r2; setp.ne.u32 %p2, %r3, %r1;
+        mov.u32 %r1, %r3; @%p2 bra AGAIN;""",
+        "",
+        "mul.wide.u32 %rd1, %t, 4; add.u64 %rd1, %rd1, %out; st.global.u32 [%rd1], %r1;",
     ),
     "flag-not-acquired": Pair(
         """setp.eq.u32 %p1, %cta, 1; @%p1 bra SPIN;

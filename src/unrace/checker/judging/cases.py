@@ -36,14 +36,16 @@ class Evidence:
         self.dependences = Dependences(kernel)
         self.runs: list[Run] = []
         self.once = cache(lambda analysis, *arguments: analysis(self, *arguments))
-        self.expect([])
+        self.faults: tuple[Fault, ...] = ()
+        self.stores = Stores(kernel, self.dependences, self.runs)
 
     def expect(self, faults: list[Fault]) -> None:
         """These are about to be judged. Their stores are compared together, which is far cheaper."""
         pairs = ((fault.first, fault.second) for fault in faults if fault.rule == Rule.RACE)
         writes = (pair for pair in pairs if all(isinstance(e, Access) and e.kind.writes for e in pair))
         stores = [event.origin for pair in writes for event in pair if event]
-        self.stores = Stores(self.kernel, self.dependences, self.runs, stores)
+        self.faults = tuple(faults)
+        self.stores.expect(stores)
 
 
 @dataclass

@@ -125,7 +125,16 @@ class Collector:
         for (ruling, places), found in alike.items():
             if ruling.severity == "note" and (ruling.code, places) in warned:
                 continue
-            self.add(describe_faults(self.kernel, ruling, [fault for fault, _ in found], found[0][1]))
+            if not self._repeats_an_early_release(ruling, found[0][0]):
+                self.add(describe_faults(self.kernel, ruling, [fault for fault, _ in found], found[0][1]))
+
+    def _repeats_an_early_release(self, ruling: Ruling, fault: Fault) -> bool:
+        """The flag that comes too early and the read that it lets through are one fault of the store."""
+        return ruling.code == "release-before-store-completes" and any(
+            known.code == ruling.code and known.accesses[0].ptx_line == fault.first.origin.ptx_line
+            for known in self._findings
+            if fault.first
+        )
 
     def add_duplicate(self, duplicate: Duplicate) -> None:
         both = "CTAs {} and {}".format(*duplicate.ctas)

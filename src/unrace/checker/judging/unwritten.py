@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from unrace.checker.judging.cases import Evidence
-from unrace.checker.judging.dataflow.unwritten import Reach, follow_unwritten, unwritten_reads
+from unrace.checker.judging.dataflow.taint import Reach
+from unrace.checker.judging.dataflow.unwritten import follow_unwritten, unwritten_reads
 from unrace.checker.judging.descriptions import describe_misuse
 from unrace.checker.outcomes import Misuse
 from unrace.checker.rules.memory.local_memory import UNWRITTEN
@@ -29,11 +30,11 @@ def judge_unwritten(evidence: Evidence, racing: set[Location]) -> Iterator[Findi
     lost = {op for run in runs for op in run.gaps if op and dependences.writes_chip(op)}
     lost |= {m.parties[0].instruction for run in runs for m in run.misuses if m.code == "out-of-bounds"}
     try:
-        reaches, followed = follow_unwritten(evidence.kernel, dependences, reads)
+        reaches, is_whole = follow_unwritten(dependences, reads)
     except InputError as missing:
         yield reads[0], f"this reads bytes that nothing has written; to see where they go, {missing}"
         return
-    for reach in (reach for reach in reaches if lost <= {reach.use.instruction}):
+    for reach in (reach for reach in reaches.values() if lost <= {reach.use.instruction}):
         if reach.is_sure:
             yield _describe(evidence, reach)
         else:
@@ -42,7 +43,7 @@ def judge_unwritten(evidence: Evidence, racing: set[Location]) -> Iterator[Findi
                 reach.read.instruction,
                 f"this reads bytes that nothing has written, which may reach {reach.what} (line {line})",
             )
-    if all(run.trace.finished for run in runs) and not all(run.trace.finished for run in followed):
+    if all(run.trace.finished for run in runs) and not is_whole:
         yield reads[0], "this reads bytes that nothing has written, and they could not be followed to the end"
 
 

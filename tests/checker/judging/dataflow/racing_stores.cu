@@ -130,7 +130,7 @@ KERNEL(clean_ctas_store_a_constant) { out[0] = 1; }
 KERNEL(clean_ctas_store_the_same_sum) { out[0] = block_sum(in); }
 KERNEL(hazard_ctas_store_their_own_sums) { out[0] = block_sum(in + 64 * CTA); }
 KERNEL(clean_pairs_of_ctas_store_the_same_sum) { out[CTA / 2] = block_sum(in + CTA / 2 * 64); }
-// KERNEL(hazard_the_last_of_the_ctas_differs) { out[0] = block_sum(in + CTA / 7 * 64); }
+KERNEL(hazard_the_last_of_the_ctas_differs) { out[0] = block_sum(in + CTA / 7 * 64); }
 KERNEL(clean_ctas_overlap_in_a_halo) { out[CTA * 60 + T] = 2 * in[CTA * 60 + T]; }
 KERNEL(hazard_ctas_overlap_with_their_own_inputs) { out[CTA * 60 + T] = 2 * in[CTA * 64 + T]; }
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cache, cached_property
 
 from unrace.checker.kernel import Kernel
 from unrace.ir import ops
@@ -57,6 +57,7 @@ class Dependences:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.program, self.flow = kernel, kernel.program, kernel.flow
         self._conditions: dict[int, list[str]] = {}
+        self.involves = cache(self._involves)
         self._fed: dict[str, set[str]] = {}
 
     def reads_chip(self, op: Op) -> bool:
@@ -94,15 +95,18 @@ class Dependences:
                 stack, through_memory = [*stack, *filter(self.writes_chip, self.program.body)], True
         return found
 
-    def fed_by(self, sources: Iterable[Op]) -> set[Op]:
-        """These and all that takes data from them, through registers and memory."""
+    def fed_by(self, sources: Iterable[Op], until: Callable[[Op], bool] = lambda _: False) -> set[Op]:
+        """These and all that takes data from them, through registers, memory and choices."""
         found: set[Op] = set()
         stack, through_memory = list(sources), False
         while stack:
             if (op := stack.pop()) in found:
                 continue
             found.add(op)
+            if until(op):
+                continue
             stack += [reader for name in op.results for reader in self._readers[name]]
+            stack += self._chosen.get(op, ())
             if not through_memory and self.writes_chip(op):
                 stack, through_memory = [*stack, *filter(self.reads_chip, self.program.body)], True
         return found
@@ -121,6 +125,52 @@ class Dependences:
                 name for op in branches for name in (op.guard, *op.sources) if name in self.program.writers
             ]
         return self._conditions[block]
+
+    def only_chooses(self, op: Op) -> bool:
+        """Whether it is a branch with nothing but computation on either side."""
+        return op in self._chosen
+
+    def choosers(self, op: Op) -> list[str]:
+        """The predicates of such branches around it."""
+        return self._choosers.get(op, [])
+
+    def _involves(self, op: Op) -> tuple[frozenset[str], bool]:
+        """The registers that matter to it, and whether it touches memory on the chip."""
+        names = frozenset([*op.sources, *op.results, op.guard or "", *self.choosers(op)])
+        return names, self.reads_chip(op) or self.writes_chip(op)
+
+    @cached_property
+    def _chosen(self) -> dict[Op, list[Op]]:
+        flow, body = self.flow, self.program.body
+        busy = {flow.block_of[at] for at, op in enumerate(body) if not self._only_computes(op)}
+        branches = (
+            block for block in range(flow.exit) if len(flow.successors[block]) > 1 and flow.last(block).guard
+        )
+        return {
+            flow.last(block): [body[at] for each in sorted(flow.region(block)) for at in flow.positions(each)]
+            for block in branches
+            if busy.isdisjoint(flow.region(block))
+        }
+
+    @cached_property
+    def _choosers(self) -> dict[Op, list[str]]:
+        choosers = defaultdict(list)
+        for branch, chosen in self._chosen.items():
+            for op in chosen:
+                choosers[op].append(str(branch.guard))
+        return choosers
+
+    def _only_computes(self, op: Op) -> bool:
+        """A maths library also keeps a table in global memory, and an array on the stack."""
+        if isinstance(op, ops.Load | ops.Store) and op.space is StateSpace.LOCAL:
+            return True
+        if isinstance(op, ops.Load):
+            roots = self.kernel.pointers.roots(op.address.base)
+            tables = [self.program.variables.get(name) for name, _ in roots]
+            return op.space is StateSpace.PARAM or (
+                bool(tables) and all(each and each.initial for each in tables)
+            )
+        return isinstance(op, ops.Compute | ops.Move | ops.Branch)
 
     def is_local(self, space: StateSpace, address: Address) -> bool:
         return space is StateSpace.LOCAL or (not space and self.kernel.pointers.may_be(address, LOCAL))

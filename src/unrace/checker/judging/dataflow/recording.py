@@ -53,12 +53,15 @@ def record_grid(kernel: Kernel, watched: set[Op], asking: Asking) -> list[Run]:
     return explore(_watching(kernel, watched, asking), Focus(), shortcuts=True).runs
 
 
-def record_cluster(kernel: Kernel, watched: set[Op], asking: Asking, cluster: int) -> Run:
+def record_clusters(kernel: Kernel, watched: set[Op], asking: Asking, clusters: tuple[int, ...]) -> Run:
+    """Several run side by side, with their global flags, in one of the orders that those allow."""
+    focus = Focus(kernel.followed, as_events=True, runs_flags=True) if clusters[1:] else Focus()
     kernel, tracked = _watching(kernel, watched, asking), frozenset[Op]()
     while True:
         try:
-            runner = Runner(kernel, tracked, MAX_STEPS, Focus())
-            return runner.run(Class(kernel.pool, np.array([cluster]), np.ones(1, bool)), Plan())
+            runner = Runner(kernel, tracked, MAX_STEPS, focus)
+            group = Class(kernel.pool, np.array(clusters[:1]), np.ones(1, bool))
+            return runner.run(group, Plan(), clusters if clusters[1:] else ())
         except Widen as wider:
             tracked |= wider.stores
 

@@ -7,7 +7,7 @@ only one CTA of a class has, from an index that is zero in the class's first CTA
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from unrace.checker.judging.dataflow.domain import Bytes
 from unrace.checker.judging.dataflow.numbering import Numbered, Numbering
 from unrace.checker.judging.dataflow.numbers import STRICT, Numbers
 from unrace.checker.judging.dataflow.operands import Dependences, operands_of
-from unrace.checker.judging.dataflow.recording import record_cluster, record_grid
+from unrace.checker.judging.dataflow.recording import record_clusters, record_grid
 from unrace.checker.judging.dataflow.signatures import signatures
 from unrace.checker.judging.dataflow.store_logs import Log, Turns, compare_by_address, log_stores
 from unrace.checker.kernel import Kernel
@@ -46,21 +46,24 @@ def has_data(op: Op) -> bool:
 
 
 class Stores:
-    """`ops` are all the stores that race in `runs`, which are numbered together."""
-
-    def __init__(
-        self, kernel: Kernel, dependences: Dependences, runs: list[Run], stores: Iterable[Op]
-    ) -> None:
+    def __init__(self, kernel: Kernel, dependences: Dependences, runs: list[Run]) -> None:
         self.kernel, self.dependences, self.runs = kernel, dependences, runs
-        self.stores = [op for op in dict.fromkeys(stores) if has_data(op)]
+        self.stores: list[Op] = []
         self.steps = MAX_STEPS
-        self._numbered = cache(self._number)
         self._feeding = cache(lambda *stores: dependences.feeding(stores))
-        self._cluster_log = cache(self._log_cluster)
         self._is_in_loop = cache(lambda op: kernel.flow.on_cycle(self._block(op)))
+
+    def expect(self, stores: Iterable[Op]) -> None:
+        """Only these can be compared. They are numbered, and followed, together."""
+        if new := [op for op in dict.fromkeys(stores) if has_data(op) and op not in self.stores]:
+            self.stores += new
+            self._numbered, self._log = cache(self._number), cache(self._log_clusters)
+            self._grid_logs = cache(self._log_grid)
 
     def compare(self, fault: Fault, first: Access, second: Access, run: Run) -> Likeness:
         if not has_data(first.origin) or not has_data(second.origin):
+            return Likeness.DIFFERENT
+        if self._are_unlike_constants(fault, first, second):
             return Likeness.DIFFERENT
         try:
             if run.cluster_of[first.cta] != run.cluster_of[second.cta]:
@@ -70,6 +73,16 @@ class Stores:
         except InputError:  # The data depends on a parameter that was not given.
             return Likeness.UNKNOWN
         return found or Likeness.UNKNOWN
+
+    def _are_unlike_constants(self, fault: Fault, first: Access, second: Access) -> bool:
+        """Whether two threads that meet store known values that differ."""
+        ours, theirs = (self._numbered(True).get(access.origin) for access in (first, second))
+        if not ours or not theirs or not all(isinstance(each.origin, ops.Store) for each in (first, second)):
+            return False
+        if any(len(value) > 1 for numbered, _ in (ours, theirs) for value in numbered.inputs[1:]):
+            return False
+        pairs = self._pairs(fault, first, second, ours[1].shape[2])
+        return any(compare_pairs(ours[1], theirs[1], each, False, 0) > Likeness.SAME for each in pairs)
 
     def _from_code(self, fault: Fault, first: Access, second: Access) -> Likeness:
         """UNMET unless they are proved alike."""
@@ -146,10 +159,10 @@ class Stores:
         return bool(is_alike) and not any(map(self.dependences.depends_on_cta, names))
 
     def _from_runs(self, fault: Fault, first: Access, second: Access, run: Run) -> Likeness:
-        found = self._in_log(self._cluster_log(run.cluster_of[first.cta])[0], fault, first, second)
+        found = self._in_log(self._cluster_log(run.cluster_of[first.cta], run)[0], fault, first, second)
         if found == Likeness.DIFFERENT and not run.guessed:
             return found
-        logs, is_whole = self._grid_logs
+        logs, is_whole = self._grid_logs()
         for log, is_doubtful in logs:
             theirs = self._in_log(log, fault, first, second)
             found = max(found, min(theirs, Likeness.UNKNOWN) if is_doubtful else theirs)
@@ -186,8 +199,8 @@ class Stores:
             return Likeness.SAME
         size, found = self.kernel.cluster_size, Likeness.UNMET
         pairs = np.array([[run.cluster_of[first.cta], run.cluster_of[second.cta]]])
-        if (others := getattr(fault, "pairs", None)) is not None:
-            pairs = np.vstack([pairs, others])
+        if fault.pairs is not None:
+            pairs = np.vstack([pairs, fault.pairs])
         feeding = self._feeding(first.origin, second.origin)
         left = signatures(self.kernel, feeding, pairs[:, 0], first.cta % size)
         right = signatures(self.kernel, feeding, pairs[:, 1], second.cta % size)
@@ -196,7 +209,9 @@ class Stores:
             firsts = np.sort(distinct(left, right)[0])
             pairs, found = pairs[firsts[~are_twins[firsts]]], Likeness(int(are_twins.any()))
         for one, other in pairs.tolist():
-            (ours, is_whole), (theirs, is_also_whole) = self._cluster_log(one), self._cluster_log(other)
+            (ours, is_whole), (theirs, is_also_whole) = (
+                self._cluster_log(each, run) for each in (one, other)
+            )
             logs = (
                 ours.get((first.origin, first.cta % size), []),
                 theirs.get((second.origin, second.cta % size), []),
@@ -221,18 +236,26 @@ class Stores:
         found = ((op, each, numbering.data_of(op, each)) for op, each in numbering.of(stores).items())
         return {op: (each, data[:, : numbering.lanes.width]) for op, each, data in found if data is not None}
 
-    def _log_cluster(self, cluster: int) -> tuple[Log, bool]:
-        """Also whether that is all that the cluster can store."""
-        if self.steps < 0:
-            return {}, False
-        run = record_cluster(self.kernel, self._watched, _asking, cluster)
-        log = self._follow(run)
-        return log, self.steps >= 0 and run.trace.finished and not run.guessed
+    def _cluster_log(self, cluster: int, run: Run) -> tuple[Log, bool]:
+        """Also whether that is all that it can store. If flags steer it, it runs beside the others of
+        `run`."""
+        logs, is_whole, needs_others = self._log((cluster,))
+        if needs_others and len(others := tuple(dict.fromkeys([*run.cluster_of.values(), cluster]))) > 1:
+            logs, is_whole, _ = self._log(others)
+        return logs.get(cluster, {}), is_whole
 
-    @cached_property
-    def _grid_logs(self) -> tuple[list[tuple[Log, bool]], bool]:
-        if self.kernel.clusters == 1 and (whole := self._cluster_log(0))[1]:
-            return [(whole[0], False)], True
+    def _log_clusters(self, clusters: tuple[int, ...]) -> tuple[dict[int, Log], bool, bool]:
+        if self.steps < 0:
+            return {}, False, False
+        run = record_clusters(self.kernel, self._watched, _asking, clusters)
+        logs: dict[int, Log] = defaultdict(dict)
+        for (op, cta), stored in self._follow(run).items():
+            logs[run.cluster_of[cta]][op, cta % self.kernel.cluster_size] = stored
+        return logs, self.steps >= 0 and run.trace.finished and not run.guessed, run.has_unknown_flags
+
+    def _log_grid(self) -> tuple[list[tuple[Log, bool]], bool]:
+        if self.kernel.clusters == 1 and (whole := self._log((0,)))[1]:
+            return [(whole[0][0], False)], True
         runs = record_grid(self.kernel, self._watched, _asking) if self.steps >= 0 else []
         logs = [(self._follow(run), bool(run.doubtful)) for run in runs]
         return logs, self.steps >= 0 and all(run.trace.finished for run in runs)
@@ -247,11 +270,11 @@ class Stores:
         self.steps -= MAX_STEPS // 200
         return log_stores(self.kernel, self.dependences, run, self._watched, set(self.stores))
 
-    @cached_property
+    @property
     def _watched(self) -> set[Op]:
         return self._feeding(*self.stores)
 
-    @cached_property
+    @property
     def _groups(self) -> dict[Op, set[int]]:
         groups = defaultdict(set)
         for event in distinct_events([run.trace for run in self.runs]):

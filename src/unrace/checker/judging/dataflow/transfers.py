@@ -185,7 +185,10 @@ class Transfers(Replay):
         reads = [access for access in step.accesses if not access.kind.writes]
         by_owner = [[access for access in reads if access.owner == result.owner] for result in results]
         is_plain = shape.rows == LANES and len(results) == 1 + op.paired and not op.weight_stationary
-        if not is_plain or any(len(each) < 2 for each in by_owner):
+        is_full = all(
+            len(each.pattern.starts) * each.pattern.size == LANES * shape.columns for each in results
+        )
+        if not is_plain or not is_full or op.metadata or any(len(each) < 2 for each in by_owner):
             self._loosely(step, op)
             return
         layout = shape.b_bytes, shape.element_bytes, shape.b_mn_major

@@ -8,7 +8,7 @@ promise. Those of the second sort can miss a fault on a later GPU, so they leave
 from unrace.checker.judging.cases import Case
 from unrace.checker.judging.dataflow.comparing import Likeness
 from unrace.checker.judging.tolerances import history
-from unrace.checker.judging.tolerances.spare_reads import is_spare_read
+from unrace.checker.judging.tolerances.spare_reads import is_spare_read, only_seeds_a_swap
 from unrace.checker.judging.tolerances.tolerance import tolerance
 from unrace.checker.judging.tolerances.unused_rows import only_unused_rows
 from unrace.checker.rules.memory.scattering import Scatter
@@ -100,14 +100,28 @@ def butterfly_reduction(case: Case) -> bool:
     "global-race",
     outcome="warning",
     source="Triton's updates in place, where the block is smaller than its CTA",
-    twin="The spare threads store their result somewhere",
+    twin="The spare threads store their result, or pass it to a thread that does",
     message="spare threads read these bytes as they are written, and do not store their result",
 )
 def spare_read(case: Case) -> bool:
-    """The threads that race on a load take no part in the store that follows it, and their value goes nowhere
-    else."""
-    body = case.evidence.kernel.program.body
-    return is_spare_read(body, case.evidence.position, case.fault, case.first, case.second)
+    """The thread that stores each element loads it at the same instruction as the others, of its CTA, that
+    race with it. Followed through registers, shuffles and shared memory in every CTA, their value reaches no
+    store to global memory, no address and no branch around an access."""
+    return is_spare_read(case)
+
+
+@tolerance(
+    "global-race",
+    "read-write-race",
+    outcome="warning",
+    source="The CUDA programming guide's `atomicAdd` for doubles, and every loop modelled on it",
+    twin="The value loaded is also stored, or the other access is not a compare-and-swap",
+    message="this plain load races, but it only gives a compare-and-swap loop its first guess",
+)
+def guess_for_a_swap(case: Case) -> bool:
+    """A plain load races with a compare-and-swap of its size. Its value is what a compare-and-swap in a loop
+    expects, and until that has run it reaches only arithmetic and branches."""
+    return only_seeds_a_swap(case)
 
 
 @tolerance(

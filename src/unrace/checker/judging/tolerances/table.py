@@ -19,6 +19,7 @@ TOLERANCES = (
     races.equal_values,
     races.butterfly_reduction,
     races.spare_read,
+    races.guess_for_a_swap,
     races.flag_not_acquired,
     races.mbarrier_of_narrow_scope,
     races.counter_after_bulk_store,
