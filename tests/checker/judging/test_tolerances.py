@@ -206,3 +206,32 @@ def test_the_page_of_tolerances_is_current(root):
     generated = runpy.run_path(str(root / "docs" / "generate_tolerances.py"))["page"]()
     page = (root / "docs" / "tolerances.md").read_text(encoding="utf-8")
     assert page == generated, "run docs/generate_tolerances.py"
+
+
+def test_threads_that_set_one_barrier_up_must_agree_on_its_count():
+    body = "<> mbarrier.init.shared.b64 [bars], %r1;"
+    assert Pair(body, "", "", {"threads": 32}).grades("add.u32 %r1, %warp, 1;") == ([], "clean")
+    assert Pair(body, "", "", {"threads": 32}).grades("add.u32 %r1, %t, 1;")[1] == "hazard"
+
+
+@pytest.mark.parametrize(("barrier", "verdict"), [("%r1", "clean"), ("bars+8", "hazard")])
+def test_a_lane_may_use_at_once_only_the_barrier_that_it_set_up(barrier, verdict):
+    body = f"""{ONE} mov.u32 %r1, bars; mad.lo.u32 %r1, %t, 8, %r1; mbarrier.init.shared.b64 [%r1], 1;
+    @%p1 mbarrier.arrive.shared.b64 _, [{barrier}];"""
+    assert check(body, threads=4).verdict == verdict
+
+
+@pytest.mark.parametrize("skipper", ["%cta", "%r5"], ids=["another CTA", "a later iteration"])
+@pytest.mark.parametrize(("instead", "verdict"), [("", "hazard"), ("@%p2 bar.sync 0;", "clean")])
+def test_a_tolerance_must_hold_wherever_the_two_race(skipper, instead, verdict):
+    body = f"""mov.u32 %r5, 0; LOOP: setp.eq.u32 %p2, {skipper}, 2; st.shared.u32 [%own], %t; {instead}
+    @%p2 bra PAST; {RELAXED_SYNC} PAST: ld.shared.u32 %r1, [%other]; bar.sync 0;
+    add.u32 %r5, %r5, 1; setp.lt.u32 %p3, %r5, 4; @%p3 bra LOOP;"""
+    assert check(body, ctas=3).verdict == verdict
+
+
+@pytest.mark.parametrize(("reader", "verdict"), [(2, "hazard"), (3, "clean")])
+def test_copies_may_overlap_only_if_no_cta_reads_them(reader, verdict):
+    body = f"""{INIT} {EXPECT(128)} {LOAD("tile", "bars") * 2} {WAIT}
+    setp.eq.u32 %p2, %cta, {reader}; @%p2 ld.shared.u32 %r1, [tile];"""
+    assert check(body, threads=1, ctas=3).verdict == verdict

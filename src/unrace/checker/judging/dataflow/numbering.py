@@ -20,7 +20,7 @@ from unrace.checker.kernel import Kernel
 from unrace.checker.special_registers import is_special, special_register
 from unrace.checker.values import MASK64, Unknown, Value, Varying
 from unrace.ir import ops
-from unrace.ir.operands import Address, Scalar
+from unrace.ir.operands import Address, Operand, Scalar
 from unrace.ir.ops import Op, StateSpace
 from unrace.model.threads import WARP, WARPGROUP, members
 
@@ -195,6 +195,13 @@ class Numbering:
         for mask in self.groups.get(op, ()):
             when[0, members(mask)] += hash(mask) * 0x9E3779B97F4A7C15 & MASK64
         return when
+
+
+def operand_numbers(kernel: Kernel, op: Op, operand: Operand) -> Array:
+    """Threads that run the operation together, and have equal numbers, have the same in this operand."""
+    numbering = Numbering(kernel, Dependences(kernel), Numbers(strict_only=True), {})
+    found = numbering.of([op])
+    return (found[op].inputs[operands_of(op).index(operand)] if found else numbering.lanes.thread)[0]  # type: ignore[arg-type]
 
 
 def guard_numbers(kernel: Kernel, position: int) -> Array:

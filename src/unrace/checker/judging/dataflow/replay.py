@@ -263,9 +263,12 @@ class Replay:
         if is_fixed:
             return data
         is_strong = isinstance(op, ops.Load) and op.order is not ops.Order.WEAK
-        return self.spread(
-            self.unfollowed(step.ran, self.domain.fold(data) + self.lanes.thread * is_strong), size
-        )
+        return self.changeable(step.ran, data, self.lanes.thread * is_strong)
+
+    def changeable(self, ran: Ran, data: Bytes, apart: Array) -> Bytes:
+        """For global memory that the kernel also writes. Two reads of it may differ, and so may threads that
+        are `apart`."""
+        return data
 
     def named(self, addresses: Array, size: int) -> Bytes:
         """The unknown bytes at these addresses, however they are read."""

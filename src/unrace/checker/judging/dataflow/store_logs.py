@@ -39,7 +39,7 @@ Log = dict[tuple[Op, int], list[Stored]]  # by operation and CTA
 
 def log_stores(kernel: Kernel, dependences: Dependences, run: Run, watched: set[Op], stores: set[Op]) -> Log:
     numbers, doubts = (
-        _Logger(kernel, dependences, Numbers(), stores),
+        _Values(kernel, dependences, Numbers(), stores),
         _Doubts(kernel, dependences, Marks(), stores),
     )
     for replay in (numbers, doubts):
@@ -79,6 +79,13 @@ class _Logger(Transfers):
             first = mix(where[0], *where[3:]) >> 2 if is_tile else where[0]
             starts = first.view(np.int64) + op.destination.offset + np.arange(pieces) * size
         self.log[op, step.ran.cta].append(Stored(self.serial, threads, starts, data, is_tile))
+
+
+class _Values(_Logger):
+    def changeable(self, ran: Ran, data: Bytes, apart: Array) -> Bytes:
+        """Two reads of one place are then neither shown equal, nor different."""
+        now = self.spread(self.unfollowed(ran, self.domain.fold(data) + apart), data.shape[2])
+        return np.concatenate([now[STRICT], data[STRICT.stop :]])
 
 
 class _Doubts(_Logger):

@@ -141,7 +141,7 @@ class Transfers(Replay):
             data = self.spread(self.domain.combine(*place, salt=op.source.offset & 0xFFFF), size)
         if not self.kernel.may_be_written(op.source):
             return data
-        return self.spread(self.unfollowed(step.ran, self.domain.fold(data)), size)
+        return self.changeable(step.ran, data, self.nothing[:, :1])
 
     def _by_row(self, data: Bytes, count: int, layout: tuple[int, int, bool]) -> Array:
         """From the chunks of one matrix after another, to an entry for each matrix and row."""

@@ -6,11 +6,14 @@ a kernel in which the hardware does reorder the two.
 """
 
 from unrace.checker.judging.cases import Case
+from unrace.checker.judging.dataflow.numbering import operand_numbers
 from unrace.checker.judging.tolerances import history
+from unrace.checker.judging.tolerances.occurrences import traces_of
 from unrace.checker.judging.tolerances.tolerance import tolerance
 from unrace.ir import ops
-from unrace.model.threads import warps_of
+from unrace.model.threads import from_members, warps_of
 from unrace.ordering.events import Done, Observe, Role, Signal
+from unrace.ordering.races import racing_threads
 from unrace.ordering.trace import distinct_events
 
 
@@ -18,11 +21,20 @@ from unrace.ordering.trace import distinct_events
     "mbarrier-misuse",
     outcome="silent",
     source="CuTe DSL, where a whole warp runs the init",
-    twin="Two different instructions set the barrier up",
+    twin="The threads give different counts, or two instructions set the barrier up",
 )
 def init_by_many_threads(case: Case) -> bool:
-    """Several threads set one mbarrier up at the same instruction."""
-    return case.fault.first is case.fault.second and case.first.kind.role == Role.BARRIER_SETUP
+    """Several threads set one mbarrier up at the same instruction, with the same count."""
+    if case.fault.first is not case.fault.second or case.first.kind.role != Role.BARRIER_SETUP:
+        return False
+    op = case.first.origin
+    if not isinstance(op, ops.MbarrierInit) or isinstance(op.count, int):
+        return True
+    counts, (ours, theirs, _) = (
+        operand_numbers(case.evidence.kernel, op, op.count),
+        racing_threads(case.first, case.first),
+    )
+    return bool((counts[ours] == counts[theirs]).all())
 
 
 @tolerance(
@@ -45,16 +57,16 @@ def commit_after_inval(case: Case) -> bool:
     "mbarrier-misuse",
     outcome="silent",
     source="CuTe DSL",
-    twin="A second warp runs the init too",
+    twin="A second warp runs the init too, or a lane uses the barrier of another",
 )
 def use_after_own_warps_init(case: Case) -> bool:
-    """Lanes of one warp ran the init together, and every thread that now uses the barrier is one of them."""
-    return (
-        _is_init_then_use(case)
-        and case.first.cta == case.second.cta
-        and not case.second.mask & ~case.first.mask
-        and len(warps_of(case.first.mask)) == 1
-    )
+    """Lanes of one warp ran the init together, and every thread that now uses the barrier set that one up."""
+    if not _is_init_then_use(case) or case.first.cta != case.second.cta:
+        return False
+    init, use = case.first, case.second
+    pieces, _ = init.pattern.overlapping_pieces(use.pattern, use.base - init.base)
+    setters = from_members(init.pattern.threads[pieces])
+    return len(warps_of(init.mask)) == 1 and not use.mask & ~setters
 
 
 @tolerance(
@@ -79,7 +91,7 @@ def barrier_without_waiters(case: Case) -> bool:
     """No thread ever waits on this barrier, so it does not matter which round an arrival falls into."""
     arrival = case.fault.second
     assert isinstance(arrival, Signal)
-    waits = (event for event in distinct_events([case.fault.trace]) if isinstance(event, Observe))
+    waits = (event for event in distinct_events(traces_of(case)) if isinstance(event, Observe))
     return all(wait.channel != arrival.channel for wait in waits)
 
 

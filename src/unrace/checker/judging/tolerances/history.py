@@ -1,10 +1,11 @@
 """What else a trace shows about a fault. The conditions of the tolerances ask these questions."""
 
 from functools import reduce
-from itertools import dropwhile, islice, takewhile
+from itertools import dropwhile, takewhile
 from operator import or_
 
 from unrace.checker.judging.cases import Case
+from unrace.checker.judging.tolerances.occurrences import traces_of, wherever_they_race
 from unrace.ir import ops
 from unrace.ordering.events import (
     Access,
@@ -24,9 +25,13 @@ from unrace.ordering.trace import distinct_events
 
 def crosses_relaxed_barrier(case: Case) -> bool:
     """Whether the first's threads arrived at a cluster barrier on which the second's then waited."""
-    fault, first, second = case.fault, case.first, case.second
-    if all(op.order.releases for _, op in case.evidence.kernel.program.find(ops.ClusterArrive)):
-        return False
+    has_one = not all(op.order.releases for _, op in case.evidence.kernel.program.find(ops.ClusterArrive))
+    return has_one and wherever_they_race(
+        case, lambda fault: _crosses_barrier(fault, case.first, case.second)
+    )
+
+
+def _crosses_barrier(fault: Fault, first: Access, second: Access) -> bool:
     waited = arrived = 0
     has_ended = False
     for event in takewhile(lambda event: event is not first, fault.trace.before(fault.position)):
@@ -70,9 +75,11 @@ def is_announced_early(fault: Fault, first: Access, second: Access) -> bool:
     return is_in_flight and bool(flags_between(fault, first, second)[0])
 
 
-def is_read(fault: Fault, write: Access) -> bool:
-    accesses = (event for event in distinct_events([fault.trace]) if isinstance(event, Access))
-    return any(not each.kind.writes and _overlap(write, each) for each in accesses)
+def are_read(case: Case) -> bool:
+    """Whether anything ever reads a byte of either write."""
+    accesses = (event for event in distinct_events(traces_of(case)) if isinstance(event, Access))
+    reads = (each for each in accesses if not each.kind.writes or isinstance(each.origin, ops.Atomic))
+    return any(_overlap(case.first, each) or _overlap(case.second, each) for each in reads)
 
 
 def _overlap(first: Access, second: Access) -> bool:
@@ -94,4 +101,9 @@ def passed_two_barriers(fault: Fault, first: Access) -> bool:
     waits = (
         e for e in since if isinstance(e, Observe) and e.channel.family == "named" and e.cta == first.cta
     )
-    return len(list(islice((wait for wait in waits if wait.mask & first.mask), 2))) == 2
+    once = twice = 0
+    for wait in waits:
+        twice, once = twice | once & wait.mask, once | wait.mask
+        if not fault.first_mask & ~twice:
+            return True
+    return False

@@ -49,11 +49,12 @@ def finished_read_then_async_write(case: Case) -> bool:
     "missing-proxy-fence",
     outcome="warning",
     source="CUTLASS's sm_90 GEMM with A in registers",
-    twin="The first is a write",
+    twin="The first is a store that nothing has read back",
     code="missing-proxy-fence-after-read",
 )
 def read_then_async_write(case: Case) -> bool:
-    """The first is a read, and the asynchronous write is ordered after it."""
+    """The first is a read, and the asynchronous write is ordered after it. A store whose every byte has been
+    read back before that write counts as that read."""
     return not case.first.kind.writes
 
 

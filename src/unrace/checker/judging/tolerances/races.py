@@ -8,6 +8,7 @@ promise. Those of the second sort can miss a fault on a later GPU, so they leave
 from unrace.checker.judging.cases import Case
 from unrace.checker.judging.dataflow.comparing import Likeness
 from unrace.checker.judging.tolerances import history
+from unrace.checker.judging.tolerances.occurrences import wherever_they_race
 from unrace.checker.judging.tolerances.spare_reads import is_spare_read, only_seeds_a_swap
 from unrace.checker.judging.tolerances.tolerance import tolerance
 from unrace.checker.judging.tolerances.unused_rows import only_unused_rows
@@ -50,7 +51,7 @@ def tensor_store_already_loaded(case: Case) -> bool:
     return (
         case.first.kind.done == Done.TENSOR_STORE
         and case.second.kind.writes
-        and history.was_read_back(case.fault, case.first)
+        and wherever_they_race(case, lambda fault: history.was_read_back(fault, case.first))
     )
 
 
@@ -200,13 +201,9 @@ def relaxed_barrier_in_one_cta(case: Case) -> bool:
     message="two copies overlap, in bytes that nothing reads",
 )
 def copies_never_read(case: Case) -> bool:
-    """Both are bulk copies into shared memory, and nothing ever reads the bytes of the first."""
+    """Both are bulk copies into shared memory, and nothing ever reads the bytes of either."""
     first = case.first
-    return (
-        first.kind == case.second.kind
-        and first.kind.done == Done.SIGNAL
-        and not history.is_read(case.fault, first)
-    )
+    return first.kind == case.second.kind and first.kind.done == Done.SIGNAL and not history.are_read(case)
 
 
 @tolerance(

@@ -8,11 +8,20 @@ its warp by a barrier's reduction.
 import numpy as np
 
 from unrace.checker.judging.cases import Case, Evidence
+from unrace.checker.judging.tolerances.occurrences import traces_of
 from unrace.hardware.tensor_memory import LANES
 from unrace.ir import ops
 from unrace.model.threads import WARP, Indices, members, rounded_out
 from unrace.ordering.events import Access, Done, Role, Space
 from unrace.ordering.trace import Trace, distinct_events
+
+_FROM_REGISTERS = (
+    ops.MemoryOp,
+    ops.RemoteStore,
+    ops.MatrixTransfer,
+    ops.FragmentTransfer,
+    ops.TensorTransfer,
+)
 
 
 def only_unused_rows(case: Case) -> bool:
@@ -21,7 +30,7 @@ def only_unused_rows(case: Case) -> bool:
     if read.kind.writes or rows is None:
         return False
     pieces, _ = read.pattern.overlapping_pieces(write.pattern, write.base - read.base)
-    accesses = case.evidence.once(_data_accesses, case.fault.trace)
+    accesses = case.evidence.once(_data_accesses, *traces_of(case))
     used = _used_lanes(accesses, read) if read.kind.done == Done.PIPE else _used_threads(case, accesses, read)
     return used is not None and len(used) > 0 and not np.isin(rows[pieces], used).any()
 
@@ -44,13 +53,13 @@ def _used_threads(case: Case, accesses: list[Access], read: Access) -> Indices |
         return None
     writers = 0
     for access in accesses:
-        if access.cta == read.cta and access.kind.writes and access.kind.done == Done.AT_ONCE:
+        if access.cta == read.cta and access.kind.writes and isinstance(access.origin, _FROM_REGISTERS):
             writers |= access.mask
     return members(rounded_out(writers, WARP))
 
 
-def _data_accesses(_: Evidence, trace: Trace) -> list[Access]:
-    accesses = (event for event in distinct_events([trace]) if isinstance(event, Access))
+def _data_accesses(_: Evidence, *traces: Trace) -> list[Access]:
+    accesses = (event for event in distinct_events(list(traces)) if isinstance(event, Access))
     return [
         access for access in accesses if access.kind.role == Role.DATA and access.kind.space <= Space.TENSOR
     ]
