@@ -42,6 +42,7 @@ FINISHED = 0  # the site's latest execution has finished
 FENCED = 1  # in the generic proxy: and a proxy fence followed
 ISSUED = 1  # in an ordered pipe, or for a bulk store: it has been issued
 MAP_ACQUIRED = 2  # for a write to a tensor map: and the acquiring fence followed the releasing one
+_MANY_SITES, _COARSE_BYTES = 4096, 128
 _ISSUE_MATTERS = (Done.PIPE, Done.BULK_WRITE)
 _STRONG = (Strength.STRONG, Strength.FLOAT_SUM)
 
@@ -54,9 +55,13 @@ class Site:
     team: Team
     first_bit: int
     stride: int
-    bits: Facts
     conflicts: Facts = 0
     has_run: bool = False
+
+    @property
+    def bits(self) -> Facts:
+        """Not kept: for every site to hold an integer this wide would take memory in their number squared."""
+        return (1 << self.stride * len(self.team)) - 1 << self.first_bit
 
     def plane(self, index: int) -> int:
         """One bit for each atom, counted from `first_bit`."""
@@ -91,6 +96,9 @@ class Layout:
         self._add_sites(accesses)
         self._first_bits = [site.first_bit for site in self.sites.values()]
         self._in_order = list(self.sites.values())
+        # With many sites, intervals are rounded outward, so that neighbours share their sets of bits.
+        self._grain = 1 if len(self.sites) < _MANY_SITES else _COARSE_BYTES
+        self._conflicts: dict[object, Facts] = {}
         self._index_intervals()
         self._wanted: dict[Kind, int] = {}
         self.instant = self.select(done=(Done.AT_ONCE,)) | self.select(done=_ISSUE_MATTERS) << ISSUED
@@ -123,14 +131,19 @@ class Layout:
 
     def nearby(self, access: Access) -> Facts:
         """Every bit of the sites whose enclosing interval meets this access's."""
-        low, high = _interval(access)
+        low, high = _interval(access, self._grain)
         below = self._starting_below[bisect_left(self._lows, high)]
         return below & self._ending_above[bisect_right(self._highs, low)]
 
     def conflicts_of(self, access: Access) -> Facts:
         if access.kind not in self._wanted:
             self._wanted[access.kind] = self._must_precede(access.kind)
-        bits = self.nearby(access) & (self._wanted[access.kind] | self._out_of_scope(access))
+        key = access.kind, access.cta, _interval(access, self._grain)
+        if key not in self._conflicts:
+            self._conflicts[key] = self.nearby(access) & (
+                self._wanted[access.kind] | self._out_of_scope(access)
+            )
+        bits = self._conflicts[key]
         return bits if access.owner in (access.cta, -1) else bits | self.started.get(access.owner, 0)
 
     def _out_of_scope(self, access: Access) -> Facts:
@@ -165,7 +178,7 @@ class Layout:
             team = self.atoms.team(access.cta, mask)
             stride = 3 if kind.space == Space.MAPS and kind.writes else 2 if self.has_planes else 1
             first, count = self.width, stride * len(team)
-            site = self.sites[access] = Site(access, team, first, stride, (1 << count) - 1 << first)
+            site = self.sites[access] = Site(access, team, first, stride)
             self.width += count
             if self.width * len(self.sites) > MAX_SITES_TIMES_BITS:
                 raise TooLarge
@@ -186,7 +199,7 @@ class Layout:
         starting: dict[int, int] = defaultdict(int)
         ending: dict[int, int] = defaultdict(int)
         for site in self._in_order:
-            low, high = _interval(site.access)
+            low, high = _interval(site.access, self._grain)
             starting[low] |= site.bits
             ending[high] |= site.bits
         self._lows, self._highs = sorted(starting), sorted(ending)
@@ -219,7 +232,7 @@ def _needs_proxy_fence(earlier: Kind, later: Kind) -> bool:
     return earlier.space == Space.SHARED or (earlier.space == Space.GLOBAL and earlier.writes)
 
 
-def _interval(access: Access) -> tuple[int, int]:
+def _interval(access: Access, grain: int) -> tuple[int, int]:
     """Addresses in one line, on which every memory of every CTA has a stretch of its own."""
     low = ((access.owner + 1) * 8 + access.kind.space << 64) + access.base
-    return low, low + access.pattern.span
+    return low & -grain, -(-(low + access.pattern.span) & -grain)
