@@ -44,6 +44,7 @@ class Run:
     cta_numbers: dict[int, int] = field(default_factory=dict)
     cluster_of: dict[int, int] = field(default_factory=dict)
     misuses: list[Misuse] = field(default_factory=list)
+    unwritten_locals: dict[Op, None] = field(default_factory=dict)  # loads of stack bytes that nothing wrote
     gaps: dict[Op | None, str] = field(default_factory=dict)
     guessed: list[bool] = field(default_factory=list)
     last_guess: Op | None = None

@@ -70,6 +70,13 @@ class Pointers:
         return [GlobalAccess(at, *access) for at, access in found if access]
 
     @cached_property
+    def escapes(self) -> set[ops.Op]:
+        """The stores that can put a generic pointer to shared or local memory into some memory."""
+        stores = (op for _, op in self.program.find(ops.MemoryOp) if isinstance(op, ops.Store | ops.Atomic))
+        wide = (op for op in stores if op.element_bytes == 8) if self._generic_windows else ()
+        return {op for op in wide if any(self.roots(str(value)) & {SHARED, LOCAL} for value in op.values)}
+
+    @cached_property
     def used_as_addresses(self) -> set[Root]:
         return {root for access in self.global_accesses for root in self.roots(access.address.base)}
 

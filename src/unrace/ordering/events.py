@@ -65,6 +65,7 @@ class Kind(NamedTuple):
     lockstep: int = 0  # on AMD, the lanes of a wave: their accesses take effect in program order
     reach: Reach = Reach.GPU  # of a strong access
     non_coherent: bool = False
+    updates: bool = False  # a write that adds to what is there, and so reads it too
 
     @property
     def is_apart(self) -> bool:

@@ -11,7 +11,6 @@ from unrace.ordering.trace import Position, Trace
 class Rule(StrEnum):
     RACE = "race"  # two conflicting accesses are in no order
     FENCE = "fence"  # they are in order, but in two proxies with no fence between
-    UNWRITTEN = "unwritten"  # a read comes before any write of its bytes
     PEER_NOT_STARTED = "peer-not-started"  # a peer's memory is touched before the peer is known to run
     BEFORE_GRID_WAIT = "before-grid-wait"  # a global access can precede griddepcontrol.wait
     RELEASED_EARLY = "released-early"  # a flag announces a bulk store that has not landed

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unrace.ordering import events as ev
-from unrace.ordering.contents import overwritten_since, unwritten_reads
+from unrace.ordering.contents import overwritten_since
 from unrace.ordering.faults import Fault, Relaxation, Rule
 from unrace.ordering.knowledge import Knowledge, Snapshot
 from unrace.ordering.layout import Layout
@@ -91,12 +91,8 @@ def _crosses_ctas_plainly(fault: Fault) -> bool:
 
 
 def _faults(traces: list[Trace], replay: "_Replay") -> list[Fault]:
-    seen: set[tuple[Chunk, ...]] = set()
     for trace in traces:
         replay.walk(trace)
-        if (chunks := trace.distinct_chunks()) not in seen:
-            seen.add(chunks)
-            replay.faults += unwritten_reads(trace)
     return replay.faults
 
 

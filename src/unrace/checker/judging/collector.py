@@ -15,7 +15,6 @@ from unrace.checker.judging.unwritten import judge_unwritten
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Misuse, Run
 from unrace.checker.rules.asynchronous.tiles import Duplicate
-from unrace.checker.rules.memory.local_memory import UNWRITTEN
 from unrace.ir.operands import Location
 from unrace.ir.ops import Op
 from unrace.model.codes import lookup
@@ -95,7 +94,7 @@ class Collector:
         for run in runs:
             for op, reason in run.gaps.items():
                 self.gap(op, reason)
-            for misuse in (misuse for misuse in run.misuses if misuse.code != UNWRITTEN):
+            for misuse in run.misuses:
                 key = misuse.code, frozenset(party.instruction.location for party in misuse.parties)
                 if run.doubtful and key not in alike:
                     self.gap(run.doubtful, _DOUBT + misuse.message)
@@ -106,7 +105,7 @@ class Collector:
 
     def add_faults(self, faults: Iterable[tuple[Fault, Run]]) -> None:
         alike: dict[tuple[Ruling, object], list[tuple[Fault, Run]]] = defaultdict(list)
-        faults = [(fault, run) for fault, run in faults if fault.rule != "unwritten"]
+        faults = list(faults)
         self.evidence.expect([fault for fault, _ in faults])
         for fault, run in faults:
             ruling = judge(Case(fault, run, self.evidence))

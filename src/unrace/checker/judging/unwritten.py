@@ -8,7 +8,6 @@ from unrace.checker.judging.dataflow.taint import Reach
 from unrace.checker.judging.dataflow.unwritten import follow_unwritten, unwritten_reads
 from unrace.checker.judging.descriptions import describe_misuse
 from unrace.checker.outcomes import Misuse
-from unrace.checker.rules.memory.local_memory import UNWRITTEN
 from unrace.ir.operands import Location
 from unrace.ir.ops import Op
 from unrace.model.errors import InputError
@@ -19,9 +18,7 @@ def judge_unwritten(evidence: Evidence, racing: set[Location]) -> Iterator[Findi
     """Findings and gaps. A read on a line that is `racing` may only have come before its write."""
     runs, dependences = evidence.runs, evidence.dependences
     distinct = {run.trace.distinct_chunks(): run for run in runs}.values()
-    local = (
-        misuse.parties[0].instruction for run in runs for misuse in run.misuses if misuse.code == UNWRITTEN
-    )
+    local = (op for run in runs for op in run.unwritten_locals)
     found = dict.fromkeys([*local, *(read.origin for run in distinct for read in unwritten_reads(run))])
     reads = [op for op in found if op.location not in racing]
     if not reads:
@@ -50,5 +47,5 @@ def judge_unwritten(evidence: Evidence, racing: set[Location]) -> Iterator[Findi
 def _describe(evidence: Evidence, reach: Reach) -> Finding:
     use = reach.use._replace(detail=f"their value reaches {reach.what} here")
     parties = (reach.read,) if use.instruction is reach.read.instruction else (reach.read, use)
-    finding = describe_misuse(evidence.kernel, Misuse(UNWRITTEN, "", parties), [reach.run])
+    finding = describe_misuse(evidence.kernel, Misuse("uninitialized-read", "", parties), [reach.run])
     return replace(finding, message=f"{finding.message}, and their value reaches {reach.what}")

@@ -49,7 +49,7 @@ def unwritten_reads(run: Run) -> Iterator[Access]:
 def _updates(access: Access) -> bool:
     op = access.origin
     adds = isinstance(op, ops.RemoteStore | ops.BulkCopy) and op.reduction
-    return bool(isinstance(op, ops.Atomic) or adds or getattr(access.kind, "updates", False))
+    return bool(isinstance(op, ops.Atomic) or adds or access.kind.updates)
 
 
 def _lacks_a_column(access: Access, missing: int) -> bool:

@@ -20,7 +20,7 @@ from unrace.checker.rules.barriers.phases import Contribution, Delivery, lower_d
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Effect, Lowering
-from unrace.checker.values import Value
+from unrace.checker.values import Unknown, Value
 from unrace.hardware import tensor_memory
 from unrace.hardware.tensor_memory import (
     CELL_BYTES,
@@ -63,7 +63,7 @@ def _each_thread(
 def lower_product(lowering: Lowering, op: ops.TensorMma) -> None:
     if not lowering.machine.focus.skips_shared:
         product = _Product(lowering.machine, op)
-        slots = map(lowering.read, product.operands)
+        slots = map(lowering.read, (op.accumulates, *product.operands))
         note_product(lowering, lowering.emit(product.accesses, *slots, effect=Effect.SYNC))
 
 
@@ -89,8 +89,9 @@ class _Product:
         self.operands = (*named, *op.disabled_lanes)
         self.offsets = [each.offset if isinstance(each, Address) else 0 for each in self.operands]
 
-    def accesses(self, lanes: Lanes, *operands: Value) -> Iterator[Access]:
+    def accesses(self, lanes: Lanes, accumulates: Value, *operands: Value) -> Iterator[Access]:
         machine, op, count = self.machine, self.op, len(_Values._fields)
+        adders = 0 if isinstance(accumulates, Unknown) else machine.true_in[accumulates, lanes]
         for thread, numbers in _each_thread(machine, op, lanes, *operands):
             values = _Values(*map(add, numbers[:count], self.offsets))
             owners = _owners(machine, op, thread)
@@ -102,6 +103,7 @@ class _Product:
                 disabled = sum((word & 0xFFFFFFFF) << 32 * at for at, word in enumerate(words))
                 yield from self._in_shared_memory(thread, owner, shape, values)
                 for block, kind in self._in_tensor_memory(thread, shape, values, disabled):
+                    kind = kind._replace(updates=kind.writes and bool(adders & thread.mask))
                     yield from self.memory.access(op, thread, [(thread.first, block)], kind, owner)
 
     def _in_shared_memory(

@@ -50,6 +50,8 @@ def by_space(machine: Machine, op: Addressed, lanes: Lanes, address: Value) -> I
         roots = machine.kernel.pointers.roots(op.address.base)
         if machine.kernel.pointers.may_be(op.address, SHARED):
             machine.ask_for(address)
+            if SHARED not in roots and machine.kernel.pointers.escapes:
+                machine.gap(op, machine.explain(address, "a pointer that may be to shared memory"))
         yield "shared" if SHARED in roots else "local" if LOCAL in roots else "global", lanes
     elif isinstance(address, Tiled) and address.low >> WINDOW_SHIFT == address.high >> WINDOW_SHIFT:
         yield _SPACES.get(address.low >> WINDOW_SHIFT, "global"), lanes

@@ -16,6 +16,7 @@ from unrace.checker.rules.memory.global_accesses import lower_global_access
 from unrace.checker.rules.memory.global_memory import GlobalMemory
 from unrace.checker.rules.memory.local_memory import LocalMemory, lower_local_access
 from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.rules.memory.stored_pointers import StoredPointers
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.simt.segments import LANES
@@ -143,6 +144,9 @@ class _Loader:
         if space == "param":
             return self._parameter(lanes, address, offset, size)
         has_flags = not machine.unit(Flags).valued.isdisjoint(machine.kernel.global_addresses)
+        pointer = None if has_flags else machine.unit(StoredPointers).load(lanes, address, offset, size)
+        if pointer is not None:
+            return pointer
         return machine.unit(GlobalMemory).loaded(op, lanes, address, offset, has_flags=has_flags)
 
     def _parameter(self, lanes: Lanes, address: Value, offset: int, size: int) -> Value:

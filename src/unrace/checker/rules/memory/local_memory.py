@@ -26,7 +26,6 @@ from unrace.ir.integers import mask_of, to_signed
 from unrace.ir.ops import Op
 
 _OFFSET_BITS = 0xFFFFFFFF
-UNWRITTEN = "uninitialized-read"
 
 
 class Touch(NamedTuple):
@@ -75,7 +74,7 @@ class LocalMemory:
             if not isinstance(op, ops.Load):
                 written[start : start + size] = [threads | some.mask for threads in bytes_]
             elif exact and not some.maybe and any(some.mask & ~threads for threads in bytes_):
-                self.machine.misuse(UNWRITTEN, "", op, some)
+                self.machine.run.unwritten_locals[op] = None
         return ()
 
     def load(self, op: Op, lanes: Lanes, address: Value, offset: int, size: int) -> Value:

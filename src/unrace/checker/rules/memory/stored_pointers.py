@@ -14,7 +14,6 @@ from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import MASK64, UNDEFINED, Known, Unknown, Value
 from unrace.ir import ops
-from unrace.ir.pointers import LOCAL, SHARED
 
 _POINTER_BYTES = 8
 
@@ -42,7 +41,12 @@ class StoredPointers:
         writes = {
             op: at for op, at in kernel.global_addresses.items() if isinstance(op, ops.Store | ops.Atomic)
         }
-        homes = {buffer for op, at in writes.items() if self._stores_one(op) for buffer in kernel.buffers(at)}
+        homes = {
+            buffer
+            for op, at in writes.items()
+            if op in kernel.pointers.escapes
+            for buffer in kernel.buffers(at)
+        }
         found = {
             kernel.program.body[position]
             for position, address, is_write in (kernel.pointers.global_accesses if homes else ())
@@ -87,7 +91,3 @@ class StoredPointers:
         first = self.machine.group.example(everywhere)
         assert isinstance(first, int)
         return first, everywhere
-
-    def _stores_one(self, op: ops.Store | ops.Atomic) -> bool:
-        roots = self.kernel.pointers.roots
-        return any(isinstance(value, str) and roots(value) & {SHARED, LOCAL} for value in op.values)

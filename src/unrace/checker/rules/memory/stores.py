@@ -12,6 +12,7 @@ from unrace.checker.rules.memory.global_accesses import lower_global_access
 from unrace.checker.rules.memory.global_memory import NOBODY
 from unrace.checker.rules.memory.local_memory import LocalMemory, lower_local_access
 from unrace.checker.rules.memory.shared_memory import SharedMemory
+from unrace.checker.rules.memory.stored_pointers import lower_pointer_store
 from unrace.checker.rules.registers import is_cheap, lower_opaque
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.slicing.lowering import Effect, Lowering
@@ -33,6 +34,7 @@ def lower_store(lowering: Lowering, op: Write) -> None:
         lowering.wants_values_of("shared")
         return
     if may_use(lowering, op, "global"):
+        lower_pointer_store(lowering, op)
         lower_global_access(lowering, op, op.address, op.size_bytes, kind_of(op, Space.GLOBAL, strength(op)))
         if lowering.machine.focus.as_events and op in lowering.kernel.signals:
             _announce(lowering, op)
