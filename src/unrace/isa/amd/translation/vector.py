@@ -96,6 +96,7 @@ _WORDS: dict[str, Formula] = scalar.WORDS | {
         for n in ("min", "max")
         for k in ("i32", "u32", "f32")
     },
+    "max_f32": lambda e, a, b: a if a == b else e.do("max.f32", a, b),  # LLVM quiets a NaN so
     "med3_i32": lambda e, *three: _median(e, "s32", *three),
     "med3_u32": lambda e, *three: _median(e, "u32", *three),
     "lshlrev_b32": lambda e, by, a: e.shl(a, by),
