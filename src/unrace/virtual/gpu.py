@@ -86,6 +86,7 @@ class Gpu:
         self.memory = Memory()
         self.queues = Queues(observer.met)
         self.output: Callable[[str], object] = lambda text: sys.stdout.write(text)
+        self.has_libraries = False  # whether this process has the stand-ins for CUDA's
         self._trust_reads = trust_reads
         self._too_long: dict[str, str] = {}
 

@@ -17,12 +17,10 @@ from unrace.ir.operands import Variable
 from unrace.isa.ptx.parser import parse
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Launch
+from unrace.sources.cuda import WITH_LINE_INFO
 from unrace.sources.cuda.arguments import Arguments
 from unrace.sources.cuda.images import Code, how_to_get_ptx, ptx_name
 from unrace.streams.uses import Meeting
-
-# A cubin built with line info carries its PTX. These ask the JIT compilers that leave it out for that.
-_LINE_INFO = {"DG_JIT_WITH_LINEINFO": "1", "CUTE_DSL_LINEINFO": "1"}
 
 
 @dataclass(frozen=True)
@@ -157,8 +155,8 @@ def capturing(
     Enter this before the program loads any kernel. An exception from a callback is raised on exit.
     """
     with ExitStack() as stack:
-        for name in _LINE_INFO.keys() - os.environ.keys():
-            os.environ[name] = _LINE_INFO[name]
+        for name in WITH_LINE_INFO.keys() - os.environ.keys():
+            os.environ[name] = WITH_LINE_INFO[name]
             stack.callback(os.environ.pop, name, None)
         capture = Capture(
             open_driver(initialise=False), on_launch, on_unchecked, wanted, every_launch, on_meeting

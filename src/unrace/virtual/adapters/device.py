@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -69,6 +69,8 @@ class Device:
 
     def address_of(self, tensor: Any) -> int:
         """An address for the tensor, aligned as on a GPU. `Pointers` can trace it, and the true one, back."""
+        from unrace.virtual.shim.storages import plain_torch
+
         with plain_torch():
             self._storages.add(storage := tensor.untyped_storage())
             vars(storage)["_unrace_dtype"] = tensor.dtype
@@ -124,6 +126,8 @@ class Pointers:
     def buffer_at(self, address: int, name: str) -> Buffer | None:
         import torch
 
+        from unrace.virtual.shim.storages import plain_torch
+
         with plain_torch():
             for storage in self._storages:
                 start = vars(storage)["_unrace_address"]
@@ -134,13 +138,3 @@ class Pointers:
                     self.tensors[buffer.name] = whole
                     return replace(buffer, offset=offset)
         return None
-
-
-def plain_torch() -> ExitStack:
-    """Tensors as they really are, whatever a shim tells the program."""
-    import torch
-
-    stack = ExitStack()
-    stack.enter_context(torch._C.DisableTorchFunction())
-    stack.enter_context(torch._C._DisableTorchDispatch())
-    return stack

@@ -1,19 +1,16 @@
 """Hands the program's CPU tensors to host code that insists on CUDA ones."""
 
 import copy
-import ctypes
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from unrace.virtual.adapters.device import Device, plain_torch
+from unrace.virtual.adapters.device import Device
+from unrace.virtual.shim.extensions import as_cuda_capsule
 
-_DL_CUDA, _DL_DEVICE_OFFSET = 2, 8  # DLDeviceType, and where a DLTensor holds it
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_DL_CUDA = 2
 
 
 class OnDevice:
@@ -24,12 +21,7 @@ class OnDevice:
         self._address = device.address_of(tensor)
 
     def __dlpack__(self, **_: Any) -> Any:
-        with plain_torch():
-            capsule = torch.utils.dlpack.to_dlpack(self._tensor.detach())
-        exported = _capsule_pointer(capsule, b"dltensor")
-        ctypes.c_uint64.from_address(exported).value = self._address  # torch exports no byte offset.
-        ctypes.c_int32.from_address(exported + _DL_DEVICE_OFFSET).value = _DL_CUDA
-        return capsule
+        return as_cuda_capsule(self._tensor, self._address)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DL_CUDA, 0

@@ -80,6 +80,21 @@ Word unrace_obey(const Word *order) {
   }
 }
 
+__attribute__((weak)) int PyGILState_Ensure(void);
+__attribute__((weak)) void PyGILState_Release(int), PyErr_Fetch(void **, void **, void **),
+    PyErr_Restore(void *, void *, void *);
+
+// A destructor may call CUDA while an exception is on its way to the program.
+static Word ask_python(struct Call *call) {
+  void *kind, *error, *traceback;
+  int state = PyGILState_Ensure();
+  PyErr_Fetch(&kind, &error, &traceback);
+  Word result = unrace_handler(call);
+  PyErr_Restore(kind, error, traceback);
+  PyGILState_Release(state);
+  return result;
+}
+
 // Integers, pointers and a dim3's two halves are passed as words, in order: first in registers, then on the
 // stack. Those that a function does not take hold rubbish, which nobody looks at.
 #if defined(__x86_64__)
@@ -102,7 +117,7 @@ __asm__(".text\n.balign 4\nenter: stp x29, x30, [sp, -80]!\n"
 __attribute__((used)) static Word forward(Word name, const Word *registers, const Word *stack, Word caller) {
   struct Call call = {name, (Word)pthread_self(), caller};
   for (int at = 0; at < ARGUMENTS; ++at) call.arguments[at] = at < REGISTERS ? registers[at] : stack[at - REGISTERS];
-  if (unrace_handler) return unrace_handler(&call);
+  if (unrace_handler) return ask_python(&call);
   char *server = getenv("_UNRACE_SERVER");
   if (unrace_was_attached || (channel < 0 && !server)) return NO_DEVICE;
   pthread_mutex_lock(&lock);

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from unrace.model.results import Gap
 from unrace.plumbing.patching import Patches
+from unrace.sources.cuda import WITH_LINE_INFO
 from unrace.virtual.cuda import library
 from unrace.virtual.cuda.calls import Status
 from unrace.virtual.cuda.channel import CALL, Call, Local
@@ -49,6 +50,11 @@ def install(patches: Patches, gpu: Gpu) -> None:
             )
         return Status.UNKNOWN
 
+    gpu.has_libraries = True
+    for name, value in {**WITH_LINE_INFO, **library.SHARED_RUNTIME}.items():
+        if name not in os.environ:
+            os.environ[name] = value
+            patches.callback(os.environ.pop, name, None)
     slot = ctypes.c_void_p.in_dll(forwarder, "unrace_handler")
     slot.value = ctypes.cast(handle, ctypes.c_void_p).value
     ctypes.c_int.in_dll(forwarder, "unrace_was_attached").value = 1

@@ -14,6 +14,7 @@ from unrace.binaries import tools
 
 DRIVER = "libcuda.so.1"
 RUNTIMES = ("libcudart.so.12", "libcudart.so.13")
+SHARED_RUNTIME = {"NVCC_APPEND_FLAGS": "-cudart shared"}
 SPARE, SPARES = "unrace_spare_", 2048  # for the functions that a program asks for by name
 _SUFFIXES = [version + stream for version in ("", "_v2", "_v3", "_v4") for stream in ("", "_ptsz", "_ptds")]
 _CUDA_NAME = re.compile(r"(__cuda|cuda|cublas|cu)[A-Z]\w*", re.ASCII)

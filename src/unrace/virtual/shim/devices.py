@@ -11,6 +11,7 @@ from torch.utils import _device
 from unrace.streams.torch_operators import tensors_in
 from unrace.virtual.shim import storages
 from unrace.virtual.shim.autocast import autocast
+from unrace.virtual.shim.extensions import Extensions
 from unrace.virtual.shim.fake_devices import idle_device_guard, is_tracing
 from unrace.virtual.shim.operators import Placement
 from unrace.virtual.shim.storages import CUDA, state_of
@@ -33,10 +34,14 @@ class DeviceMode(TorchFunctionMode):
     """`on_look` hears of each tensor whose values the program sees, and `on_address` of those it locates."""
 
     def __init__(
-        self, placement: Placement, on_look: Callable[[Any], None], on_address: Callable[[Any], None]
+        self,
+        placement: Placement,
+        extensions: Extensions,
+        on_look: Callable[[Any], None],
+        on_address: Callable[[Any], None],
     ) -> None:
         super().__init__()
-        self._placement = placement
+        self._placement, self._extensions = placement, extensions
         self._on_look = on_look
         self._on_address = on_address
 
@@ -49,6 +54,8 @@ class DeviceMode(TorchFunctionMode):
         if is_tracing(types):
             with idle_device_guard():
                 return func(*args, **kwargs)
+        if self._is_compiled_composite(func) and self._extensions.can_run:
+            return self._extensions.call(name, func, args, kwargs)
         pins = name == "pin_memory" or bool(kwargs.get("pin_memory"))
         with torch._C.DisableTorchFunction():
             inputs = list(tensors_in((args, kwargs)))
@@ -66,6 +73,13 @@ class DeviceMode(TorchFunctionMode):
                 if tensor.is_cpu and not any(state is other for other in states):
                     state.on_device = True
         return result
+
+    def _is_compiled_composite(self, func: Any) -> bool:
+        """An operator that names no device. Autograd would call it before any dispatch mode could."""
+        if isinstance(func, torch._ops.OpOverloadPacket):
+            func = getattr(func, func.overloads()[0])
+        composite = torch._C.DispatchKey.CompositeImplicitAutograd
+        return isinstance(func, torch._ops.OpOverload) and self._extensions.is_compiled(func, composite)
 
     def _notice_reads(self, name: str, args: Any, inputs: list[Any]) -> None:
         """Those that torch makes without an operation that the value mode would see."""

@@ -20,6 +20,7 @@ from unrace.streams.uses import Operation
 from unrace.virtual.gpu import Gpu
 from unrace.virtual.shim import fake_devices, overrides, stand_ins, storages
 from unrace.virtual.shim.devices import DeviceMode
+from unrace.virtual.shim.extensions import Extensions
 from unrace.virtual.shim.operators import OperatorMode, Placement
 from unrace.virtual.shim.storages import TensorMemory
 
@@ -31,8 +32,9 @@ class Machine:
         placement = Placement()
         self._gpu, self._queues = gpu, gpu.queues
         self._addressed: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._devices = DeviceMode(placement, self._look, self.address_of)
-        self._operators = OperatorMode(gpu, placement, self._as_program)
+        self._extensions = Extensions(gpu, self.address_of)
+        self._devices = DeviceMode(placement, self._extensions, self._look, self.address_of)
+        self._operators = OperatorMode(gpu, placement, self._extensions, self._as_program)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -40,6 +42,7 @@ class Machine:
             torch.default_generator.manual_seed(0)  # Integer inputs are part of a launch's identity.
             fake_devices.install(patches)
             overrides.install(patches, self._as_program)
+            self._extensions.install(patches)
             stand_ins.install(patches, self._gpu, self._operators.generator)
             self._gpu.memory.others.append(self._located)
             patches.callback(self._gpu.memory.others.remove, self._located)

@@ -18,6 +18,7 @@ from unrace.streams.uses import Operation
 from unrace.virtual.gpu import Gpu
 from unrace.virtual.shim import storages
 from unrace.virtual.shim.allocator import Allocator, Block
+from unrace.virtual.shim.extensions import Extensions
 from unrace.virtual.shim.fake_devices import is_tracing
 from unrace.virtual.shim.generators import DeviceGenerator
 from unrace.virtual.shim.overrides import python_kernel
@@ -37,11 +38,15 @@ class OperatorMode(TorchDispatchMode):
     """`as_program` brings back the device mapping, for the Python code inside a custom operator."""
 
     def __init__(
-        self, gpu: Gpu, placement: Placement, as_program: Callable[[], AbstractContextManager[Any]]
+        self,
+        gpu: Gpu,
+        placement: Placement,
+        extensions: Extensions,
+        as_program: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         super().__init__()
         self._gpu, self._queues, self._placement = gpu, gpu.queues, placement
-        self._as_program = as_program
+        self._extensions, self._as_program = extensions, as_program
         self._values = Values(gpu)
         self.generator = DeviceGenerator()
         self.allocator = Allocator(gpu.queues.timeline)
@@ -64,6 +69,8 @@ class OperatorMode(TorchDispatchMode):
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A tensor subclass unwraps itself, and its operations come back here.
+        if func.namespace == "aten" and _is_from_extension(args, kwargs):
+            return self._run_for_extension(func, args, kwargs)
         if (kernel := python_kernel(func)) and self._is_for_device(args, kwargs):
             kwargs = {**kwargs, "device": storages.CUDA} if kwargs.get("device") else kwargs
             with self, self._as_program():
@@ -162,15 +169,54 @@ class OperatorMode(TorchDispatchMode):
         self._queues.submit(stream, replay)
         return result
 
+    def _run_for_extension(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """C++ code has called an operator, with true CUDA tensors."""
+        if (operator := operator_of(func)).is_composite:
+            with torch._C.DisableTorchFunction(), self:
+                return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+        if operator.is_view and operator.name != "resize_":
+            return func(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            inner_args, inner = storages.map_tensors(self._extensions.to_shim, (args, kwargs))
+            outer, device = self._placement.on_device, kwargs.get("device")
+            self._placement.on_device = device and device.type == "cuda"
+            try:
+                inner |= {"device": torch.device("cpu")} if device else {}
+                inner |= {"pin_memory": False} if kwargs.get("pin_memory") else {}
+                result = self.__torch_dispatch__(func, (), inner_args, inner)
+            finally:
+                self._placement.on_device = outer
+            if not operator.written:
+                return storages.map_tensors(self._extensions.to_cuda, result)
+            for target, changed in zip(
+                operator.targets(args, kwargs), operator.targets(inner_args, inner), strict=True
+            ):
+                if target.shape != changed.shape:
+                    target.set_(self._extensions.to_cuda(changed))
+            return self._values.pretend_change(func, operator, args, kwargs)
+
     def _run_custom(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """An operator written in CUDA C++ cannot run at all."""
         with torch._C.DisableTorchFunction():
             inputs = list(tensors_in((args, kwargs)))
             on_device, unknown = any(state_of(each).on_device for each in inputs), first_unknown(inputs)
-            if not on_device or not has_kernel(func, _Key.CUDA):
+            is_compiled = self._extensions.is_compiled(func, _Key.CUDA, _Key.CompositeExplicitAutograd)
+            is_native = any(each.is_cuda for each in inputs)
+            if is_compiled and (on_device or is_native) and self._extensions.can_run:
+                kernel = partial(func.redispatch, torch._C.DispatchKeySet(_Key.CUDA))
+                with self:
+                    return (
+                        kernel(*args, **kwargs)
+                        if is_native
+                        else self._extensions.call(func.name(), kernel, args, kwargs)
+                    )
+            if (
+                not on_device
+                or not has_kernel(func, _Key.CUDA)
+                or (has_kernel(func, _Key.CPU) and not is_compiled)
+            ):
                 return compute(func, args, kwargs, unknown)
             self._gpu.observer.unchecked(
-                func.name(), Gap("it is a compiled CUDA operator, captured only on a GPU")
+                func.name(), Gap("it is a compiled CUDA operator, which needs a CUDA build of torch")
             )
             unknown = f"the output of {func.name()}, a compiled CUDA operator"
             for target in operator_of(func).targets(args, kwargs):
@@ -179,6 +225,12 @@ class OperatorMode(TorchDispatchMode):
                 return None
             layout = self._values.layout(func, args, kwargs)
             return compute(func, args, kwargs, unknown) if layout is None else skip(layout, unknown)
+
+
+def _is_from_extension(args: Any, kwargs: Any) -> bool:
+    with torch._C.DisableTorchFunction():
+        names_cuda = getattr(kwargs.get("device"), "type", "") == "cuda"
+        return names_cuda or any(each.is_cuda for each in tensors_in((args, kwargs)))
 
 
 def _host_waits(operator: Operator, args: Any, kwargs: Any, result: Any) -> bool:

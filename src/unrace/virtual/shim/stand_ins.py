@@ -3,7 +3,7 @@
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,6 +29,11 @@ def _answer(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
+def _own_copy(member: Any) -> Any:
+    """Dynamo keys its rules by function, so no two names may share one."""
+    return (lambda *args, **kwargs: member(*args, **kwargs)) if isinstance(member, FunctionType) else member
+
+
 class _Inert:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Takes whatever the real class takes."""
@@ -43,7 +48,6 @@ def install(patches: Patches, gpu: Gpu, generator: generators.DeviceGenerator) -
     card = gpu.card
     properties = _properties(card)
     members = {
-        # Each is an object of its own, since Dynamo keys its rules by them.
         **{name: _answer(None) for name in _DO_NOTHING},
         **{name: _answer(0) for name in _ANSWER_ZERO},
         **{name: _answer(True) for name in ("is_available", "is_initialized", "is_bf16_supported")},
@@ -68,7 +72,7 @@ def install(patches: Patches, gpu: Gpu, generator: generators.DeviceGenerator) -
         torch.accelerator,
     ):
         for name in members.keys() & vars(module).keys():
-            patches.set(module, name, members[name])
+            patches.set(module, name, _own_copy(members[name]))
     patches.set(torch.cuda, "get_device_capability", _answer(card.capability))
     patches.set(torch.cuda.nvtx, "_nvtx", _Silent())
     patches.set(torch._C, "_cuda_getCurrentRawStream", lambda device=0: gpu.queues.current.handle)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +73,14 @@ class TensorMemory:
 
     def was_written(self, uncomputed: str | None, *, is_whole: bool = False) -> None:
         storage_state(self.storage).was_written(uncomputed if is_whole else uncomputed or self.uncomputed)
+
+
+def plain_torch() -> ExitStack:
+    """Tensors as they really are, whatever a shim tells the program."""
+    stack = ExitStack()
+    stack.enter_context(torch._C.DisableTorchFunction())
+    stack.enter_context(torch._C._DisableTorchDispatch())
+    return stack
 
 
 def state_of(tensor: Any) -> State:

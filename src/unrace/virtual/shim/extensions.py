@@ -1,0 +1,161 @@
+"""Runs compiled extensions, on a CUDA build of torch whose runtime is the stand-in.
+
+C++ code must see true CUDA tensors. So each tensor crosses into an extension as a CUDA tensor over the same
+memory, and crosses back as the shim's. The operators that the extension calls cross back too, and run on the
+CPU.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from importlib.machinery import ExtensionFileLoader
+from pathlib import Path
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+
+from unrace.model.results import Gap
+from unrace.plumbing.patching import Patches
+from unrace.streams.torch_operators import has_kernel, tensors_in
+from unrace.virtual.gpu import Gpu
+from unrace.virtual.shim import storages
+from unrace.virtual.shim.storages import TensorMemory, map_tensors, plain_torch, state_of
+
+_Key = torch._C.DispatchKey
+_DL_CUDA, _DL_DEVICE_OFFSET = 2, 8  # DLDeviceType, and where a DLTensor holds it
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def as_cuda_capsule(tensor: Any, address: int | None = None) -> Any:
+    """For DLPack: a CPU tensor, said to be on the first CUDA device, and to lie at `address`."""
+    with plain_torch():
+        capsule = torch.utils.dlpack.to_dlpack(tensor.detach())
+    exported = _capsule_pointer(capsule, b"dltensor")
+    if address is not None:
+        ctypes.c_uint64.from_address(exported).value = address  # torch exports no byte offset.
+    ctypes.c_int32.from_address(exported + _DL_DEVICE_OFFSET).value = _DL_CUDA
+    return capsule
+
+
+class Extensions:
+    """`locate` lets kernels find a tensor by its address."""
+
+    def __init__(self, gpu: Gpu, locate: Callable[[Any], None]) -> None:
+        self._gpu, self._locate = gpu, locate
+        self._own_namespaces = {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()}
+
+    def install(self, patches: Patches) -> None:
+        def load(original: Any, _: Any, args: Any, kwargs: Any) -> None:
+            original(*args, **kwargs)
+            if _links_torch_cuda(module := args[0]):
+                self._adopt(module)
+
+        if torch.backends.cuda.is_built():
+            patches.wrap(ExtensionFileLoader, "exec_module", load)
+
+    @functools.cached_property
+    def can_run(self) -> bool:
+        """Not if torch has no CUDA, or had loaded NVIDIA's runtime before unrace started."""
+        if not (
+            self._gpu.has_libraries and torch.backends.cuda.is_built() and torch._C._cuda_getDeviceCount()
+        ):
+            return False
+        with plain_torch():
+            torch._C._cuda_init()
+        return True
+
+    def is_compiled(self, func: Any, *keys: Any) -> bool:
+        """Whether an extension gave this operator a kernel in C++ under one of these keys."""
+        if getattr(func, "namespace", "aten") in self._own_namespaces:
+            return False
+        name = func.name().replace("::", "/")
+        return any(has_kernel(func, key) and f"{name}/{key.name}" not in torch.library._impls for key in keys)
+
+    def call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            originals = {id(each): each for each in tensors_in((args, kwargs))}
+            aliases = {key: self.to_cuda(each) for key, each in originals.items()}
+            self._choose_stream()
+            args, kwargs = map_tensors(lambda each: aliases[id(each)], (args, kwargs))
+            result = function(*args, **kwargs)
+            if any(each.grad_fn for each in tensors_in(result) if each.is_cuda):
+                self._gpu.observer.unchecked(
+                    name, Gap("the gradients that it records in C++ are not followed")
+                )
+            returned = {id(alias): originals[key] for key, alias in aliases.items()}
+            return map_tensors(
+                lambda each: returned[id(each)] if id(each) in returned else self.to_shim(each), result
+            )
+
+    def to_cuda(self, tensor: Any) -> Any:
+        if not state_of(tensor).on_device:
+            return tensor
+        storages.materialise(tensor)
+        self._locate(tensor)
+        with plain_torch():
+            alias = torch._C._from_dlpack(as_cuda_capsule(tensor))
+        return alias.requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
+
+    def to_shim(self, tensor: Any) -> Any:
+        if not tensor.is_cuda:
+            return tensor
+        with plain_torch():
+            if not tensor.numel():
+                found = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+            else:
+                storage, start = self._storage_at(tensor.data_ptr())
+                offset = (tensor.data_ptr() - start) // tensor.element_size()
+                found = storages.view(storage, tensor.dtype, offset, tensor.shape, tensor.stride())
+            state_of(found).on_device = True
+        return found
+
+    def _storage_at(self, address: int) -> tuple[Any, int]:
+        """Memory that the extension took from CUDA itself gets a storage over it."""
+        if (allocation := self._gpu.memory.at(address)) is None:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        if isinstance(allocation, TensorMemory):
+            return allocation.storage, allocation.address
+        storage = torch.from_numpy(allocation.contents()).untyped_storage()
+        storages.storage_state(storage).unknown = allocation.uncomputed
+        return storage, allocation.address
+
+    def _choose_stream(self) -> None:
+        handle = self._gpu.queues.current.handle
+        stream = (
+            torch._C._cuda_getStreamFromExternal(handle, 0) if handle else torch._C._cuda_getDefaultStream(0)
+        )
+        torch._C._cuda_setStream(*stream)
+
+    def _adopt(self, owner: Any) -> None:
+        """Its functions, and the methods of its classes."""
+        for name, member in list(vars(owner).items()):
+            if isinstance(member, BuiltinFunctionType) or type(member).__name__ == "instancemethod":
+                if not name.startswith("_pybind"):
+                    setattr(owner, name, self._crossing(name, getattr(owner, name)))
+            elif type(member).__name__ == "pybind11_type" and not isinstance(owner, type):
+                self._adopt(member)
+
+    def _crossing(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def crossing(*args: Any, **kwargs: Any) -> Any:
+            return self.call(name, function, args, kwargs) if self.can_run else function(*args, **kwargs)
+
+        return crossing
+
+
+def _links_torch_cuda(module: Any) -> bool:
+    from unrace.binaries import elf
+
+    path = Path(getattr(module, "__file__", None) or "")
+    if not path.is_file() or module.__name__.partition(".")[0] in ("torch", *sys.stdlib_module_names):
+        return False
+    with path.open("rb") as file, elf.opened(file) as library:
+        tags = (tag for table in library.iter_sections("SHT_DYNAMIC") for tag in table.iter_tags())
+        needed = {getattr(tag, "needed", "").partition(".")[0] for tag in tags}
+    return "libc10" in needed and not needed.isdisjoint(
+        ("libcudart", "libcuda", "libc10_cuda", "libtorch_cuda")
+    )
