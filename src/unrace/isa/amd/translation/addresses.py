@@ -41,7 +41,9 @@ class Target(NamedTuple):
         """The part that starts `skipped` bytes in, with its range checked."""
         if self.limit is None:
             return self
-        in_range = step.do("setp.lt.u32", step.add(self.position, skipped), self.limit)
+        in_range = step.both(
+            self.in_range, step.do("setp.lt.u32", step.add(self.position, skipped), self.limit)
+        )
         guard = step.both(self.guard, in_range)
         return self._replace(offset=self.offset + skipped, guard=guard, limit=None, in_range=in_range)
 
@@ -115,15 +117,26 @@ def in_buffer(step: Step, terms: list[Term]) -> Target:
     )
     step.emit(ops.Unknown("there is no rule for a swizzled or private buffer"), guard=step.nonzero(flags))
     position = step.word(vector, is_indexed) if "offen" in step.modifiers else 0
+    position, is_on = _unmasked(step, position, limit) if not is_indexed else (position, 1)
     position = step.add(position, step.statement.number("offset") & WORD)
     base = step.add_wide(_buffer_base(step, descriptor), step.widened(step.word(extra)))
     target = Target(
-        StateSpace.GLOBAL, step.add_wide(base, step.widened(position)), 0, step.active, position, limit
+        StateSpace.GLOBAL, step.add_wide(base, step.widened(position)), 0, step.active, position, limit, is_on
     )
     if not is_indexed:
         return target
     record = step.do("mul.wide.u32", index := step.word(vector), step.field(step.word(descriptor, 1), 16, 14))
     return target._replace(base=step.add_wide(target.base, record), position=index).checked(step)
+
+
+def _unmasked(step: Step, position: Scalar, limit: Scalar) -> tuple[Scalar, Scalar]:
+    """Compilers turn a lane off with an offset out of range. As a guard, that keeps the address's form."""
+    match step.formula(position), limit:
+        case ("selp.b32", (offset, int() as beyond, is_on)), int() as size if size <= beyond <= 1 << 31:
+            return offset, is_on
+        case ("selp.b32", (int() as beyond, offset, is_off)), int() as size if size <= beyond <= 1 << 31:
+            return offset, step.opposite(is_off)
+    return position, 1
 
 
 def _buffer_base(step: Step, descriptor: Term) -> Scalar:
