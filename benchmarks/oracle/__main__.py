@@ -90,6 +90,18 @@ def _report(seeds: dict[Comparison, list[int]], examples: int) -> bool:
     return is_balanced and is_right and counts["incomplete"] < MAX_INCOMPLETE * judged
 
 
+def _until_wrong(chosen: range, folder: Path | None) -> int:
+    """It stops too when so many are incomplete that the whole run would have too many."""
+    incomplete = 0
+    for seed in chosen:
+        outcome = _compare(folder, seed).outcome
+        incomplete += outcome == "incomplete"
+        if outcome in WRONG or incomplete >= MAX_INCOMPLETE * len(chosen):
+            print(f"seed {seed}: {outcome if outcome in WRONG else 'too many incomplete'}")
+            return 1
+    return 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.oracle", description=__doc__)
     parser.add_argument("--kernels", type=int, default=20_000)
@@ -101,6 +113,7 @@ def main() -> int:
         "--show", type=int, nargs="+", metavar="SEED", help="only print these kernels, shrunk"
     )
     parser.add_argument("--ptx", action="store_true", help="with --show, print PTX")
+    parser.add_argument("--until-wrong", action="store_true", help="stop at the first wrong verdict")
     options = parser.parse_args()
     if options.show:
         for seed in options.show:
@@ -114,6 +127,8 @@ def main() -> int:
         return 0
     start, seeds = time.monotonic(), defaultdict(list)
     chosen = range(options.first, options.first + options.kernels)
+    if options.until_wrong:
+        return _until_wrong(chosen, options.cache)
     with ProcessPoolExecutor(options.jobs) as pool:
         comparisons = pool.map(partial(_compare, options.cache), chosen, chunksize=20)
         for seed, comparison in zip(chosen, comparisons, strict=True):
