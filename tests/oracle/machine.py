@@ -122,7 +122,9 @@ class State:
         bit = self.world.bit((thread.name, thread.position, thread.progress), place)
         self.world.reads |= 0 if writes else bit
         access = Access(bit, line, site, writes, in_async_proxy, stored)
-        self.words[place] = self.word(place).touched(access, thread.view.past, lenient=self.world.lenient)
+        self.words[place] = self.word(place).touched(
+            access, thread.view.past, is_global=place[0] == GLOBAL, lenient=self.world.lenient
+        )
         return access
 
     def word(self, place):

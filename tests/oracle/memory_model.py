@@ -1,8 +1,9 @@
 """Section 8 of the PTX manual, word by word of memory, for one execution that grows a step at a time.
 
-It departs from the manual in three ways. Two plain stores of one value do not race. Coherence order is the
-order of execution, and no load reads a later store. The order of `fence.sc` limits the values that loads can
-return, but excuses no race.
+It departs from the manual where unrace says that it does: two plain stores of one value do not race, and a
+bulk store needs no proxy fence after a read of global memory. It also leaves out some executions: coherence
+order is the order of execution, and no load reads a later store. The order of `fence.sc` limits the values
+that loads can return, but excuses no race.
 """
 
 from typing import NamedTuple
@@ -82,7 +83,7 @@ class Word(NamedTuple):
     accesses: frozenset
     writes: tuple
 
-    def touched(self, access, past, *, lenient):
+    def touched(self, access, past, *, is_global, lenient):
         """8.7.1: conflicting accesses race unless they are ordered or morally strong."""
         for earlier in self.accesses:
             if earlier.bit == access.bit or not (earlier.writes or access.writes):
@@ -93,6 +94,7 @@ class Word(NamedTuple):
                     raise Fault("race", earlier.line, access.line)
             elif access.in_async_proxy > earlier.in_async_proxy:
                 is_excused = lenient and self._may_skip_proxy_fence(earlier, access)
+                is_excused |= is_global and not earlier.writes
                 if not (is_excused or earlier.bit & past.fenced):
                     raise Fault("missing proxy fence", earlier.line, access.line)
         # A copy's completion publishes only the copy, yet whoever sees it is past what it overwrote.
