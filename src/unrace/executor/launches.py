@@ -23,6 +23,7 @@ from unrace.model.launch import Launch
 # The first wave also pays for warming up, so a projection must rest on this much of the limit.
 _TRUSTED_SHARE = 0.02
 _SAMPLE_SECONDS = 2.0
+_SECONDS_BETWEEN_PROGRESS = 1.0
 # Starting the workers, and taking their writes back, is worth it from this much work on.
 _SHARED_FROM_SECONDS = 0.5
 
@@ -69,10 +70,15 @@ def estimate_seconds(
     """
     scheduler = _prepare(launch, memory, variables, lambda _: None, None)
     grid = scheduler.grid
-    grid.journal, pace = [], _Pace(grid, 1, _SAMPLE_SECONDS)
+    grid.journal, pace = [], _Pace(grid, 1, None)
+
+    def stop_in_time(_: int) -> None:
+        if pace.spent() > _SAMPLE_SECONDS:
+            raise TooLong(pace.spent())
+
     try:
         with suppress(TooLong):
-            scheduler.run(pace.tick, until=lambda: True)
+            scheduler.run(stop_in_time, until=lambda: True)
         return pace.spent() * grid.clusters / grid.clusters_started
     finally:
         for region, size, index, old in reversed(grid.journal):
@@ -104,7 +110,7 @@ class _Pace:
         progress: Callable[[int, int], object] | None = None,
     ) -> None:
         self.total, self.workers = grid.clusters * grid.cluster_size, workers
-        self._limit, self._progress = limit_seconds, progress
+        self._grid, self._limit, self._progress, self._reported = grid, limit_seconds, progress, 0.0
         self._began, self._done, self._seconds_left = time.thread_time(), 0, 0.0
 
     def spent(self) -> float:
@@ -115,12 +121,14 @@ class _Pace:
 
     def tick(self, done: int, seconds_in_workers: float = 0) -> None:
         own, is_new, self._done = self.spent(), done != self._done, done
-        if is_new:
-            self._seconds_left = (own + seconds_in_workers) * (self.total - done) / done
-            if self._progress:
-                self._progress(done, self.total)
         spent = own + seconds_in_workers / self.workers
-        projected = spent + is_new * self._seconds_left / self.workers
+        if self._progress and (is_new or spent - self._reported > _SECONDS_BETWEEN_PROGRESS):
+            self._progress(done, self.total)
+            self._reported = spent
+        # Those that are still running have taken at least this long, and the rest are taken to be like them.
+        counted = done if is_new else self._grid.clusters_started * self._grid.cluster_size
+        self._seconds_left = (own + seconds_in_workers) * (self.total - counted) / counted
+        projected = spent + self._seconds_left / self.workers
         limit = math.inf if self._limit is None or done == self.total else self._limit
         if projected > limit and spent > _TRUSTED_SHARE * limit:
             raise TooLong(projected, at_least=not is_new)

@@ -16,6 +16,7 @@ from unrace.executor.memory import Bytes, DeviceMemory, allocate
 from unrace.executor.programs import resolved
 from unrace.executor.steering import Schedule, is_asynchronous
 from unrace.executor.stops import Fault, Stopped, TooLong
+from unrace.ir import ops
 from unrace.ir.program import Program
 from unrace.model.launch import Argument, Buffer, Launch
 from unrace.model.results import Access, Finding
@@ -82,7 +83,8 @@ def show_race(
 def delaying_everything(launch: Launch) -> Iterator[tuple[str, Schedule]]:
     """Schedules that are as far from the ordinary one as they can be, whatever the kernel."""
     launch, program = resolved(launch)
-    every = frozenset(op.ptx_line for op in program.body)
+    # The check only warns of a cp.async with no proxy fence, since CUTLASS does without.
+    every = frozenset(op.ptx_line for op in program.body if not isinstance(op, ops.AsyncCopy))
     late = frozenset(op.ptx_line for op in program.body if is_asynchronous(op))
     yield (
         "every asynchronous operation is late, and the async proxy sees only fenced stores",

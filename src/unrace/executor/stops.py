@@ -47,7 +47,7 @@ class Trapped(Stopped):
 
 
 class TooLong(Stopped):
-    """With `at_least`, no CTAs had finished at the limit, so the estimate is only a lower bound."""
+    """With `at_least`, it rests on CTAs that had not finished, so it is only a lower bound."""
 
     def __init__(self, estimate_seconds: float, at_least: bool = False) -> None:
         about = "more than" if at_least else "about"
