@@ -7,8 +7,8 @@ import numpy as np
 
 from unrace.executor.bundles import bundled
 from unrace.executor.layout import block_order, live_after_blocks, reads_of
-from unrace.executor.operands import Operands, Reader
 from unrace.executor.simt.grid import CLOCKS, UNMODELLED_REGISTERS
+from unrace.executor.simt.operands import Operands, Reader
 from unrace.executor.simt.strand import Registers, Step
 from unrace.executor.simt.wave import Wave
 from unrace.executor.steering import Schedule, Steering

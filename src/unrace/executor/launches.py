@@ -13,8 +13,8 @@ from unrace.executor.arguments import Arguments
 from unrace.executor.code import Code
 from unrace.executor.memory import Bytes, DeviceMemory
 from unrace.executor.programs import resolved
+from unrace.executor.scheduler import Scheduler
 from unrace.executor.simt.grid import Grid
-from unrace.executor.simt.scheduler import Scheduler
 from unrace.executor.steering import Schedule
 from unrace.executor.stops import TooLong
 from unrace.executor.workers import share_out, usable_workers

@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Patience, Registers, Signal, Step, Strand
 from unrace.executor.simt.wave import Wave
 from unrace.executor.stops import Stopped

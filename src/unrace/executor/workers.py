@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from unrace.executor.simt.scheduler import Scheduler
+from unrace.executor.scheduler import Scheduler
 from unrace.executor.steps.control import polls
 from unrace.ir import ops
 from unrace.ir.arithmetic.lanes import Lanes

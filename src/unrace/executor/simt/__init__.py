@@ -1,1 +1,1 @@
-"""Threads in arrays: a wave of CTAs, the strands into which it diverges, and who runs next."""
+"""Threads in arrays: a wave of CTAs, the strands into which it diverges, and their registers."""

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from unrace.executor.memory import UNITS
 from unrace.executor.simt.grid import Grid, coordinates
 from unrace.ir.arithmetic.lanes import Lanes
-
-if TYPE_CHECKING:
-    from unrace.executor.simt.strand import Strand
 
 Unit = TypeVar("Unit")
 # A NaN in every float format, so that reading what was never written cannot pass for a result.
@@ -40,7 +37,7 @@ class Wave:
         self.rows = np.arange(self.size)
         self.cluster, self.rank = clusters.repeat(grid.cluster_size), self.rows % grid.cluster_size
         self.live = np.tile(np.arange(grid.width) < grid.threads, (self.size, 1))
-        self.strands: list[Strand] = []
+        self.strands: list[Any] = []
         self.on_exit: list[Callable[[Lanes], None]] = []
         self._units: dict[Any, Any] = {}
         self._polled: dict[object, tuple[Lanes, ...]] = {}

@@ -8,7 +8,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from unrace.executor.memory import UNITS, Region
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Registers, Strand
 from unrace.executor.simt.wave import Banks, Wave
 from unrace.executor.stops import Fault

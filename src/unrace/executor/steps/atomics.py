@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from unrace.executor.memory import UNITS
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Registers, Step, Strand
 from unrace.executor.simt.wave import Wave
 from unrace.executor.steps.addressing import Accessor, Place, flattened

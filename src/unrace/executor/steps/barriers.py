@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Registers, Signal, Step, Strand
 from unrace.executor.simt.wave import Wave
 from unrace.executor.steps.exchanges import absent_lanes, ballot

@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 
 from unrace.executor.memory import allocate
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Registers, Step, Strand
 from unrace.executor.simt.wave import Wave
 from unrace.executor.steps.addressing import Issuers, gather, locate

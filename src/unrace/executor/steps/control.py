@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from unrace.executor.operands import Operands, Reader
 from unrace.executor.simt.grid import CLOCKS
+from unrace.executor.simt.operands import Operands, Reader
 from unrace.executor.simt.strand import Registers, Signal, Step, Strand
 from unrace.executor.stops import Fault, Undefined
 from unrace.ir import ops

@@ -5,7 +5,7 @@
 import numpy as np
 
 from unrace.executor.memory import UNITS
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Registers, Step, Strand
 from unrace.executor.simt.wave import Wave
 from unrace.executor.steps import mbarriers

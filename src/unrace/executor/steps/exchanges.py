@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Registers, Signal, Step, Strand
 from unrace.hardware.warp import elected_lane, source_lanes
 from unrace.ir import ops

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Patience, Registers, Signal, Step, Strand
 from unrace.executor.simt.wave import Wave
 from unrace.executor.steps.addressing import Issuers, Who, in_shared

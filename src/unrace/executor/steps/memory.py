@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from unrace.executor.memory import UNITS
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Registers, Step, Strand
 from unrace.executor.steps.addressing import Accessor, Issuers, gather, in_shared, scatter
 from unrace.executor.steps.control import polls

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Registers, Step, Strand
 from unrace.executor.steps.addressing import WINDOW_SHIFT, WINDOWS
 from unrace.executor.stops import Undefined

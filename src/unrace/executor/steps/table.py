@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unrace.executor.bundles import MmaChain
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Step
 from unrace.executor.steps import (
     atomics,
@@ -95,7 +95,7 @@ _COLLECTIVE = dict.fromkeys((ops.WarpgroupMma, MmaChain), WARPGROUP) | dict.from
     WARP,
 )
 # Under a guard these are jumped over, since a mask lasts only for one step that runs to its end.
-CAN_BLOCK = (ops.Exchange, ops.WarpBarrier, ops.ClusterWait, ops.MbarrierWait, ops.Exit)
+CAN_BLOCK = (ops.Exchange, ops.NamedBarrier, ops.WarpBarrier, ops.ClusterWait, ops.MbarrierWait, ops.Exit)
 
 
 def steps_for(op: ops.Op, operands: Operands) -> list[Step]:

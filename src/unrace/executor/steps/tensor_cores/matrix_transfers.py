@@ -3,7 +3,7 @@
 import numpy as np
 
 from unrace.executor.memory import UNITS
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Registers, Step, Strand
 from unrace.executor.steps.addressing import Accessor, Issuers, Who, gather, locate, only, scatter
 from unrace.executor.steps.tensor_cores.matrices import fields

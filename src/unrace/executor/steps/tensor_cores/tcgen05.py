@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Registers, Step, Strand
 from unrace.executor.simt.wave import Wave
 from unrace.executor.steps.tensor_cores.matrices import (

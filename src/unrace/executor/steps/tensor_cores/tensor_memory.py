@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Registers, Signal, Step, Strand
 from unrace.executor.simt.wave import Wave
 from unrace.executor.steps import mbarriers

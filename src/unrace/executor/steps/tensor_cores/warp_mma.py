@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from unrace.executor.operands import Operands
+from unrace.executor.simt.operands import Operands
 from unrace.executor.simt.strand import Registers, Step, Strand
 from unrace.executor.steps.tensor_cores.matrices import (
     ELEMENTS_AT_ONCE,
