@@ -34,8 +34,6 @@ def inputs(tmp_path, monkeypatch):
         ("shift.ptx strange.ptx --arg 1=0", 3),
         ("shift.ptx strange.ptx --arg 1=32", 1),
         ("shift.ptx empty.ptx --arg 1=32", 2),
-        ("shift.ptx --arg 1=64", 0),  # reads what nothing wrote: a warning
-        ("shift.ptx --arg 1=64 --strict", 1),
     ],
 )
 def test_the_exit_code_is_the_worst_outcome(cli, inputs, arguments, code):
@@ -111,6 +109,15 @@ def test_a_crash_or_an_interrupt_never_reads_as_a_verdict(cli, inputs, monkeypat
     monkeypatch.setattr("unrace.engine.result_cache.judge", broken)
     outcome = cli("check", "shift.ptx")
     assert outcome.code == code and "Traceback" not in outcome.stderr
+
+
+def test_a_warning_fails_under_strict_and_is_then_not_called_clean(cli, inputs):
+    (inputs / "pyproject.toml").write_text('[tool.unrace.severity]\nread-write-race = "warning"\n')
+    assert cli("check", "shift.ptx", "--arg", "1=32").code == 0
+    outcome = cli("check", "shift.ptx", "--arg", "1=32", "--strict")
+    assert (
+        outcome.code == 1 and "hazard: shift" in outcome.stdout and "failing under --strict" in outcome.stdout
+    )
 
 
 def test_jobs_change_nothing_and_a_closed_pipe_keeps_the_verdict(cli):

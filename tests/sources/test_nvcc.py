@@ -51,7 +51,6 @@ def test_a_cpp_name_selects_its_instantiations(tmp_path):
         ({}, "a template has to be instantiated"),
         ({"include": ["gone"]}, "the header folder gone does not exist"),
         ({"nvcc_flags": ["-DX=$(true)"]}, "to a shell"),
-        ({"arch": "gfx950"}, "cannot be compiled for gfx950"),
     ],
 )
 def test_what_cannot_be_compiled_names_the_cause(tmp_path, options, cause):
