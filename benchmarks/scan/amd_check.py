@@ -8,6 +8,7 @@ import statistics
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import unrace
 from benchmarks.scorecard import corpus
@@ -18,6 +19,15 @@ def launches(folder: Path, words: list[str]):
     for case in corpus.cases(folder):
         if not words or any(word in case.key for word in words):
             yield case, unrace.load_launch(case.path(folder))
+
+
+def assembly_seconds(launch) -> float:
+    """Recording stops at the listing, and a real compile goes on to a code object."""
+    from triton.backends.amd.compiler import HIPBackend
+
+    started = corpus.cpu_seconds()
+    HIPBackend.make_hsaco(launch.ptx, {}, SimpleNamespace(arch=launch.arch))
+    return corpus.cpu_seconds() - started
 
 
 def main():
@@ -31,9 +41,10 @@ def main():
         result = judge(launch)
         seconds = time.process_time() - started
         verdicts[result.verdict] += 1
-        ratios.append(seconds / case.compile_seconds)
+        compiled = case.compile_seconds + assembly_seconds(launch)
+        ratios.append(seconds / compiled)
         print(
-            f"{result.verdict:10} {seconds:5.2f} s, compiled in {case.compile_seconds:5.2f} s  {case.key}",
+            f"{result.verdict:10} {seconds:5.2f} s, compiled in {compiled:5.2f} s  {case.key}",
             flush=True,
         )
         for each in result.findings:

@@ -13,7 +13,7 @@ SIZES = {3: 128, 4: 256}
 
 def lines(report):
     (result,) = report
-    return [(each.code, *(one.line for one in each.accesses)) for each in result.findings]
+    return [(each.code, *(one.line for one in each.accesses)) for each in result.errors]
 
 
 @pytest.mark.parametrize("saved", [str.encode, lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode()])

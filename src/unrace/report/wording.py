@@ -73,7 +73,9 @@ def particulars(access: Access, result: Result) -> str:
     """What is known of an access and its `detail` does not say already."""
     parts = [
         access.opcode if "opcode" not in access.stated else "",
-        numbered("warp", access.warps) if access.warps and "warps" not in access.stated else "",
+        numbered("wave" if result.arch.startswith("gfx") else "warp", access.warps)
+        if access.warps and "warps" not in access.stated
+        else "",
         numbered("CTA", access.ctas) if access.ctas and "ctas" not in access.stated else "",
         code_line(access.ptx_line, result) if access.ptx_line not in (0, access.line) else "",
     ]

@@ -120,3 +120,22 @@ def test_what_is_not_known_is_incomplete(line, reason):
     result = checked(line)
     assert result.verdict == "incomplete"
     assert reason in result.gaps[0].reason
+
+
+def test_a_finding_counts_waves_of_64_lanes():
+    (finding,) = checked(f"{OTHER_WAVE}|{WRITE}|{READ}", threads=256).errors
+    assert finding.accesses[0].warps == (0, 1, 2, 3)
+    assert "waves 0-3" in finding.accesses[0].detail
+
+
+PRODUCT = """
+    v_and_b32_e32 v2, 0xfc, v1|v_and_b32_e32 v3, {}, v1
+    global_load_dwordx2 v[4:5], v2, s[4:5]|global_load_dwordx2 v[6:7], v3, s[4:5] offset:1024
+    s_waitcnt vmcnt(0)
+    v_mfma_f32_16x16x16_f16 v[8:11], v[4:5], v[6:7], 0|s_nop 7|ds_write_b32 v2, v8
+"""
+
+
+@pytest.mark.parametrize(("mask", "expected"), [("0xfc", "clean"), ("0x1fc", ["write-write-race"])])
+def test_two_waves_may_store_one_product_but_not_two(mask, expected):
+    assert outcome(checked(PRODUCT.format(mask))) == expected

@@ -13,14 +13,15 @@ from unrace.checker.outcomes import Misuse, Party, Run
 from unrace.ir.ops import Op
 from unrace.model import results as findings
 from unrace.model.results import Finding
-from unrace.model.threads import warps_of
 from unrace.ordering.events import Access, Done, Event, Flip, NeedsGridWait, Role, Space
 from unrace.ordering.faults import Fault
 
 
-def named(op: Op, detail: str = "", mask: int = 0, ctas: tuple[int, ...] = ()) -> findings.Access:
+def named(
+    op: Op, detail: str = "", warps: tuple[int, ...] = (), ctas: tuple[int, ...] = ()
+) -> findings.Access:
     file, line = op.location
-    return findings.Access(file, line, words.opcode(op.opcode), detail, op.ptx_line, warps_of(mask), ctas)
+    return findings.Access(file, line, words.opcode(op.opcode), detail, op.ptx_line, warps, ctas)
 
 
 def _stating(
@@ -36,8 +37,10 @@ def describe_misuse(kernel: Kernel, misuse: Misuse, runs: list[Run]) -> Finding:
     run = runs[0]
 
     def access(party: Party) -> findings.Access:
-        detail = party.detail or f"run by {words.threads(party.mask)}{words.of_cta(run, party.cta)}"
-        found = named(party.instruction, detail, party.mask, (run.cta_numbers[party.cta],))
+        detail = party.detail or f"run by {words.threads(kernel, party.mask)}{words.of_cta(run, party.cta)}"
+        found = named(
+            party.instruction, detail, words.warps(kernel, party.mask), (run.cta_numbers[party.cta],)
+        )
         if party.detail and not misuse.waits:
             return found
         names_cta = bool(misuse.waits or words.of_cta(run, party.cta))
@@ -58,9 +61,11 @@ def describe_faults(kernel: Kernel, ruling: Ruling, faults: list[Fault], run: Ru
     accesses = []
     if fault.first:
         mask = _union(each.first_mask for each in alike)
-        accesses.append(_side(run, fault.first, mask, _extent(alike)))
+        accesses.append(_side(kernel, run, fault.first, mask, _extent(alike)))
     mask = _union(each.second_mask for each in alike)
-    accesses.append(_side(run, fault.second, mask, _iteration(fault) + _what_is_missing(ruling, fault)))
+    accesses.append(
+        _side(kernel, run, fault.second, mask, _iteration(fault) + _what_is_missing(ruling, fault))
+    )
     pairs = dict.fromkeys(
         (each.first.origin.ptx_line, each.second.origin.ptx_line) for each in faults if each.first
     )
@@ -69,8 +74,9 @@ def describe_faults(kernel: Kernel, ruling: Ruling, faults: list[Fault], run: Ru
     return replace(finding, ptx_pairs=tuple(pairs), timeline=steps, tolerance=ruling.tolerance)
 
 
-def _side(run: Run, event: Event, mask: int, remarks: str) -> findings.Access:
-    found = named(event.origin, _detail(run, event, mask) + remarks, mask, (run.cta_numbers[event.cta],))
+def _side(kernel: Kernel, run: Run, event: Event, mask: int, remarks: str) -> findings.Access:
+    detail = _detail(kernel, run, event, mask) + remarks
+    found = named(event.origin, detail, words.warps(kernel, mask), (run.cta_numbers[event.cta],))
     warps, ctas = words.names_warps(mask or event.mask), bool(words.of_cta(run, event.cta))
     return _stating(found, opcode=True, warps=warps, ctas=ctas)
 
@@ -89,9 +95,9 @@ def _union(masks: Iterator[int]) -> int:
     return union
 
 
-def _detail(run: Run, event: Event, mask: int) -> str:
+def _detail(kernel: Kernel, run: Run, event: Event, mask: int) -> str:
     who, opcode = (
-        words.threads(mask or event.mask) + words.of_cta(run, event.cta),
+        words.threads(kernel, mask or event.mask) + words.of_cta(run, event.cta),
         words.opcode(event.origin.opcode),
     )
     if isinstance(event, Flip):

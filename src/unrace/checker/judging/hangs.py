@@ -34,7 +34,7 @@ def describe_hang(machine: Machine, blocked: Mapping[Group, tuple[Op, Callable[[
         return
 
     def name(cta: int, mask: int) -> str:
-        return f"{words.threads(mask)} of CTA {run.cta_numbers[cta]}"
+        return f"{words.threads(machine.kernel, mask)} of CTA {run.cta_numbers[cta]}"
 
     parties: list[Party] = []
     waits = []

@@ -9,7 +9,7 @@ from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Run
 from unrace.ir import ops
 from unrace.model.results import Step
-from unrace.model.threads import WARPGROUP, lowest, warps_of
+from unrace.model.threads import WARPGROUP, lowest
 from unrace.ordering.events import Access, Done, Drain, Event, Flip, Meet, NeedsGridWait
 from unrace.ordering.faults import Fault
 
@@ -38,7 +38,7 @@ def timeline(kernel: Kernel, run: Run, fault: Fault) -> Iterator[Step]:
 
     def lane_of(event: Event, thread: int) -> _Lane:
         mask = (1 << WARPGROUP) - 1 << thread // WARPGROUP * WARPGROUP & (1 << kernel.threads) - 1
-        return _Lane(event.cta, mask, words.counted("warp", warps_of(mask)) + words.of_cta(run, event.cta))
+        return _Lane(event.cta, mask, words.units(kernel, mask) + words.of_cta(run, event.cta))
 
     # Where the same warps run both accesses, the last races with the first.
     earlier = lane_of(first, (fault.first_mask or first.mask).bit_length() - 1)

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from itertools import groupby
 
+from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Run
+from unrace.model.cards import nearest_card
 from unrace.model.threads import WARP, members, rounded_out, warps_of
 
 _MAX_RANGES = 6
@@ -26,13 +28,27 @@ def counted(noun: str, numbers: Iterable[int]) -> str:
     return f"{noun}{'s' * (len(distinct) != 1)} {ranges(distinct)}"
 
 
+def warps(kernel: Kernel, mask: int) -> tuple[int, ...]:
+    """On AMD, the waves."""
+    per_unit = _width(kernel) // WARP
+    return tuple(dict.fromkeys(warp // per_unit for warp in warps_of(mask)))
+
+
 def names_warps(mask: int) -> bool:
     """A few threads are named one by one instead."""
     return rounded_out(mask, WARP) == mask or mask.bit_count() > 4
 
 
-def threads(mask: int) -> str:
-    return counted("warp", warps_of(mask)) if names_warps(mask) else counted("thread", members(mask).tolist())
+def threads(kernel: Kernel, mask: int) -> str:
+    return units(kernel, mask) if names_warps(mask) else counted("thread", members(mask).tolist())
+
+
+def units(kernel: Kernel, mask: int) -> str:
+    return counted("warp" if _width(kernel) == WARP else "wave", warps(kernel, mask))
+
+
+def _width(kernel: Kernel) -> int:
+    return nearest_card(kernel.arch).warp_size
 
 
 def of_cta(run: Run, cta: int) -> str:

@@ -48,6 +48,7 @@ _MAX_FLOAT_STEPS = 24
 _MAKES_DATA = (
     ops.WarpMma,
     ops.WaveMma,
+    ops.WaveTranspose,
     ops.WarpgroupMma,
     ops.TensorTransfer,
     ops.MatrixTransfer,

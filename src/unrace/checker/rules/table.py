@@ -94,7 +94,7 @@ EFFECTS: dict[type[ops.Op], Rule | None] = {
     # These touch only registers.
     **dict.fromkeys((ops.Compute, ops.Move, ops.WarpMma, ops.Transpose, ops.QueryCancel)),
     **dict.fromkeys((ops.Hint, ops.LaunchDependents)),
-    **dict.fromkeys((ops.Ballot, ops.LaneRead, ops.WaveMma, ops.Shadow, ops.Unshadow)),
+    **dict.fromkeys((ops.Ballot, ops.LaneRead, ops.WaveMma, ops.WaveTranspose, ops.Shadow, ops.Unshadow)),
     # The slice follows these where they control an effect.
     **dict.fromkeys((ops.Branch, ops.Exit, ops.Trap)),
 }

@@ -31,6 +31,17 @@ class WaveMma(Op):
 
     destinations: Operands
     arguments: Operands
+    side: int = 0  # of the result, if it is one square matrix of 16 or 32 rows in the usual layout
+    split: tuple[int, int] = (0, 0)  # then, how many of the arguments belong to A, and to B; the rest are C
+
+
+@dataclass(eq=False, slots=True)
+class WaveTranspose(Op):
+    """Each 16 lanes hold a matrix of 16 columns, row after row, in `words`. Each lane gets a column."""
+
+    element_bytes: int
+    destinations: Operands
+    words: Operands
 
 
 @dataclass(eq=False, slots=True)

@@ -51,6 +51,10 @@ class Lanewise:
                 return [np.vstack([from_lanes(row[None], known[1], self.thread) for row in inputs[0]])]
             case ops.Ballot():
                 return [self.over(ops.WAVE, inputs[0])]
+            case ops.WaveTranspose():
+                return self._columns(op, inputs)
+            case ops.WaveMma() if op.side:
+                return self._wave_product(op, inputs)
             case ops.WaveMma() | ops.LaneRead():
                 whole = domain.loosen(self.over(ops.WAVE, domain.combine(*inputs)))
                 place = self.thread % ops.WAVE
@@ -114,6 +118,23 @@ class Lanewise:
             place = self.thread % WARP
             return [self.domain.combine(whole, old, salt=place + WARP * at) for at, old in enumerate(kept)]
         return self.accumulate(self.rows_of(a, op.shape[0]), self.rows_of(b, op.shape[1]), c, len(op.d))
+
+    def _wave_product(self, op: ops.WaveMma, inputs: list[Array]) -> list[Array]:
+        """Lane l has a part of row l % side of A and of that column of B, and D's rows by fours."""
+        side, (a, b), count = op.side, op.split, len(op.destinations)
+        parts = (self.full(self.domain.combine(*each)) for each in (inputs[:a], inputs[a : a + b]))
+        shape = (self.domain.rows, -1, ops.WAVE // side, side)
+        rows, columns = (self.domain.fold(each.reshape(shape).swapaxes(2, 3)) for each in parts)
+        (wave, lane), register = np.divmod(np.arange(self.width), ops.WAVE), np.arange(count)[:, None]
+        row = register // 4 * 8 + lane // side * 4 + register % 4
+        old = np.stack([self.full(each) for each in inputs[a + b :]], axis=1)
+        elements = self.domain.combine(rows[:, wave, row], columns[:, wave, lane % side][:, None], old)
+        return [elements[:, index] for index in range(count)]
+
+    def _columns(self, op: ops.WaveTranspose, inputs: list[Array]) -> list[Array]:
+        elements = as_bytes([self.full(each) for each in inputs], 4).view(f"u{op.element_bytes}")
+        turned = elements.reshape(len(elements), -1, elements.shape[2], 16).swapaxes(2, 3)
+        return as_words(np.ascontiguousarray(turned).reshape(elements.shape).view(np.uint8), 4)
 
 
 def _moved(op: ops.Move, arrays: list[Array]) -> list[Array]:

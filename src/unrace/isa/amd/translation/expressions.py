@@ -22,7 +22,11 @@ class Listing:
         self.made_by: dict[Scalar, tuple[str, tuple[Scalar, ...]]] = {}
         self.computed: dict[tuple[object, ...], tuple[int, str]] = {}
         self.numbers = count()
-        self.location: Callable[[int], Location] = cache(self.program.location)
+        self.origin: Callable[[int], tuple[str, Location, int]] = cache(self._origin)
+
+    def _origin(self, position: int) -> tuple[str, Location, int]:
+        program, at = self.program, max(position, 0)
+        return program.instructions[at].opcode, program.location(at), program.places[at]
 
 
 class Expressions:
@@ -35,20 +39,15 @@ class Expressions:
         return f"t{next(self.listing.numbers)}"
 
     def made(
-        self, op: ops.Op, results: ops.Operands = (), inputs: ops.Operands = (), guard: Scalar = 1
+        self, op: ops.Op, results: tuple[str, ...] = (), inputs: ops.Operands = (), guard: Scalar = 1
     ) -> ops.Op:
-        program, at = self.listing.program, max(self.position, 0)
-        op.opcode, op.location, op.ptx_line = (
-            program.instructions[at].opcode,
-            self.listing.location(at),
-            program.places[at],
-        )
+        op.opcode, op.location, op.ptx_line = self.listing.origin(self.position)
         op.guard, op.negated, op.span = guard if isinstance(guard, str) else None, False, (0, 0)
-        op.results, op.inputs = tuple(map(str, results)), inputs
+        op.results, op.inputs = results, inputs
         return op
 
     def emit(
-        self, op: ops.Op, results: ops.Operands = (), inputs: ops.Operands = (), guard: Scalar = 1
+        self, op: ops.Op, results: tuple[str, ...] = (), inputs: ops.Operands = (), guard: Scalar = 1
     ) -> None:
         if guard != 0:
             self.listing.body[self.position].append(self.made(op, results, inputs, guard))

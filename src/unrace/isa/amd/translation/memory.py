@@ -108,7 +108,7 @@ class Memory:
             part = Register(result.first + index * width.size // 4, max(width.size // 4, 1))
             self._load(step, target, width, part)
             if transposes:
-                _transpose(step, part)
+                _transpose(step, part, int(transposes.removeprefix("_tr_b")))
 
     def _fields(
         self, step: Step, target: Target, order: tuple[Order, Scope], kind: str, size: int, count: int
@@ -116,7 +116,7 @@ class Memory:
         return target.space, False, *order, kind, size, count, target.address(step)
 
     def _emit(
-        self, step: Step, op: ops.MemoryOp, target: Target, results: ops.Operands, values: ops.Operands
+        self, step: Step, op: ops.MemoryOp, target: Target, results: tuple[str, ...], values: ops.Operands
     ) -> None:
         """Within a workgroup a strong access needs no fence instruction, so the fences are put in here."""
         op.lockstep, op.queued = WAVE, step.position in self.queued
@@ -215,10 +215,11 @@ def _give(step: Step, into: Register, index: int, width: Width, value: Scalar) -
     )
 
 
-def _transpose(step: Step, registers: Register) -> None:
+def _transpose(step: Step, registers: Register, bits: int) -> None:
     loaded = tuple(step.result(Place(View.WORD, registers.first + index)) for index in range(registers.size))
     results = tuple(step.fresh() for _ in loaded)
-    step.emit(ops.WaveMma(results, loaded), results, loaded)
+    op = ops.WaveMma(results, loaded) if bits % 8 else ops.WaveTranspose(bits // 8, results, loaded)
+    step.emit(op, results, loaded)
     for index, result in enumerate(results):
         step.give(registers, result, index=index)
 

@@ -20,6 +20,9 @@ from unrace.isa.amd.translation.registers import Lanes, Step
 from unrace.isa.amd.translation.scalar import Formula, as_in_ptx
 
 _COMPARISON = re.compile(r"v_cmp(x?)_(\w+)_([iuf])(16|32|64)")
+_ONE_BLOCK = re.compile(
+    r"v_mfma_(?:scale_)?[fi]32_(16|32)x.*"
+)  # if the result has just one block's registers
 _WITH_CARRY = re.compile(r"v_(add|sub)([cb]?)(rev)?_co_u32")
 _FLOAT_RELATIONS = {
     "lg": "ne",
@@ -248,9 +251,17 @@ def _compare(step: Step, sets_exec: str, relation: str, kind: str, bits: str) ->
 def _matrix_product(step: Step, accumulates: bool) -> None:
     target = step.terms[0]
     assert isinstance(target, Register)
-    arguments = tuple(word for term in step.terms[not accumulates :] for word in step.words(term, Lanes.ALL))
-    results = tuple(step.fresh() for _ in range(target.size))
-    step.emit(ops.WaveMma(results, arguments), results, arguments)
+    a, b, c, *scales = (step.words(term, Lanes.ALL) for term in step.terms[1:])
+    a, b, c = (
+        a + scales[0] if scales else a,
+        b + scales[1] if scales else b,
+        c + step.words(target, Lanes.ALL) if accumulates else c,
+    )
+    shape = _ONE_BLOCK.fullmatch(step.name)
+    broadcasts = "f8f6f4" not in step.name and not step.modifiers.keys().isdisjoint(("cbsz", "blgp"))
+    side = int(shape[1]) if shape and not broadcasts and int(shape[1]) ** 2 == target.size * ops.WAVE else 0
+    results, arguments = tuple(step.fresh() for _ in range(target.size)), (*a, *b, *c)
+    step.emit(ops.WaveMma(results, arguments, side, (len(a), len(b))), results, arguments)
     for index, result in enumerate(results):
         step.give(target, result, index=index)
 
