@@ -23,11 +23,13 @@ def launches(folder: Path, words: list[str]):
 
 def assembly_seconds(launch) -> float:
     """Recording stops at the listing, and a real compile goes on to a code object."""
+    from triton._C.libtriton import llvm
     from triton.backends.amd.compiler import HIPBackend
 
-    started = corpus.cpu_seconds()
+    llvm.init_targets()
+    started = time.process_time()
     HIPBackend.make_hsaco(launch.ptx, {}, SimpleNamespace(arch=launch.arch))
-    return corpus.cpu_seconds() - started
+    return time.process_time() - started
 
 
 def main():

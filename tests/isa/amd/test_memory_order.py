@@ -10,6 +10,7 @@ OTHER_WAVE, OTHER_LANE = "v_xor_b32_e32 v2, 0x100, v1", "v_xor_b32_e32 v2, 0x84,
 READ = "ds_read_b32 v3, v2"
 SLOT = "v_readfirstlane_b32 s8, v1|s_nop 4|s_mov_b32 m0, s8|s_nop 0"
 LOAD, NEXT_LOAD = "global_load_lds_dword v1, s[4:5]", "global_load_lds_dword v1, s[4:5] offset:512"
+FLAT_WRITE = "s_mov_b64 s[8:9], src_shared_base|v_mov_b32 v4, v1|v_mov_b32 v5, s9|flat_store_dword v[4:5], v0"
 STORE = "global_store_dword v1, v0, s[6:7]"
 DESCRIPTOR = "s_mov_b64 s[8:9], s[6:7]|s_mov_b32 s11, 0x27000|s_movk_i32 s10, {}"
 TILE = "s_lshl_b32 s12, s2, {}|buffer_store_dword v0, v1, s[8:11], s12 offen"
@@ -30,6 +31,8 @@ TILE = "s_lshl_b32 s12, s2, {}|buffer_store_dword v0, v1, s[8:11], s12 offen"
         ),
         ([OTHER_WAVE, WRITE, *[f"{WRITE} offset:512"] * 15, BARRIER, READ], "clean"),
         ([OTHER_WAVE, WRITE, WAIT, BARRIER, READ, BARRIER, WRITE], ["operand-overwritten"]),
+        ([OTHER_WAVE, FLAT_WRITE, WAIT, BARRIER, READ], "clean"),
+        ([OTHER_WAVE, FLAT_WRITE, BARRIER, READ], ["unfinished-write"]),
         (["v_and_b32_e32 v1, 0x1f8, v1", WRITE], ["write-write-race"]),
         (["ds_write2st64_b32 v1, v0, v0 offset1:2"], "clean"),
         (["ds_write2st64_b32 v1, v0, v0 offset1:1"], ["write-write-race"]),
@@ -71,6 +74,8 @@ def test_loads_into_lds(lines, expected):
         ([DESCRIPTOR.format(512), TILE.format(8)], 4, ["global-race"]),
         ([DESCRIPTOR.format(256), TILE.format(8)], 4, "clean"),
         ([DESCRIPTOR.format(260), TILE.format(8)], 4, ["global-race"]),
+        (["s_load_dword s8, s[6:7], 0x0", WAIT, BARRIER, STORE], 1, "clean"),
+        ([STORE, LANDED, BARRIER, "s_load_dword s8, s[6:7], 0x0"], 1, ["non-coherent-read"]),
         (["global_atomic_add v1, v0, s[6:7]"], 4, "clean"),
         (["global_atomic_add_f32 v1, v0, s[6:7]"], 4, ["unordered-float-reduction"]),
     ],

@@ -50,10 +50,11 @@ def _lds(kernel: Description, is_given: bool) -> list[Variable]:
 class _Translation:
     def __init__(self, code: AmdProgram, kernel: Description, entry: Entry) -> None:
         self.code, self.entry, self.definitions = code, entry, Definitions(code)
-        self.renaming, self.counters = Renaming(self.definitions, self._translate), Counters(self.definitions)
+        self.renaming = Renaming(self.definitions, self._translate)
         has_windows = any(
             "src_shared_base" in each.text or "src_private_base" in each.text for each in code.instructions
         )
+        self.counters = Counters(self.definitions, has_windows)
         self.memory = Memory(entry, self.counters.queued, has_windows)
         self.reasons = code.open_end(PADDING) | code.lost_jumps()
         if kernel.settings.get("tg_split"):
@@ -98,6 +99,8 @@ class _Translation:
             raise InputError(f"{place}: {instruction.opcode} has malformed modifiers or operands") from error
 
     def _dispatch(self, step: Step, kind: int) -> None:
+        if step.name == "s_trap" and not step.position and self.entry.preloaded:
+            return  # for firmware that cannot preload arguments; other firmware starts past it
         if step.name == "s_trap" and step.terms == (2,):
             self.endings[step.position] = step.made(ops.Trap())
         elif _NOT_FOLLOWED.match(step.name):

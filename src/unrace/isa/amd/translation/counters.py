@@ -14,13 +14,13 @@ from unrace.isa.amd.translation.registers import Step
 class Counters:
     """`queued` holds the LDS instructions that may be in flight when it matters."""
 
-    def __init__(self, definitions: Definitions) -> None:
+    def __init__(self, definitions: Definitions, flat_reaches_lds: bool) -> None:
         self._code = code = definitions.program.instructions
         self._definitions = definitions
         ends = [at for at, each in enumerate(code) if each.kind & (Kind.BARRIER | Kind.LOAD_TO_LDS)]
         before = definitions.leading_to(ends, lambda at: code[at].lgkm_keeps == 0)
-        self.queued = {at for at in before if code[at].kind & Kind.DS}
-        if not any(code[at].kind & (Kind.LDS_READ | Kind.LDS_WRITE) for at in self.queued):
+        self.queued = {at for at in before if code[at].kind & (Kind.DS | Kind.FLAT * flat_reaches_lds)}
+        if not any(code[at].kind & (Kind.LDS_READ | Kind.LDS_WRITE | Kind.FLAT) for at in self.queued):
             self.queued = set()
         self._loads_to_lds = any(code[at].kind & Kind.LOAD_TO_LDS for at in ends)
         self._counts_all = self._loads_to_lds and any(each.vm_keeps for each in code)
@@ -28,15 +28,17 @@ class Counters:
     def count(self, step: Step) -> None:
         """After the instruction's accesses. A flat one returns out of order, so it ages no other."""
         kind = self._code[step.position].kind
+        if kind & Kind.FLAT:
+            return
         if step.position in self.queued:
             step.emit(ops.Commit(ops.Queue.LDS))
-        elif kind & Kind.LOAD_TO_LDS or (self._counts_all and kind & Kind.VMEM and not kind & Kind.FLAT):
+        elif kind & Kind.LOAD_TO_LDS or (self._counts_all and kind & Kind.VMEM):
             step.emit(ops.Commit(ops.Queue.COPIES))
 
     def wait(self, step: Step) -> None:
         wait = self._code[step.position]
         if self.queued and wait.lgkm_keeps is not None:
-            step.emit(ops.Drain(ops.Queue.LDS, wait.lgkm_keeps))
+            step.emit(ops.Drain(ops.Queue.LDS, wait.lgkm_keeps, uncommitted=not wait.lgkm_keeps))
         if self._loads_to_lds:
             if wait.vm_keeps is not None:
                 step.emit(ops.Drain(ops.Queue.COPIES, wait.vm_keeps))

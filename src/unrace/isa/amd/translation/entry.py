@@ -40,6 +40,7 @@ class Entry:
 
     def __init__(self, kernel: Description) -> None:
         self.settings = kernel.settings
+        self.preloaded = self.settings.get("user_sgpr_kernarg_preload_length", 0)
         renamed = {
             each: each._replace(name=f"{kernel.name}_param_{at}") for at, each in enumerate(kernel.given)
         }
@@ -58,7 +59,7 @@ class Entry:
                     step.give_at(Place(View.PAIR, number), base := step.unknown())
                     self._bases[base] = Segment(fields, 0)
                 number += size
-        preloaded = setting("user_sgpr_kernarg_preload_length", 0)
+        preloaded = self.preloaded
         self.load(
             step,
             number,

@@ -137,6 +137,7 @@ class Memory:
             names = tuple(step.fresh() for _ in range(count))
             load = ops.Load(*self._fields(step, piece, order, f"b{8 * size}", size, count), names)
             load.skips_l1 = "sc1" in step.modifiers
+            load.non_coherent = step.name.startswith("s_") and "glc" not in step.modifiers  # the scalar cache
             self._emit(step, load, piece, names, ())
             words += [step.select(piece.in_range, name, 0, max(32, 8 * size)) for name in names]
         if is_pair:

@@ -164,8 +164,10 @@ class Step(Expressions):
             return self.read(Place(View.PAIR, term.first))
         if isinstance(term, float):
             return int.from_bytes(struct.pack("<d", term), "little")
-        if isinstance(term, int):
-            return term & PAIR
+        if isinstance(term, int):  # A literal has 32 bits, which the operand's type places.
+            if self.name.endswith("f64") and 64 < term <= WORD:
+                return term << 32
+            return self.widened(term, "s") if self.name.endswith("i64") and 0 < term <= WORD else term & PAIR
         return self.do(_APERTURES[term], 0) if term in _APERTURES else self.unknown()
 
     def mask(self, term: Term) -> Scalar:

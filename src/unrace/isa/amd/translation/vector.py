@@ -187,7 +187,7 @@ def translate(step: Step) -> None:
         _give(step, step.select(step.mask(step.terms[3]), chosen, other))
     elif compared := _COMPARISON.fullmatch(step.name):
         _compare(step, *compared.groups())
-    elif name in _PAIRS and not is_adjusted:
+    elif name in _PAIRS and not is_adjusted and not lanes.is_dpp(step):
         step.give(step.terms[0], _PAIRS[name](step, *step.terms[1:]), View.PAIR)
     elif (summed := _WITH_CARRY.fullmatch(step.name)) and not is_adjusted:
         a, b = _sources(step, step.terms[2:4])[:: -1 if summed[3] else 1]
