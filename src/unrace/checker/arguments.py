@@ -144,7 +144,9 @@ class Arguments:
                 self.maps_in_params.add(offset + start)
 
     def _store_map(self, cells: Cells, address: int, tensor_map: TensorMap, root: Root) -> None:
-        sizes_fit = 1 <= len(tensor_map.box) <= tensor_maps.MAX_RANK and max(tensor_map.box) <= 256
+        sizes_fit = (
+            1 <= len(tensor_map.box) <= tensor_maps.MAX_RANK and max(tensor_map.box) <= tensor_maps.MAX_PIXELS
+        )
         if not sizes_fit or min(tensor_map.box) < 1 or tensor_map.element_bits not in (4, 6, 8, 16, 32, 64):
             raise InputError(
                 f"the tensor map for {self.labels[root[0]]} has an impossible box or element size"

@@ -4,6 +4,7 @@ The real encoding is opaque, so a map is held in memory in an encoding of our ow
 as plain bytes and edit it a field at a time.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
@@ -36,6 +37,8 @@ _ELEMENT_BITS = (8, 16, 32, 32, 64, 64, 16, 32, 32, 64, 16, 32, 32, 4, 4, 6)
 _FLOATS = range(6, 13)
 _PADDED = (14, 15)
 _SWIZZLE_BYTES = (0, 32, 64, 128, 96)
+_ATOM_BYTES = (16, 32, 32, 64)  # the third also flips the halves of a chunk
+MAX_EXTENT, MAX_PIXELS = 256, 1024
 
 
 class Box(NamedTuple):
@@ -44,6 +47,7 @@ class Box(NamedTuple):
     element_type: int
     extents: tuple[int, ...]
     swizzle_mode: int
+    swizzle_atomicity: int = 0
 
     @property
     def element_bits(self) -> int:
@@ -61,11 +65,11 @@ class Box(NamedTuple):
         """Their addresses, and their size."""
         row_bytes = self.extents[0] * (8 if self.element_type in _PADDED else self.element_bits) // 8
         span, rows = _SWIZZLE_BYTES[self.swizzle_mode], prod(self.extents[1:])
-        if span in (0, 96) or (row_bytes >= span and rows * row_bytes % 128 == 0):
+        if not span or (row_bytes >= span and rows * row_bytes % 128 == 0):
             return np.array([address]), rows * row_bytes
         # A swizzled row takes a whole span, however short it is.
         offsets = np.arange(rows)[:, None] * max(span, row_bytes) + np.arange(0, row_bytes, 16)
-        return swizzle(address + offsets.ravel(), span), 16
+        return swizzle(address + offsets.ravel(), span, _ATOM_BYTES[self.swizzle_atomicity]), 16
 
     def global_pieces(
         self, address: int, shape: Sequence[int], strides: Sequence[int], corner: Sequence[int]
@@ -78,9 +82,37 @@ class Box(NamedTuple):
         return starts, max(1, (last - first) * self.element_bits // 8)
 
 
-def is_valid(box: Box) -> bool:
+def problem_with(box: Box, *, is_im2col: bool) -> str:
+    """Why the bytes of a copy through this box cannot be told, or nothing."""
+    limits = (MAX_EXTENT, MAX_PIXELS) if is_im2col else (MAX_EXTENT,) * len(box.extents)
+    if len(box.extents) != len(limits):
+        return "an im2col copy needs a map whose box is its channels and its pixels"
     known = box.element_type < len(_ELEMENT_BITS) and box.swizzle_mode < len(_SWIZZLE_BYTES)
-    return known and all(1 <= extent <= 256 for extent in box.extents)
+    fits = all(1 <= extent <= limit for extent, limit in zip(box.extents, limits, strict=True))
+    if not (known and fits and box.swizzle_atomicity < len(_ATOM_BYTES)):
+        return "the tensor map's box or element type is not a valid one"
+    return (
+        "the manual gives no addresses for the 96-byte swizzle"
+        if _SWIZZLE_BYTES[box.swizzle_mode] == 96
+        else ""
+    )
+
+
+def moved_box(box: Box, mode: str, halo: int) -> Box:
+    """What one copy moves in this mode (5.5.3.4 and 5.5.5.3)."""
+    match mode:
+        case "tile::gather4" | "tile::scatter4":
+            return box._replace(extents=(box.extents[0], 4))
+        case "im2col::w":
+            return box._replace(extents=(box.extents[0], box.extents[1] + halo))
+        case "im2col::w::128":  # a halo follows every 32 pixels
+            return box._replace(extents=(box.extents[0], 128 + 4 * halo))
+    return box
+
+
+def masked_runs(byte_mask: int) -> list[tuple[int, int]]:
+    """The start and length of each run of bytes that a .cp_mask lets through in every 16."""
+    return [(run.start(), len(run[0])) for run in re.finditer("1+", f"{byte_mask & 0xFFFF:016b}"[::-1])]
 
 
 def field_place(name: str, dimension: int = 0) -> tuple[int, int]:

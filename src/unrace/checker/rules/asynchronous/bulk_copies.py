@@ -13,20 +13,18 @@ from operator import itemgetter
 
 import numpy as np
 
-from unrace.checker.outcomes import Undecided
 from unrace.checker.rules.asynchronous.global_tiles import GlobalTiles
 from unrace.checker.rules.asynchronous.tensor_maps import Map, TensorMaps
 from unrace.checker.rules.asynchronous.tiles import Tiles
-from unrace.checker.rules.barriers.phases import Contribution, Delivery, Phases
+from unrace.checker.rules.barriers.phases import Contribution, Delivery, Phases, require_barrier_beside
 from unrace.checker.rules.memory.global_memory import lower_grid_wait_check
 from unrace.checker.rules.memory.shared_memory import SharedMemory
-from unrace.checker.rules.registers import lower_undecided
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Sameness, Value, sameness_of
 from unrace.footprints.patterns import Pattern
-from unrace.hardware.tensor_maps import MAP_BYTES, Box
+from unrace.hardware.tensor_maps import MAP_BYTES, Box, moved_box
 from unrace.ir import ops
 from unrace.ir.integers import to_signed
 from unrace.ir.operands import Address
@@ -34,14 +32,11 @@ from unrace.model.targets import RANK_SHIFT
 from unrace.model.threads import WARP, ones
 from unrace.ordering.events import Access, Done, Kind, Publishes, Space, Strength
 
+_MAX_MASKED_BYTES = 1 << 18  # more than any CTA has
 _FLOAT_TYPES = ("f16", "bf16", "f32", "f64")
-_GATHERED_ROWS = 4
 
 
 def lower_bulk_copy(lowering: Lowering, op: ops.BulkCopy) -> None:
-    if op.mode and op.mode.startswith("im2col::w"):
-        lower_undecided(lowering, "there is no rule for im2col::w tensor copies")
-        return
     lower_grid_wait_check(lowering)
     _Copy(lowering, op)
 
@@ -49,7 +44,8 @@ def lower_bulk_copy(lowering: Lowering, op: ops.BulkCopy) -> None:
 class _Copy:
     """A store reads shared memory and writes global memory. Anything else writes shared memory.
 
-    `near` is that shared-memory operand, and `far` the other end: a tensor map, or an address.
+    `near` is that shared-memory operand, and `far` the other end: a tensor map, or an address. `mask` picks a
+    load's CTAs or a store's bytes. `size` counts bytes, or the halo of an im2col::w copy.
     """
 
     def __init__(self, lowering: Lowering, op: ops.BulkCopy) -> None:
@@ -67,8 +63,8 @@ class _Copy:
         operands = (
             self.near,
             self.barrier,
-            op.multicast,
-            op.size,
+            op.byte_mask if self.is_store else op.multicast,
+            op.im2col_offsets[0] if op.mode in ("im2col::w", "im2col::w::128") else op.size,
             self.far if self.is_tensor or self.follows_global or self.stays_shared else 0,
             *(self.far.coordinates if self.follows_global or self.notes_tiles else ()),
         )
@@ -99,7 +95,7 @@ class _Copy:
         delivery: Delivery
         tensor_map = self.maps.read(self.op, thread, self.far, far) if self.is_tensor else None
         if tensor_map:
-            delivery = self.plans[thread, tensor_map.box, tensor_map.home, near, barrier, mask, 0, 0]
+            delivery = self.plans[thread, tensor_map.box, tensor_map.home, near, barrier, mask, size, 0]
             if self.notes_tiles:
                 self.tiles.fill(delivery, thread, (tensor_map.tensor, *corner))
         else:
@@ -107,7 +103,9 @@ class _Copy:
                 thread, None, None, near, barrier, mask, size, far if self.stays_shared else 0
             ]
         if self.follows_global:
-            return self._with_global(delivery, thread, tensor_map, (far, size) if not tensor_map else corner)
+            return self._with_global(
+                delivery, thread, tensor_map, (far, size, mask) if not tensor_map else corner
+            )
         return delivery
 
     def _plan(self, thread: Lanes, box: Box | None, home: int | None, *values: Value) -> Delivery:
@@ -115,13 +113,11 @@ class _Copy:
         near, barrier, mask, size, far = self.machine.spread(thread, op, "a bulk copy's operand", *values)[0][
             1
         ]
-        if box and self.is_im2col and len(box.extents) != 2:
-            raise Undecided(op, "an im2col copy needs a map whose box is its channels and its pixels")
-        if not box and not size & 0xFFFFFFFF:
+        if not box and (not size & 0xFFFFFFFF or (op.byte_mask is not None and not mask & 0xFFFF)):
             return Delivery()
         near, barrier = to_signed(near + self.near.offset, 32), barrier + self.barrier.offset
-        pattern, base, counted = self._footprint(thread, box, near, size & 0xFFFFFFFF)
-        align = 128 if box and len(pattern.starts) == 1 else 16
+        pattern, base, counted = self._footprint(thread, box, near, size & 0xFFFFFFFF, mask)
+        align = 128 if box and len(pattern.starts) == 1 else 1 if pattern.size == 1 else 16
 
         def touch(address: int, kind: Kind, owner: int | None = None) -> list[Access]:
             return shared.pieces(op, thread, pattern, address, kind, align=align, owner=owner)
@@ -142,14 +138,21 @@ class _Copy:
             accesses += writes
         return Delivery(tuple(accesses), contributions)
 
-    def _footprint(self, thread: Lanes, box: Box | None, address: int, size: int) -> tuple[Pattern, int, int]:
+    def _footprint(
+        self, thread: Lanes, box: Box | None, address: int, size: int, mask: int
+    ) -> tuple[Pattern, int, int]:
         """Its pattern and base in shared memory, and the bytes that it counts on a barrier."""
-        if size % 16:
+        if box:
+            box = moved_box(box, self.op.mode or "", size & 0xFFFF)
+        elif size % 16:
             problem = f"a bulk copy moves a multiple of 16 bytes, not {size}"
             self.machine.misuse("misaligned-access", problem, self.op, thread)
-        if box and self.op.mode in ("tile::gather4", "tile::scatter4"):
-            box = box._replace(extents=(box.extents[0], _GATHERED_ROWS))
         starts, length = box.shared_pieces(address) if box else (np.array([address]), size)
+        if self.op.byte_mask is not None and size <= _MAX_MASKED_BYTES:
+            starts, length = (
+                (np.arange(address, address + size, 16)[:, None] + [*ones(mask & 0xFFFF)]).ravel(),
+                1,
+            )
         pattern, base = self.machine.kernel.patterns.place(np.full(len(starts), thread.first), starts, length)
         return pattern, base, box.transaction_bytes if box else size
 
@@ -159,7 +162,9 @@ class _Copy:
         if not self.multicasts:
             remote = self.op.reaches_peers
             owner, _ = self.shared.locate(thread, address, peers=remote)
-            yield owner, self.shared.locate(thread, barrier, peers=remote or paired)[0]
+            hearer, _ = self.shared.locate(thread, barrier, peers=remote or paired)
+            require_barrier_beside(self.machine, self.op, thread, owner, hearer, paired=paired)
+            yield owner, hearer
             return
         for rank in ones(mask & 0xFFFF):
             if rank >= len(peers):
@@ -177,11 +182,13 @@ class _Copy:
     def _with_global(
         self, delivery: Delivery, thread: Lanes, tensor_map: Map | None, place: tuple[Value, ...]
     ) -> Delivery:
-        """`place` is the tile's corner, or the address and size of a plain copy."""
+        """`place` is the tile's corner, or the address, size and mask of a plain copy."""
         done = Done.BULK_WRITE if self.is_store else Done.SIGNAL
         kind = Kind(Space.GLOBAL, self.is_store, done, True, strength=self._strength(tensor_map))
         if tensor_map:
             added = tuple(self.global_tiles.tile(self.op, kind, thread, tensor_map, place))
+        elif self.op.byte_mask is not None:
+            added = tuple(self.global_tiles.masked(self.op, kind, thread, *place))
         else:
             added = tuple(
                 self.global_tiles.stretch(self.op, kind, thread, place[0], self.far.offset, place[1])

@@ -10,7 +10,12 @@ from functools import partial
 from typing import Any
 
 from unrace.checker.rules.barriers.mbarriers import channels
-from unrace.checker.rules.barriers.phases import Contribution, Delivery, lower_delivery
+from unrace.checker.rules.barriers.phases import (
+    Contribution,
+    Delivery,
+    lower_delivery,
+    require_barrier_beside,
+)
 from unrace.checker.rules.memory.global_accesses import lower_global_access
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
@@ -79,6 +84,8 @@ def lower_remote_store(lowering: Lowering, op: ops.RemoteStore) -> None:
         contributions = []
         for some, channel, _ in channels(lowering, op, lanes, barrier):
             stores = tuple(shared.accesses(op, some, place, op.address.offset, size, kind, peers=True))
+            for store in stores:
+                require_barrier_beside(lowering.machine, op, some, store.owner, channel.owner)
             contributions.append(
                 Contribution(op, some, channel, Publishes.CARRIED, lands=size, carried=stores)
             )

@@ -8,7 +8,7 @@ Misses nothing: im2col and strided copies are not followed, and count as touchin
 
 from collections.abc import Sequence
 from functools import partial
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from unrace.checker.simt.machine import Machine
 from unrace.checker.values import Known, Unknown, Value
 from unrace.checker.varying import distinct, signed
 from unrace.footprints.patterns import Pattern
+from unrace.hardware.tensor_maps import masked_runs
 from unrace.ir import ops
 from unrace.ir.operands import Address
 from unrace.model.threads import Indices
@@ -33,31 +34,31 @@ class GlobalTiles:
         self.machine, self.kernel = machine, machine.kernel
         self.accesses, self.of_thread = machine.unit(GlobalAccesses), machine.unit(SharedMemory).of_thread
         self._needs_corners = machine.memo(self._must_follow, stateful=True)
+        self._in_whole_chunks = machine.memo(self._rounded_up, stateful=True)
         machine.at_end.append(self._place_all)
 
     def reset(self) -> None:
         self._log: dict[tuple[ops.BulkCopy, Kind, Lanes, Map, tuple[Known, ...]], int] = {}
 
     def stretch(
-        self,
-        op: ops.Op,
-        kind: Kind,
-        thread: Lanes,
-        address: Value,
-        offset: int,
-        size: Value,
-        alignment: int = _BULK_ALIGNMENT,
+        self, op: ops.BulkCopy, kind: Kind, thread: Lanes, address: Value, offset: int, size: Value
     ) -> list[Access]:
-        """Contiguous bytes, which the first of these threads answers for."""
-        address, size = self.of_thread(address, thread.first), self.of_thread(size, thread.first)
-        first = thread.only(1 << thread.first)
-        if isinstance(size, Unknown):
-            self.accesses.unplaced(op, kind, size)
-        elif self.machine.focus.as_events:
-            return list(self.accesses.events(op, kind, first, address, offset, size, alignment))
-        else:
-            self.accesses.log(op, kind, first, 1, address, offset, size, alignment)
-        return []
+        return self.accesses.stretch(op, kind, thread, address, offset, size, _BULK_ALIGNMENT)
+
+    def masked(
+        self, op: ops.BulkCopy, kind: Kind, thread: Lanes, address: Value, size: Value, byte_mask: Value
+    ) -> list[Access]:
+        """A store with .cp_mask writes the same few bytes of every 16."""
+        length, mask = self.machine.spread(thread, op, "a masked copy's bytes", size, byte_mask)[0][1]
+        first = op.destination.offset
+        return [
+            access
+            for start, count in masked_runs(mask)
+            for chunk in range(first, first + (length & 0xFFFFFFFF), _BULK_ALIGNMENT)
+            for access in self.accesses.stretch(
+                op, kind, thread, address, chunk + start, count, 1 if start else 16
+            )
+        ]
 
     def tile(
         self, op: ops.BulkCopy, kind: Kind, thread: Lanes, tensor_map: Map, corner: Sequence[Value]
@@ -71,6 +72,8 @@ class GlobalTiles:
             self.accesses.unplaced(op, kind, unknown, is_clipped=self._fits(tensor_map))
             return []
         self.accesses.memory.note(op, kind)
+        if kind.writes:
+            tensor_map = self._in_whole_chunks[tensor_map,]
         if not self.machine.focus.as_events:
             key = op, kind, thread, tensor_map, known
             self._log[key] = self._log.get(key, 0) + 1
@@ -79,6 +82,13 @@ class GlobalTiles:
         return [
             self.accesses.event(op, kind, thread, pattern, int(bases[0]), 1) for pattern, _, bases in pieces
         ]
+
+    def _rounded_up(self, tensor_map: Map) -> Map:
+        """On an H200 a store writes all of a row's last 16 bytes, past the tensor's edge."""
+        step = 8 * _BULK_ALIGNMENT // gcd(tensor_map.box.element_bits, 8 * _BULK_ALIGNMENT)
+        length = self.machine.pool.apply(lambda count: (count + step - 1) // step * step, tensor_map.shape[0])
+        wider = tensor_map._replace(shape=(length, *tensor_map.shape[1:]))
+        return wider if self._fits(wider) else tensor_map
 
     def _must_follow(self, op: ops.BulkCopy, kind: Kind, tensor_map: Map) -> bool:
         """A load is safe wherever its tile is, if the tensor lies in its buffer and nothing writes it."""

@@ -3,9 +3,10 @@
 A copy reads its map in a proxy of its own until it has finished. An edit in global memory must be released
 and then acquired in that proxy before a copy uses it.
 
-It can miss: two clusters that edit the same map, since each is checked with the places of the first.
+It can miss: a map that one cluster edits and another uses, unless each is the first of its class.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,13 +17,14 @@ from unrace.checker.cells import Cells
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Undecided
 from unrace.checker.rules.memory.addressing import by_space
+from unrace.checker.rules.memory.global_accesses import GlobalAccesses
 from unrace.checker.rules.memory.global_memory import NOBODY, GlobalMemory
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import MASK64, Known, Unknown, Value
-from unrace.hardware.tensor_maps import MAP_BYTES, MAX_RANK, Box, field_place, is_valid
+from unrace.hardware.tensor_maps import MAP_BYTES, MAX_RANK, Box, field_place, problem_with
 from unrace.ir import ops
 from unrace.ir.integers import mask_of
 from unrace.ir.operands import Address
@@ -53,11 +55,12 @@ class TensorMaps:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.globals = machine, machine.unit(GlobalMemory)
         self._maps = machine.memo(self._decode, stateful=True)
+        self._clusters_at: dict[int, tuple[set[int], set[int]]] = defaultdict(lambda: (set(), set()))
 
     def reset(self) -> None:
         self.version = 0
 
-    def read(self, op: Op, lanes: Lanes, operand: Address, address: Value) -> Map:
+    def read(self, op: ops.BulkCopy, lanes: Lanes, operand: Address, address: Value) -> Map:
         found: Map = self._maps[op, lanes, operand, address, self.version]
         return found
 
@@ -70,11 +73,19 @@ class TensorMaps:
     def access(self, op: Op, lanes: Lanes, home: int, size: int, *, writes: bool) -> Access:
         pattern, _ = self.machine.kernel.patterns.place(lanes.threads[:1], np.zeros(1, np.int64), size)
         self.version += writes
+        self._check_sharing(op, lanes, home, writes)
         return self.machine.event(
             Access, op, lanes, _MAP_WRITE if writes else _MAP_READ, NOBODY, pattern, home
         )
 
-    def _decode(self, op: Op, lanes: Lanes, operand: Address, address: Value, _: int) -> Map:
+    def _check_sharing(self, op: Op, lanes: Lanes, home: int, writes: bool) -> None:
+        """A cluster is run with the maps that it started with or made itself, never with another's."""
+        editors, users = self._clusters_at[home // MAP_BYTES]
+        (editors if writes else users).add(self.machine.run.cluster_of[lanes.cta])
+        if editors and users - editors:
+            self.machine.gap(op, "one cluster edits a tensor map that another uses")
+
+    def _decode(self, op: ops.BulkCopy, lanes: Lanes, operand: Address, address: Value, _: int) -> Map:
         machine = self.machine
         home = self.home(op, lanes, address, operand.offset)
         in_params = home >> WINDOW_SHIFT == WINDOWS["param"]
@@ -97,9 +108,12 @@ class TensorMaps:
             raise Undecided(op, "there is no rule for interleaved tensor maps")
         steps = [1, *(max(1, number("element_stride", at)) for at in dimensions[1:])]
         extents = tuple(-(-number("box_dim", at) // steps[at]) for at in dimensions)
-        box = Box(number("elemtype"), extents, number("swizzle_mode"))
-        if not is_valid(box):
-            raise Undecided(op, "the tensor map's box or element type is not a valid one")
+        box = Box(number("elemtype"), extents, number("swizzle_mode"), number("swizzle_atomicity"))
+        if problem := problem_with(box, is_im2col="im2col" in (op.mode or "")):
+            raise Undecided(op, problem)
+        if op.mode == "tile" and len(operand.coordinates) != len(extents):
+            counts = f"{len(operand.coordinates)} coordinates, and its tensor map {len(extents)} dimensions"
+            raise Undecided(op, f"this copy has {counts}")
         shape = tuple(field("global_dim", at) for at in dimensions) if max(steps) == 1 else ()
         strides = tuple(field("global_stride", at) for at in dimensions[:-1])
         return Map(box, None if in_params else home, field("global_address"), shape, strides)
@@ -136,6 +150,7 @@ def lower_map_store(lowering: Lowering, op: ops.Store | ops.Atomic) -> None:
                 at = home + index * op.element_bytes
                 maps.globals.cells.write(at, op.element_bytes, shared.of_thread(value, thread.first))
             yield maps.access(op, thread, home, op.size_bytes, writes=True)
+            yield from _as_global_write(machine, op, thread, place, address.offset, op.size_bytes)
 
     slots = map(lowering.read, (address, *op.values))
     lowering.emit(store, *slots, effect=Effect.SYNC, stateful=True)
@@ -176,6 +191,7 @@ def lower_edit(lowering: Lowering, op: ops.TensorMapEdit) -> None:
                 home = maps.home(op, thread, place, address.offset)
                 edit(maps.globals.cells, home, value, thread)
                 yield maps.access(op, thread, home, MAP_BYTES, writes=True)
+                yield from _as_global_write(machine, op, thread, place, address.offset, MAP_BYTES)
 
     lowering.emit(replace, lowering.read(address), lowering.read(op.value), effect=Effect.SYNC, stateful=True)
 
@@ -193,10 +209,22 @@ def lower_publish(lowering: Lowering, op: ops.TensorMapPublish) -> None:
                 shared.cells[access.owner].copy_to(maps.globals.cells, access.base, home, MAP_BYTES)
                 yield access
             yield maps.access(op, leader, home, MAP_BYTES, writes=True)
+            yield from _as_global_write(machine, op, leader, to, destination.offset, MAP_BYTES)
             yield machine.event(ProxyFence, op, warp, (Space.MAPS,))
 
     slots = lowering.read(destination), lowering.read(source)
     lowering.emit(publish, *slots, effect=Effect.SYNC, stateful=True, collective=WARP)
+
+
+def _as_global_write(
+    machine: Machine, op: Op, thread: Lanes, address: Value, offset: int, size: int
+) -> list[Access]:
+    """So that its bounds are checked, and other clusters' writes to the same map are met."""
+    if op not in machine.focus.followed:
+        return []
+    return machine.unit(GlobalAccesses).stretch(
+        op, Kind(Space.GLOBAL, True), thread, address, offset, size, 8
+    )
 
 
 def _whole_map(

@@ -40,6 +40,10 @@ def lower_setup(lowering: Lowering, op: ops.MbarrierInit | ops.MbarrierInvalidat
             if not 1 <= count <= MAX_COUNT:
                 problem = f"an mbarrier counts 1 to {MAX_COUNT} arrivals, not {count}"
                 machine.fail("mbarrier-misuse", problem, op, some)
+            if channel.owner != some.cta:
+                machine.fail(
+                    "mbarrier-misuse", "only its own CTA can set an mbarrier up or invalidate it", op, some
+                )
             phases.barriers.pop(channel, None)
             if isinstance(op, ops.MbarrierInit):
                 phases.barriers[channel] = Mbarrier(count, count)

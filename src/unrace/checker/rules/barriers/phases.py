@@ -19,7 +19,7 @@ from unrace.checker.simt.machine import Machine
 from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import Group, Segment
 from unrace.checker.slicing.lowering import Lowering
-from unrace.hardware.mbarrier import Mbarrier
+from unrace.hardware.mbarrier import MAX_COUNT, Mbarrier
 from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.model.targets import SHARED_START
@@ -136,6 +136,9 @@ class Phases:
             barrier.flip()
             self._flipped = True
             self.scheduler.wake(self.waiting[contribution.channel])
+        elif not -MAX_COUNT <= barrier.bytes_due <= MAX_COUNT:
+            problem = f"{abs(barrier.bytes_due)} bytes are more than an mbarrier can count"
+            machine.fail("mbarrier-misuse", problem, contribution.op, lanes)
 
     def _overflow(self, contribution: Contribution, barrier: Mbarrier) -> None:
         """Some of the threads complete the phase, and the rest fall into the next."""
@@ -192,3 +195,13 @@ def lower_delivery(lowering: Lowering, build: Callable[..., Delivery], *slots: i
     deliver = lowering.machine.unit(Phases).deliver
     plans, key, reads = lowering.plan(build, *slots)
     lowering.stop(lambda group, segment: deliver(group, segment, plans[key(group.registers)]), reads)
+
+
+def require_barrier_beside(
+    machine: Machine, op: Op, lanes: Lanes, owner: int, hearer: int, *, paired: bool = False
+) -> None:
+    """Bytes count on an mbarrier of the CTA that gets them, or with cta_group::2 of its pair (9.7.9.12)."""
+    ours, theirs = machine.ctas[owner].rank, machine.ctas[hearer].rank
+    if ours >> paired != theirs >> paired:
+        problem = f"the data goes to rank {ours} of the cluster, but its mbarrier is in rank {theirs}"
+        machine.misuse("mbarrier-misuse", problem, op, lanes)

@@ -7,9 +7,10 @@ It can miss: a mask from activemask, match or a binary partition is taken to nam
 """
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
+from unrace.checker.judging.dataflow.numbering import guard_numbers
 from unrace.checker.rules.functions import comparison_function
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
@@ -17,6 +18,7 @@ from unrace.checker.simt.scheduler import Scheduler, Split
 from unrace.checker.values import MASK64, Sameness, Unknown, Value
 from unrace.ir import ops
 from unrace.ir.operands import Operand, names_in
+from unrace.model.threads import members
 
 _MAX_STEPS_FROM_A_MASK = 64
 _MEETS = (
@@ -33,6 +35,7 @@ class UnknownSplits:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.scheduler = machine, machine.unit(Scheduler)
         self.program, self.flow = machine.kernel.program, machine.kernel.flow
+        self._numbers = cache(partial(guard_numbers, machine.kernel))
         self._only_leaves = cache(self._leaves)
 
     def reset(self) -> None:
@@ -81,7 +84,10 @@ class UnknownSplits:
         self.machine.gap(op, self.machine.explain(value, what))
 
     def _agree(self, split: Split, lanes: Lanes, sets: list[int]) -> bool:
-        return split.guard.sameness >= Sameness.WARP or all(each.bit_count() == 1 for each in sets)
+        if split.guard.sameness >= Sameness.WARP or all(each.bit_count() == 1 for each in sets):
+            return True
+        numbers = self._numbers(self.program.position_of[split.op])
+        return all(len(set(numbers[members(each & lanes.mask)].tolist())) <= 1 for each in sets)
 
     def _leaves(self, block: int) -> bool:
         """Whether threads that go there exit without waiting for anything."""

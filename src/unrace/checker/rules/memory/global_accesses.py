@@ -20,6 +20,7 @@ from unrace.checker.placements import Placement, Spread, Unplaced
 from unrace.checker.rules.memory.addressing import Addressed, by_space, may_use
 from unrace.checker.rules.memory.global_memory import NOBODY, GlobalMemory, lower_grid_wait_check
 from unrace.checker.rules.memory.scattering import Scatter
+from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine, in_threads
 from unrace.checker.simt.segments import LANES
@@ -98,6 +99,20 @@ class GlobalAccesses:
         parts = self.pool.lift(address, 64)
         entry = _Entry(op, kind, lanes, guard, size, parts.base, parts.kinds, parts.rows, alignment, maybe)
         self._log[entry].append(parts.offset + offset)
+
+    def stretch(
+        self, op: Op, kind: Kind, thread: Lanes, address: Value, offset: int, size: Value, alignment: int
+    ) -> list[Access]:
+        """Contiguous bytes, which the first of these threads answers for."""
+        of_thread, first = self.machine.unit(SharedMemory).of_thread, thread.only(1 << thread.first)
+        address, size = of_thread(address, thread.first), of_thread(size, thread.first)
+        if isinstance(size, Unknown):
+            self.unplaced(op, kind, size)
+        elif self.machine.focus.as_events:
+            return list(self.events(op, kind, first, address, offset, size, alignment))
+        else:
+            self.log(op, kind, first, 1, address, offset, size, alignment)
+        return []
 
     def events(
         self, op: Op, kind: Kind, lanes: Lanes, address: Value, offset: int, size: Known, alignment: int
