@@ -254,7 +254,8 @@ class Scheduler:
             raise Undecided(segment.op, f"a loop is still running after {MAX_ITERATIONS:,} iterations")
         if count % _REPEAT_CHECK_PERIOD == 16:
             group.earlier = segment, group.registers.copy(), self.changes
-        elif count % _REPEAT_CHECK_PERIOD < 48 and not self.ready:
+        elif (count % _REPEAT_CHECK_PERIOD < 48 or count // _REPEAT_CHECK_PERIOD == 4) and not self.ready:
+            # Short cycles are looked for all along, and long ones once.
             self._check_for_repeat(group, segment)
 
     def _check_for_repeat(self, group: Group, segment: Segment) -> None:

@@ -20,6 +20,7 @@ _ENDS_THE_KERNEL = ("__assertfail", "__assert_fail", "abort", "__trap")
 # Cooperative groups keep their barriers for wide tiles in shared memory that the driver reserves. They clear
 # each bit before they use it, so any first contents will do.
 _SCRATCH = Variable("%reserved_smem_offset_1", "shared", "b8", 288, 8, is_array=True, initial=bytes(288))
+_MASKED = ops.Exchange | ops.WarpBarrier
 _OWN_SPACES = (ops.StateSpace.PARAM, ops.StateSpace.LOCAL, ops.StateSpace.CONST)
 
 
@@ -83,7 +84,22 @@ def _decoded(
     for op in decoded if tables else ():
         if isinstance(op, ops.Branch) and op.index is not None:
             op.targets = tables.get(op.targets[0], op.targets)
+    _fold_member_masks(decoded)
     return decoded
+
+
+def _fold_member_masks(body: list[ops.Op]) -> None:
+    """nvcc moves each literal mask into a register of its own."""
+    users = [op for op in body if isinstance(op, _MASKED) and isinstance(op.members, str)]
+    writers: dict[Operand | None, list[ops.Op]] = {op.members: [] for op in users}
+    for op in body if users else ():
+        for register in op.results:
+            if register in writers:
+                writers[register].append(op)
+    for op in users:
+        match writers[op.members]:
+            case [ops.Move(values=(int(mask),), destinations=(_,), guard=None)]:
+                op.members = mask
 
 
 class _Inliner:

@@ -24,8 +24,6 @@ from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import Unknown, Value
 from unrace.hardware.warp import named_threads
 from unrace.ir import ops
-from unrace.ir.operands import Operand
-from unrace.ir.program import Program
 from unrace.model.threads import WARP, WARP_MASK, warps_of
 from unrace.ordering.events import Event, Meet
 
@@ -127,7 +125,7 @@ class _Series:
             self.machine.focus.skips_shared or self.machine.tracked & {*series}
         )
         self.active, self.plans = lowering.active(Effect.NONE), self.machine.memo(self._plan)
-        mask = _constant(lowering.program, self.op.members or 0)
+        mask = self.op.members
         reads = (LANES, lowering.guard(), lowering.read(mask))
         self.key = itemgetter(*reads)
         meets = self.orders and mask in (-1, WARP_MASK) and not self.op.guard
@@ -193,12 +191,12 @@ def _series(lowering: Lowering, first: Masked) -> list[Masked]:
     program, series = lowering.program, [first]
     if isinstance(first, ops.WarpBarrier):
         return series
-    mask, block = _constant(program, first.members or 0), lowering.flow.block_of[lowering.position]
+    mask, block = first.members, lowering.flow.block_of[lowering.position]
     for op in program.body[lowering.position + 1 : lowering.flow.positions(block).stop]:
         if mask in series[-1].results or first.guard in series[-1].results:
             break
         if isinstance(op, ops.Exchange) and op.members is not None:
-            if (_constant(program, op.members), op.guard, op.negated) != (mask, first.guard, first.negated):
+            if (op.members, op.guard, op.negated) != (mask, first.guard, first.negated):
                 break
             series.append(op)
         elif mask in op.results or first.guard in op.results or not _never_blocks(op):
@@ -208,14 +206,6 @@ def _series(lowering: Lowering, first: Masked) -> list[Masked]:
 
 def _never_blocks(op: ops.Op) -> bool:
     return isinstance(op, _NEVER_BLOCK) or (isinstance(op, ops.MemoryOp) and op.order is ops.Order.WEAK)
-
-
-def _constant(program: Program, operand: Operand) -> Operand:
-    """nvcc moves each literal mask into a register of its own."""
-    match program.written_by(operand) if isinstance(operand, str) else ():
-        case [ops.Move(values=(int(value),), guard=None)]:
-            return value
-    return operand
 
 
 def _kind(op: Masked) -> str:
