@@ -73,12 +73,12 @@ class Kernel:
     @cached_property
     def global_addresses(self) -> dict[Op, Address]:
         """Each operation that may touch data in global memory, with its address there."""
-        body, on_maps = self.program.body, (ops.TensorMapFence, ops.TensorMapEdit, ops.TensorMapPublish)
+        body = self.program.body
         return {
             body[at]: address
             for at, address, _ in self.pointers.global_accesses
             if self.flow.block_of[at] not in self.flow.trapping
-            and not isinstance(body[at], on_maps)
+            and not isinstance(body[at], ops.TensorMapFence)
             and self.buffers(address)
         }
 

@@ -7,11 +7,13 @@ from unrace.checker.judging.cases import Evidence
 from unrace.checker.judging.dataflow.taint import Reach
 from unrace.checker.judging.dataflow.unwritten import follow_unwritten, unwritten_reads
 from unrace.checker.judging.descriptions import describe_misuse
+from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Misuse
 from unrace.ir.operands import Location
 from unrace.ir.ops import Op
 from unrace.model.errors import InputError
 from unrace.model.results import Finding
+from unrace.ordering.events import Access, Space
 
 
 def judge_unwritten(evidence: Evidence, racing: set[Location]) -> Iterator[Finding | tuple[Op, str]]:
@@ -19,7 +21,10 @@ def judge_unwritten(evidence: Evidence, racing: set[Location]) -> Iterator[Findi
     runs, dependences = evidence.runs, evidence.dependences
     distinct = {run.trace.distinct_chunks(): run for run in runs}.values()
     local = (op for run in runs for op in run.unwritten_locals)
-    found = dict.fromkeys([*local, *(read.origin for run in distinct for read in unwritten_reads(run))])
+    early = (
+        read for run in distinct for read in unwritten_reads(run) if not _is_preset(evidence.kernel, read)
+    )
+    found = dict.fromkeys([*local, *(read.origin for read in early)])
     reads = [op for op in found if op.location not in racing]
     if not reads:
         return
@@ -49,3 +54,12 @@ def _describe(evidence: Evidence, reach: Reach) -> Finding:
     parties = (reach.read,) if use.instruction is reach.read.instruction else (reach.read, use)
     finding = describe_misuse(evidence.kernel, Misuse("uninitialized-read", "", parties), [reach.run])
     return replace(finding, message=f"{finding.message}, and their value reaches {reach.what}")
+
+
+def _is_preset(kernel: Kernel, read: Access) -> bool:
+    """Whether it lies in a shared variable that has first contents, as cooperative groups' scratch does."""
+    return read.kind.space == Space.SHARED and any(
+        0 <= read.base - kernel.arguments.offsets[name] <= variable.size_bytes - read.pattern.span
+        for name, variable in kernel.program.variables.items()
+        if variable.space == "shared" and variable.initial
+    )

@@ -128,9 +128,10 @@ class Transfers(Replay):
             else:
                 memory[:, places.ravel()] = data.reshape(len(data), -1)
         for data in () if writes else reads:
-            self.left_chip(
-                step, data.reshape(len(data), -1, CHUNK_BYTES), is_exact=not op.mode and op.byte_mask is None
-            )
+            if op.byte_mask is None:
+                self.left_chip(step, data.reshape(len(data), -1, CHUNK_BYTES), is_exact=not op.mode)
+            else:
+                self.left_chip(step, data.reshape(len(data), 1, -1), is_exact=False)
 
     def _fetched(self, step: Step, op: ops.BulkCopy, thread: int, size: int) -> Bytes:
         source = step.known[1]

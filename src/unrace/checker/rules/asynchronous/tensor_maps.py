@@ -73,12 +73,12 @@ class TensorMaps:
     def access(self, op: Op, lanes: Lanes, home: int, size: int, *, writes: bool) -> Access:
         pattern, _ = self.machine.kernel.patterns.place(lanes.threads[:1], np.zeros(1, np.int64), size)
         self.version += writes
-        self._check_sharing(op, lanes, home, writes)
+        self._check_sharing(op, lanes, home, writes=writes)
         return self.machine.event(
             Access, op, lanes, _MAP_WRITE if writes else _MAP_READ, NOBODY, pattern, home
         )
 
-    def _check_sharing(self, op: Op, lanes: Lanes, home: int, writes: bool) -> None:
+    def _check_sharing(self, op: Op, lanes: Lanes, home: int, *, writes: bool) -> None:
         """A cluster is run with the maps that it started with or made itself, never with another's."""
         editors, users = self._clusters_at[home // MAP_BYTES]
         (editors if writes else users).add(self.machine.run.cluster_of[lanes.cta])
@@ -89,6 +89,7 @@ class TensorMaps:
         machine = self.machine
         home = self.home(op, lanes, address, operand.offset)
         in_params = home >> WINDOW_SHIFT == WINDOWS["param"]
+        self._check_sharing(op, lanes, home, writes=False)
         cells, start = (
             (machine.kernel.arguments.params, home & 0xFFFFFFFF) if in_params else (self.globals.cells, home)
         )
@@ -168,7 +169,7 @@ def lower_acquire(lowering: Lowering, op: ops.TensorMapFence) -> None:
             named = maps.access(op, some, home + address.offset & MASK64, MAP_BYTES, writes=False)
             yield machine.event(ProxyFence, op, some, (Space.MAPS,), lanes.maybe, named)
 
-    lowering.emit(acquire, lowering.read(address))
+    lowering.emit(acquire, lowering.read(address), stateful=True)
 
 
 def lower_edit(lowering: Lowering, op: ops.TensorMapEdit) -> None:
