@@ -39,7 +39,7 @@ _PER_THREAD = (ops.Store, ops.RemoteStore, ops.AsyncCopy, ops.MatrixTransfer, op
 
 
 def has_data(op: Op) -> bool:
-    """Whether what it stores can be compared. That of an MMA, an atomic, a bulk load or a masked copy cannot."""
+    """Whether its data can be compared: not that of an MMA, an atomic, a bulk load or a masked copy."""
     if isinstance(op, ops.BulkCopy):
         return op.to_space is ops.StateSpace.GLOBAL and not op.reduction and op.byte_mask is None
     return isinstance(op, (*_PER_THREAD, ops.FragmentTransfer)) and not getattr(op, "reduction", None)
