@@ -11,6 +11,7 @@ from typing import NamedTuple
 from unrace.ir.operands import Location
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Launch
+from unrace.plumbing.names import function_name
 from unrace.streams.clocks import Stream
 from unrace.streams.timeline import Dependent, Timeline, Touch
 from unrace.streams.uses import Operation
@@ -34,7 +35,7 @@ def queue(
     uses_it = "griddepcontrol" in launch.ptx  # which spares most kernels from being decoded here
     control = _grid_control(launch.ptx, launch.kernel) if uses_it else _GridControl()
     dependent = Dependent(control.touches_before_wait, control.triggers_before_wait or not control.waits)
-    operation = Operation(launch.kernel or "", site, identity, control.triggers)
+    operation = Operation(function_name(launch.kernel or "")[0], site, identity, control.triggers)
     timeline.kernel(stream, operation, touches, dependent if launch.dependent_launch else None)
 
 

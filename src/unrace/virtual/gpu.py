@@ -11,6 +11,7 @@ from unrace.model.cards import Card
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Launch
 from unrace.model.results import Gap
+from unrace.plumbing.names import function_name
 from unrace.streams import launches
 from unrace.streams.clocks import Stream
 from unrace.streams.queues import Queues
@@ -70,7 +71,7 @@ class Start:
 
     @property
     def kernel(self) -> str:
-        return self.launch.kernel or "a kernel"
+        return function_name(self.launch.kernel or "a kernel")[0]
 
 
 class Gpu:

@@ -14,7 +14,10 @@ def broken_up(x):
     return x + 1
 
 
-x = torch.empty(512, 1024, device="cuda", requires_grad=True)
-y = normalise(x)
-y.backward(torch.ones_like(y))
-assert x.grad.is_cuda and broken_up(x).shape == x.shape
+x = (torch.rand(32, 1024, device="cuda") / 512).requires_grad_()
+y, expected = normalise(x), (x * torch.arange(1024, device="cuda")).softmax(-1)
+gradients = [torch.autograd.grad(each, x, torch.ones_like(y).triu()) for each in (y, expected)]
+torch.testing.assert_close((y, gradients[0]), (expected, gradients[1]), atol=1e-4, rtol=1e-3)
+assert broken_up(x).shape == x.shape
+with torch.autocast("cuda", torch.bfloat16):
+    assert torch.compile(lambda x: (x @ x.T).relu())(x).dtype == torch.bfloat16

@@ -38,7 +38,7 @@ def launch(source: cute.Tensor, out: cute.Tensor):
     reverse(atom, mapped, out, layout).launch(grid=(source.shape[0] // 64, 1, 1), block=(64, 1, 1))
 
 
-source, out = torch.empty(384, 48, device="cuda"), torch.empty(384, device="cuda")
+source, out = torch.rand(384, 48, device="cuda"), torch.empty(384, device="cuda")
 described = [
     from_dlpack(source, 16, enable_tvm_ffi=True).mark_layout_dynamic(1),
     from_dlpack(out, enable_tvm_ffi=True),
@@ -47,3 +47,4 @@ if "ffi" in sys.argv:
     cute.compile(launch, *described, options="--enable-tvm-ffi")(source, out)
 else:
     launch(*described)
+assert torch.equal(out, source[:, 0].view(6, 64).flip(1).flatten())

@@ -20,7 +20,8 @@ def run(cli, tmp_path):
     def run(program, *arguments):
         report, saved = tmp_path / "report.json", tmp_path / "saved"
         options = ["--arch", "sm_90", "--format", "json", "--output", report, "--save", saved]
-        cli("run", *options, HERE / program, *arguments)
+        outcome = cli("run", *options, HERE / program, *arguments)
+        assert outcome.code != 2, outcome  # as it is if the program's own comparison fails
         launches = [unrace.load_launch(path) for path in sorted(saved.glob("*.json"))]
         return json.loads(report.read_text())["results"], launches
 

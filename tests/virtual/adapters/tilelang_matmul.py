@@ -26,7 +26,5 @@ def matmul(
 
 kernel = tilelang.compile(matmul, out_idx=[2])
 for rows in (192, 320):
-    product = kernel(
-        *(torch.empty(shape, device="cuda", dtype=torch.half) for shape in ((rows, 256), (256, 128)))
-    )
-    assert product.shape == (rows, 128) and product.is_cuda
+    a, b = (torch.rand(shape, device="cuda", dtype=torch.half) for shape in ((rows, 256), (256, 128)))
+    torch.testing.assert_close(kernel(a, b), a @ b)

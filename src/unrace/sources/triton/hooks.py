@@ -37,6 +37,8 @@ _SCHEDULE = ("num_warps", "num_stages")
 
 @dataclass(frozen=True)
 class _Specialised:
+    kernel: str
+    source: str
     build: Build
     signature: Mapping[str, Any]
     config: Config
@@ -85,22 +87,26 @@ class Interceptor:
             trying = self._tuning.trying
             if trying.config is None and self._selection.wants(kernel.__name__):
                 self._check_variations(kernel, specialised.config, bound, grid, kwargs)
-            self._launch(kernel, specialised, bound, grid, trying.config, starts=not trying.only_checks)
-        return self._handle(kernel, specialised)
+            self._launch(specialised, bound, grid, trying.config, starts=not trying.only_checks)
+        return self._handle(specialised)
 
     def _load(self, compiled: CompiledKernel) -> None:
         """What `triton.compile` returned is about to be launched."""
         if compiled._run is None:
             config = {name: getattr(compiled.metadata, name) for name in _SCHEDULE}
+            source = (
+                getattr(compiled.src, "path", None) or compiled.src.fn.fn.__code__.co_filename
+            )  # IR or Python
+            signature = {str(name): kind for name, kind in compiled.src.signature.items()}
             handle = self._handle(
-                compiled.src.fn, _Specialised(build_of(compiled), compiled.src.signature, config)
+                _Specialised(compiled.name, str(source), build_of(compiled), signature, config)
             )
             compiled._run, compiled.n_regs, compiled.n_spills = handle.run, handle.n_regs, handle.n_spills
 
-    def _handle(self, kernel: JITFunction, specialised: _Specialised) -> Handle:
+    def _handle(self, specialised: _Specialised) -> Handle:
         def relaunch(grid: Any, values: Sequence[Any], stream: int | None) -> None:
             bound = dict(zip(specialised.signature, values, strict=True))
-            self._launch(kernel, specialised, bound, grid, None, starts=True, stream=stream)
+            self._launch(specialised, bound, grid, None, starts=True, stream=stream)
 
         return Handle(specialised.build, self.card, relaunch)
 
@@ -119,7 +125,7 @@ class Interceptor:
             except CompilationError as error:
                 self._tuning.skip(kernel.__name__, other, error)
             else:
-                self._launch(kernel, specialised, bound, grid, specialised.config, starts=False)
+                self._launch(specialised, bound, grid, specialised.config, starts=False)
 
     def _specialise(
         self, kernel: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -142,12 +148,13 @@ class Interceptor:
             config = {param.name: bound[param.name] for param in kernel.params if param.is_constexpr}
             config |= {name: getattr(options, name) for name in (*_SCHEDULE, "num_ctas")}
             build = self._pipeline.build(source, self._backend, options)
-            known[key] = _Specialised(build, signature, plain_config(config))
+            known[key] = _Specialised(
+                kernel.__name__, kernel.fn.__code__.co_filename, build, signature, plain_config(config)
+            )
         return known[key], bound
 
     def _launch(
         self,
-        kernel: JITFunction,
         specialised: _Specialised,
         bound: Mapping[str, Any],
         grid: Any,
@@ -161,8 +168,8 @@ class Interceptor:
             return
         config = label(specialised.config if candidate is None else candidate)
         call = Call(
-            kernel.__name__,
-            kernel.fn.__code__.co_filename,
+            specialised.kernel,
+            specialised.source,
             self.card,
             specialised.build,
             programs,
@@ -172,7 +179,7 @@ class Interceptor:
         binder = partial(bind, call, specialised.signature, list(bound.values()), self._listener.buffers)
         if starts:
             self._listener.start(binder, stream)
-        elif self._selection.wants(kernel.__name__):
+        elif self._selection.wants(call.kernel):
             self._listener.check(binder, stream)
 
 

@@ -22,6 +22,7 @@ _CALLBACKS: list[Any] = []  # Compiled code holds their addresses for as long as
 
 
 def install(patches: Patches, device: Device) -> None:
+    from cuda.bindings import runtime
     from cutlass.base_dsl.compiler import Compiler
     from cutlass.cutlass_dsl import CuTeDSL, CuteExperimentalDSL
     from cutlass.cutlass_dsl.cuda_jit_executor import CudaDialectJitCompiledFunction
@@ -45,6 +46,7 @@ def install(patches: Patches, device: Device) -> None:
     card = device.card
     patches.set(Compiler, "jit", link_to_stand_in)
     patches.set(CudaDialectJitCompiledFunction, "num_devices", 1)
+    patches.set(runtime, "cudaLibraryUnload", lambda _: (0,))  # NVIDIA's own runtime, which never loaded it
     patches.set(HardwareInfo, "__init__", lambda *_, **__: None)
     patches.set(HardwareInfo, "get_device_multiprocessor_count", lambda _: card.sm_count)
     patches.set(HardwareInfo, "get_l2_cache_size_in_bytes", lambda _: card.l2_bytes)

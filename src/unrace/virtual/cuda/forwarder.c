@@ -17,7 +17,7 @@
 
 typedef uint64_t Word;
 enum Order { FINISH, READ, WRITE, MEASURE, MAP, UNMAP, RESOLVE, LIBRARY, CALL, PRINT, EXIT };
-enum { ARGUMENTS = 20, NO_DEVICE = 100, SERVER_DESCRIPTOR = 9 };
+enum { ARGUMENTS = 20, UNLOADING = 4, NO_DEVICE = 100, SERVER_DESCRIPTOR = 9 };
 struct Call {
   Word name, thread, caller, arguments[ARGUMENTS];
 };
@@ -119,7 +119,10 @@ __attribute__((used)) static Word forward(Word name, const Word *registers, cons
   for (int at = 0; at < ARGUMENTS; ++at) call.arguments[at] = at < REGISTERS ? registers[at] : stack[at - REGISTERS];
   if (unrace_handler) return ask_python(&call);
   char *server = getenv("_UNRACE_SERVER");
-  if (unrace_was_attached || (channel < 0 && !server)) return NO_DEVICE;
+  const char *text = (const char *)name;
+  if (unrace_was_attached)
+    return strstr(text, "Unload") || strstr(text, "Destroy") || strstr(text, "Free") ? 0 : UNLOADING;
+  if (channel < 0 && !server) return NO_DEVICE;
   pthread_mutex_lock(&lock);
   if (channel < 0) start_server(server);
   transfer(1, &call, sizeof call);

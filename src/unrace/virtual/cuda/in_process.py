@@ -67,5 +67,8 @@ def _load() -> ctypes.CDLL:
         folder = Path(os.environ.get(FOLDER_VARIABLE, scratch))
         if not (folder / library.DRIVER).exists():
             library.build(folder := Path(scratch))
-        forwarder, *_ = (ctypes.CDLL(str(folder / name)) for name in (library.DRIVER, *library.RUNTIMES))
+        forwarder, *_ = (
+            ctypes.CDLL(str(folder / name), ctypes.RTLD_GLOBAL)
+            for name in (library.DRIVER, *library.RUNTIMES)
+        )
     return forwarder

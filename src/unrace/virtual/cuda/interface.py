@@ -18,6 +18,7 @@ from unrace.virtual.cuda.calls import (
 )
 from unrace.virtual.cuda.channel import Call, Channel
 from unrace.virtual.cuda.copies import Copies
+from unrace.virtual.cuda.cublas import Cublas
 from unrace.virtual.cuda.functions import Functions
 from unrace.virtual.cuda.launches import Launches
 from unrace.virtual.cuda.library import SPARE, SPARES
@@ -31,8 +32,6 @@ from unrace.virtual.gpu import Gpu
 _NAME = re.compile(r"(\w+?)(_v\d)?(_pt(?:sz|ds))?")
 _PER_THREAD_FLAG = 2  # of cuGetProcAddress and cudaGetDriverEntryPoint
 _COMPILERS = ("libnvrtc", "libnvJitLink", "libnvvm")  # They ask, do without, and launch nothing.
-_CUBLAS_SETTING = re.compile(r"cublas(Set(Stream|MathMode|Workspace|PointerMode|AtomicsMode)|Destroy)")
-_CUBLAS_PRODUCT = re.compile(r"cublas[SDHCZ]?[gG]emm(Ex|StridedBatched(Ex)?)?")
 
 
 class Interface:
@@ -40,7 +39,7 @@ class Interface:
         self._gpu, self._program, self._state = gpu, program, State(gpu, program)
         modules, launches = Modules(self._state), Launches(self._state)
         copies = Copies(self._state, modules)
-        plain = (kind(self._state) for kind in (Allocations, Functions, MapEncoder, Queries, Streams))
+        plain = (kind(self._state) for kind in (Allocations, Cublas, Functions, MapEncoder, Queries, Streams))
         parts = (self, modules, launches, copies, Graphs(self._state, launches, copies), *plain)
         self._handlers = {name: handler for part in parts for name, handler in handlers_of(part)}
         self._names: dict[int, tuple[str, str, bool]] = {}
@@ -52,7 +51,7 @@ class Interface:
         state = self._state
         state.call, version, state.is_per_thread = self._name_at(call.name)
         state.thread, self._caller = call.thread, call.caller
-        handler = self._handlers.get(state.call + version) or self._handlers.get(state.call) or self._foreign
+        handler = self._handlers.get(state.call + version) or self._handlers.get(state.call) or _refuse
         try:
             return handler(call.words) or 0
         except Refusal as refusal:
@@ -131,14 +130,6 @@ class Interface:
             self._names[address] = (parts[1], parts[2] or "", bool(parts[3])) if parts else (name, "", False)
         return self._names[address]
 
-    def _foreign(self, words: list[int]) -> None:
-        """Tests often take their reference from cuBLAS."""
-        name = self._state.call
-        if name == "cublasCreate":
-            self._state.handle(name, words[0])
-        elif _CUBLAS_PRODUCT.fullmatch(name):
-            self._gpu.observer.without_ptx(name, "cuBLAS's kernels carry no PTX")
-            for allocation in filter(None, map(self._gpu.memory.at, words)):
-                allocation.was_written(f"an operand of {name}, which has no PTX to execute")
-        elif not _CUBLAS_SETTING.match(name):
-            raise NotImplementedError("the virtual GPU does not model that")
+
+def _refuse(_: list[int]) -> None:
+    raise NotImplementedError("the virtual GPU does not model that")

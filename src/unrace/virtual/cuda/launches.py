@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Argument
+from unrace.plumbing.names import function_name
 from unrace.sources.cuda.arguments import Arguments
 from unrace.sources.cuda.images import how_to_get_ptx, ptx_name
 from unrace.sources.cuda.shapes import Shape
@@ -135,8 +136,9 @@ class Launches(Part):
 
     def _go_without(self, kernel: Kernel, reason: str) -> None:
         self._gpu.observer.without_ptx(kernel.name, reason, kernel.module.code.image)
+        name = function_name(kernel.name)[0]
         for allocation in self._gpu.memory:
-            allocation.was_written(f"what {kernel.name} may have written, which has no PTX to execute")
+            allocation.was_written(f"what {name} may have written, which has no PTX to execute")
 
 
 class _Reader:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from unrace.model.results import Gap
+from unrace.plumbing.importing import when_imported
 from unrace.plumbing.patching import Patches
 from unrace.streams.torch_operators import has_kernel, tensors_in
 from unrace.virtual.gpu import Gpu
@@ -24,6 +25,7 @@ from unrace.virtual.shim import storages
 from unrace.virtual.shim.storages import TensorMemory, map_tensors, plain_torch, state_of
 
 _Key = torch._C.DispatchKey
+_CUDA_LIBRARIES = {"libcudart", "libcuda", "libc10_cuda", "libtorch_cuda"}
 _DL_CUDA, _DL_DEVICE_OFFSET = 2, 8  # DLDeviceType, and where a DLTensor holds it
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -51,11 +53,14 @@ class Extensions:
     def install(self, patches: Patches) -> None:
         def load(original: Any, _: Any, args: Any, kwargs: Any) -> None:
             original(*args, **kwargs)
-            if _links_torch_cuda(module := args[0]):
-                self._adopt(module)
+            is_torchs = args[0].__name__.partition(".")[0] in ("torch", *sys.stdlib_module_names)
+            needed = set() if is_torchs else _libraries_of(getattr(args[0], "__file__", None) or "")
+            if "libc10" in needed and needed & _CUDA_LIBRARIES:
+                self._adopt(args[0])
 
         if torch.backends.cuda.is_built():
             patches.wrap(ExtensionFileLoader, "exec_module", load)
+            patches.callback(when_imported("tvm_ffi", lambda: self._adopt_ffi_modules(patches)))
 
     @functools.cached_property
     def can_run(self) -> bool:
@@ -139,6 +144,29 @@ class Extensions:
             elif type(member).__name__ == "pybind11_type" and not isinstance(owner, type):
                 self._adopt(member)
 
+    def _adopt_ffi_modules(self, patches: Patches) -> None:
+        """FlashInfer, DeepGEMM and others load their C++ through TVM's foreign function interface."""
+        import tvm_ffi
+
+        adopted: list[Any] = []
+
+        def load(original: Any, _: Any, args: Any, kwargs: Any) -> Any:
+            module = original(*args, **kwargs)
+            if _libraries_of(args[0] if args else kwargs["path"]) & _CUDA_LIBRARIES:
+                adopted.append(module)
+            return module
+
+        def get_function(original: Any, module: Any, args: Any, kwargs: Any) -> Any:
+            function = original(*args, **kwargs)
+            return (
+                self._crossing(args[0] if args else kwargs["name"], function)
+                if any(module is each for each in adopted)
+                else function
+            )
+
+        patches.wrap(tvm_ffi, "load_module", load)
+        patches.wrap(tvm_ffi.Module, "get_function", get_function)
+
     def _crossing(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def crossing(*args: Any, **kwargs: Any) -> Any:
@@ -147,15 +175,12 @@ class Extensions:
         return crossing
 
 
-def _links_torch_cuda(module: Any) -> bool:
+def _libraries_of(path: str | Path) -> set[str]:
+    """Those that a shared library links, without their versions."""
     from unrace.binaries import elf
 
-    path = Path(getattr(module, "__file__", None) or "")
-    if not path.is_file() or module.__name__.partition(".")[0] in ("torch", *sys.stdlib_module_names):
-        return False
-    with path.open("rb") as file, elf.opened(file) as library:
+    if Path(path).suffix != ".so":
+        return set()
+    with open(path, "rb") as file, elf.opened(file) as library:
         tags = (tag for table in library.iter_sections("SHT_DYNAMIC") for tag in table.iter_tags())
-        needed = {getattr(tag, "needed", "").partition(".")[0] for tag in tags}
-    return "libc10" in needed and not needed.isdisjoint(
-        ("libcudart", "libcuda", "libc10_cuda", "libtorch_cuda")
-    )
+        return {getattr(tag, "needed", "").partition(".")[0] for tag in tags}
