@@ -118,6 +118,14 @@ def test_lanes_meet_at_different_warp_barriers():
     assert run_snippet(body, declarations=TILE).tolist() == [lane ^ 1 for lane in range(32)]
 
 
+def test_a_transposed_load_of_bytes_gives_each_lane_four_rows_of_two_columns():
+    body = """mad.lo.u32 to, tid, 8, rows; mul.lo.u32 x, tid, 0x08080808; add.u32 a, x, 0x03020100;
+        add.u32 b, x, 0x07060504; st.shared.v2.u32 [to], {a, b}; bar.sync 0; mad.lo.u32 to, tid, 16, rows;
+        ldmatrix.sync.aligned.m16n16.x1.trans.shared.b8 {a, x}, [to];"""
+    found = run_snippet(body, target="sm_100a", declarations=".shared .align 16 .b8 rows[256];")
+    assert (found.view(np.uint8).reshape(8, 16) == np.arange(256).reshape(16, 16).T[8:]).all()
+
+
 def test_a_jump_table_sends_each_thread_its_own_way():
     body = """rem.u32 t, tid, 3; WAYS: .branchtargets A, B, END; brx.idx t, WAYS;
         A: add.u32 x, x, 100; B: add.u32 x, x, 1000; END:"""

@@ -85,9 +85,7 @@ def _shared_pieces(tiling: Tiling, start: int, size: int) -> Array:
 
 @lru_cache(maxsize=256)
 def tiling_of(encoded: bytes, *, four_rows: bool) -> Tiling:
-    """Raises ValueError for bytes that are no tensor map, and NotImplementedError for a layout not given
-    here.
-    """
+    """Raises NotImplementedError for an encoding or layout not known here, and ValueError for a bad box."""
 
     def field(name: str, dimension: int = 0) -> int:
         offset, size = field_place(name, dimension)
@@ -102,7 +100,7 @@ def tiling_of(encoded: bytes, *, four_rows: bool) -> Tiling:
         or field("elemtype") >= len(ELEMENT_TYPES)
         or not all(1 <= n <= 256 for n in box + steps)
     ):
-        raise ValueError("these 128 bytes are not a tensor map")
+        raise NotImplementedError("these 128 bytes are no tensor map that unrace saw being made")
     if (
         field("interleave_layout")
         or field("swizzle_mode") >= len(_SPANS)
