@@ -199,7 +199,7 @@ def _launch_of(kernel: Any, grid: Sequence[int], args: Sequence[Any]) -> Launch:
     compiled.set_result(Compiled(kernel.asm["ptx"], kernel.metadata._asdict()))
     x, y, z = (*grid, 1, 1)[:3]
     build = Build(kernel.hash, Writes((), False), lambda: compiled)
-    return Call(kernel.name, "", active_card(), build, (x, y, z), arguments, {}, False).launch()
+    return Call(kernel.name, "", active_card(), build, (x, y, z), arguments, {}).launch()
 
 
 def _load(kernel: Any, ptx: str, cubin: bytes) -> None:
