@@ -14,6 +14,7 @@ from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import Unknown, Value, unknown_from, with_formula
 from unrace.ir import ops
+from unrace.ir.flow import Flow
 from unrace.ir.integers import INTEGER_BITS
 from unrace.ir.operands import Address
 from unrace.ir.program import Program
@@ -81,44 +82,33 @@ class Guards:
 
     def around(self, position: int) -> list[str]:
         """The predicates of data that are true wherever this position runs."""
-        return [name for name in self._conditions(position) if name.lstrip("!") in self.depend_on_data]
+        return [name for name in true_at(self.flow, position) if name.lstrip("!") in self.depend_on_data]
 
     def is_behind_float_test(self, position: int) -> bool:
         writers = (
-            op for name in self._conditions(position) for op in self.program.written_by(name.lstrip("!"))
+            op for name in true_at(self.flow, position) for op in self.program.written_by(name.lstrip("!"))
         )
         return any(isinstance(op, ops.Compute) and op.operation.types[-1] in ("f32", "f64") for op in writers)
-
-    def _conditions(self, position: int) -> list[str]:
-        flow, op, home = self.flow, self.program.body[position], self.flow.block_of[position]
-        found = [(op.guard, op.negated)]
-        for block in (block for block in range(1, flow.exit) if self._dominators[home] >> block & 1):
-            before, *others = flow.predecessors[block] or [block]
-            branch, targets = flow.last(before), flow.targets[before]
-            if others or len(set(targets)) != 2 or len(targets) != 2 or not branch.guard:
-                continue
-            rewrites = (flow.block_of[at] for at in self.program.writers.get(branch.guard, ()))
-            if not any(self._dominators[each] >> block & 1 for each in rewrites):
-                found.append((branch.guard, branch.negated == (block == targets[1])))
-        return ["!" * negated + name for name, negated in found if name]
 
     @cached_property
     def depend_on_data(self) -> set[str]:
         return _depend_on_data(self.program)
 
-    @cached_property
-    def _dominators(self) -> list[int]:
-        """For each block, a bit for every block that all paths to it pass."""
-        dominators, changed = [1, *[-1] * self.flow.exit], True
-        while changed:
-            changed = False
-            for block in range(1, self.flow.exit):
-                common = -1
-                for before in self.flow.predecessors[block]:
-                    common &= dominators[before]
-                changed |= dominators[block] != common | 1 << block
-                dominators[block] = common | 1 << block
-        return dominators
+
+def true_at(flow: Flow, position: int) -> list[str]:
+    """The predicates that hold wherever this position runs: its guard, and the branches that lead only
+    here."""
+    op, home, dominators = flow.program.body[position], flow.block_of[position], _dominators(flow)
+    found = [(op.guard, op.negated)]
+    for block in (block for block in range(1, flow.exit) if dominators[home] >> block & 1):
+        before, *others = flow.predecessors[block] or [block]
+        branch, targets = flow.last(before), flow.targets[before]
+        if others or len(set(targets)) != 2 or len(targets) != 2 or not branch.guard:
+            continue
+        rewrites = (flow.block_of[at] for at in flow.program.writers.get(branch.guard, ()))
+        if not any(dominators[each] >> block & 1 for each in rewrites):
+            found.append((branch.guard, branch.negated == (block == targets[1])))
+    return ["!" * negated + name for name, negated in found if name]
 
 
 def repeats_on_data(kernel: Kernel, op: ops.Op) -> bool:
@@ -147,3 +137,18 @@ def _depend_on_data(program: Program) -> set[str]:
             found.add(name)
             stack += [result for op in readers.get(name, ()) for result in op.results]
     return found
+
+
+@lru_cache(maxsize=1)
+def _dominators(flow: Flow) -> list[int]:
+    """For each block, a bit for every block that all paths to it pass."""
+    dominators, changed = [1, *[-1] * flow.exit], True
+    while changed:
+        changed = False
+        for block in range(1, flow.exit):
+            common = -1
+            for before in flow.predecessors[block]:
+                common &= dominators[before]
+            changed |= dominators[block] != common | 1 << block
+            dominators[block] = common | 1 << block
+    return dominators

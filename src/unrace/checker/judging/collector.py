@@ -19,6 +19,7 @@ from unrace.ir.operands import Location
 from unrace.ir.ops import Op
 from unrace.model.codes import lookup
 from unrace.model.results import Finding, Gap
+from unrace.ordering.events import Access, Space, Strength
 from unrace.ordering.faults import Fault
 
 MAX_FINDINGS = 200
@@ -107,7 +108,9 @@ class Collector:
         alike: dict[tuple[Ruling, object], list[tuple[Fault, Run]]] = defaultdict(list)
         faults = list(faults)
         self.evidence.expect([fault for fault, _ in faults])
-        for fault, run in faults:
+        for fault, run in sorted(faults, key=lambda each: _are_global_stores(each[0])):
+            if _are_global_stores(fault) and self._is_reported(fault, alike):
+                continue
             ruling = judge(Case(fault, run, self.evidence))
             if ruling is None:
                 continue
@@ -127,6 +130,13 @@ class Collector:
             if not self._repeats_an_early_release(ruling, found[0][0]):
                 self.add(describe_faults(self.kernel, ruling, [fault for fault, _ in found], found[0][1]))
 
+    def _is_reported(self, fault: Fault, alike: Iterable[tuple[Ruling, object]]) -> bool:
+        """Comparing values is costly, and adds nothing where the same lines race already."""
+        lines = frozenset(event.origin.location for event in (fault.first, fault.second) if event)
+        return (Ruling("global-race"), lines) in alike or ("global-race", "error", "", lines) in map(
+            _identity, self._findings
+        )
+
     def _repeats_an_early_release(self, ruling: Ruling, fault: Fault) -> bool:
         """The flag that comes too early and the read that it lets through are one fault of the store."""
         return ruling.code == "release-before-store-completes" and any(
@@ -143,6 +153,13 @@ class Collector:
         )
         finding = Finding.of("duplicate-tile", *accesses)
         self.add(replace(finding, message=f"{finding.message} ({both})"))
+
+
+def _are_global_stores(fault: Fault) -> bool:
+    kinds = [event.kind for event in (fault.first, fault.second) if isinstance(event, Access)]
+    return len(kinds) == 2 and all(
+        kind.space == Space.GLOBAL and kind.strength == Strength.WEAK and kind.writes for kind in kinds
+    )
 
 
 def _identity(finding: Finding) -> object:

@@ -31,6 +31,13 @@ KERNEL(hazard_sum_in_another_grouping) {
 }
 KERNEL(hazard_rare_threshold) { BY_LANE(value = in[64 + T] > 1e30f) }
 KERNEL(hazard_one_bit) { BY_LANE(value = __int_as_float(ints[T] & 1)) }
+KERNEL(hazard_any_of_many_inputs) {
+  BY_LANE(int any = 0; for (int i = 0; i < 64; ++i) any |= ints[64 * T + i]; value = __int_as_float(any))
+}
+KERNEL(hazard_product_of_many_inputs) {
+  BY_LANE(int all = 1; for (int i = 0; i < 99; ++i) all *= ints[99 * T + i]; value = __int_as_float(all))
+}
+KERNEL(hazard_updated_in_place) { BY_LANE(value = out[T]) }
 KERNEL(hazard_clamped) { BY_LANE(value = __int_as_float(min(unsigned(ints[T]), 5u))) }
 KERNEL(hazard_branch_on_own_input) { BY_LANE(value = 1; if (ints[T]) value = __logf(in[T % 32]) / in[70]) }
 KERNEL(hazard_difference_that_takes_six_trips) {
@@ -110,6 +117,11 @@ KERNEL(clean_warp_argmax) {
           value = wins ? other : value; index = wins ? theirs : index)
 }
 KERNEL(clean_warp_mean_by_welford) { REDUCED(value, value += (other - value) * (count / (count + count))) }
+KERNEL(clean_warp_mean_of_uneven_counts) {
+  REDUCED(value, if (lanes == 16) count = T % 3 + 1; float theirs = SHUFFLE(count, lanes);
+          value += (other - value) * (theirs / (count + theirs)); count = (count + theirs) / 2)
+}
+KERNEL(hazard_warp_sum_plus_the_lane) { REDUCED(__int_as_float(__float_as_int(value) + T), value += other) }
 KERNEL(hazard_warp_sum_that_stops_short) { REDUCED(value, if (lanes > 1) value += other) }
 KERNEL(hazard_warps_share_a_place) {
   float value = in[T];

@@ -7,9 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from unrace.checker.judging.dataflow.domain import Array, Bytes
-from unrace.checker.judging.dataflow.numbers import FIELD, SAMPLE, STRICT
+from unrace.checker.judging.dataflow.numbers import REAL, SAMPLE, STRICT
 from unrace.model.threads import WARP, Indices, members, rounded_out
 from unrace.ordering.events import Access, Done
+
+_ROUNDING_ULPS = 256
+_HALF = 1 << 16
 
 
 class Likeness(IntEnum):
@@ -76,16 +79,24 @@ def compare(ours: Bytes, theirs: Bytes, vague: Array | bool, beside: Bytes | Non
     open_ = ~agree(STRICT)
     if not open_.any():
         return Likeness.SAME
-    if len(ours) < FIELD.stop:
+    if len(ours) < REAL.stop:
         return Likeness.UNKNOWN
-    sampled, exactly = agree(SAMPLE), agree(FIELD)
+    sampled = agree(SAMPLE) & agree(REAL)
     if beside is not None:
-        # A flag agrees in two rows by chance too often.
-        a, b, c = ours[SAMPLE][:3]
-        is_wide = (a != b).any(axis=1) & (b != c).any(axis=1) & (a != c).any(axis=1)
-        open_ &= ~((sampled | exactly & is_wide) & agree(STRICT, beside))
+        open_ &= ~((sampled | _differ_by_rounding(ours, theirs)) & agree(STRICT, beside))
     if not open_.any():
         return Likeness.MIRRORED
-    return (
-        Likeness.DIFFERENT if (open_ & ~(sampled & exactly) & ~np.asarray(vague)).any() else Likeness.UNKNOWN
-    )
+    return Likeness.DIFFERENT if (open_ & ~sampled & ~np.asarray(vague)).any() else Likeness.UNKNOWN
+
+
+def _differ_by_rounding(ours: Bytes, theirs: Bytes) -> Array:
+    """Each word is the same, or is close in real arithmetic and far apart as a hash, which an integer is
+    not."""
+    size = min(4, ours.shape[2] & -ours.shape[2])
+    a, b = (np.ascontiguousarray(each).view(f"u{size}").astype(np.int64) for each in (ours, theirs))
+    gap = abs(a - b)
+    in_halves = np.maximum(abs(a % _HALF - b % _HALF), abs(a // _HALF - b // _HALF)) <= 1
+    is_close = ((gap <= _ROUNDING_ULPS * (size == 4)) | in_halves)[REAL].all(axis=0)
+    is_float = (gap[SAMPLE] > _ROUNDING_ULPS).any(axis=0)
+    words: Array = is_close & (is_float | ~gap[SAMPLE].any(axis=0))
+    return np.asarray(words.all(axis=1))

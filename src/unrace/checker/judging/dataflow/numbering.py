@@ -20,7 +20,7 @@ from unrace.checker.kernel import Kernel
 from unrace.checker.special_registers import is_special, special_register
 from unrace.checker.values import MASK64, Unknown, Value, Varying
 from unrace.ir import ops
-from unrace.ir.operands import Address, Operand, Scalar
+from unrace.ir.operands import Operand, Scalar
 from unrace.ir.ops import Op, StateSpace
 from unrace.model.threads import WARP, WARPGROUP, members
 
@@ -112,7 +112,7 @@ class Numbering:
 
     def _of_value(self, value: Value | None, name: str) -> Array:
         if value is None or isinstance(value, Unknown):
-            apart = self.lanes.thread * (isinstance(value, Unknown) and not value.sameness)
+            apart = self.lanes.thread * (name[0] == "%" and isinstance(value, Unknown) and not value.sameness)
             return self.numbers.input(apart + (zlib.crc32(name.encode()) << 32))
         return value.at(self.lanes.thread[0]) if isinstance(value, Varying) else self.nothing + value
 
@@ -168,8 +168,7 @@ class Numbering:
                 words = [self._of_value(arguments.params.read(start, size), str(start)) for start in starts]
                 return self.lanes.words(op, as_bytes(words, size))
             case ops.Load(order=ops.Order.WEAK) if not self.dependences.is_local(op.space, op.address):
-                is_fixed = op.space is StateSpace.CONST or self._is_input(op, op.address)
-                when = self.nothing if is_fixed else self._when(op)
+                when = self.nothing if self.dependences.is_input(op) else self._when(op)
                 starts = (op.address.offset + at * op.element_bytes & MASK64 for at in range(count))
                 words = [numbers.combine(inputs[0] + start, when, salt=op.element_bytes) for start in starts]
                 return self.lanes.words(op, as_bytes(words, op.element_bytes))
@@ -185,9 +184,6 @@ class Numbering:
             case _:
                 whole = numbers.combine(thread * (not isinstance(op, ops.NamedBarrier)), self._when(op))
         return [numbers.combine(whole, salt=index) for index in range(count)]
-
-    def _is_input(self, op: Op, address: Address) -> bool:
-        return not self.dependences.reads_chip(op) and not self.kernel.may_be_written(address)
 
     def _when(self, op: Op) -> Array:
         """Memory that changes is the same only for threads that read it at one instruction, together."""

@@ -6,29 +6,32 @@ A known value stands for itself. An unknown one has several rows, each one way o
 - STRICT rows hash how it was computed. Equal hashes prove equal values, short of a collision.
 - SAMPLE rows also run comparisons and selects on the hashes as if they were data. A difference there shows
   that some data makes the values differ, but for identities of float arithmetic.
-- FIELD rows do float arithmetic exactly, modulo a prime (Schwartz 1980). Values that agree only there differ
-  only by rounding.
+- REAL rows hold floats near 1, and compute with them. Values that are close there differ only by rounding.
 """
 
 import zlib
 from functools import cache, reduce
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from unrace.checker.judging.dataflow.field import in_field
 from unrace.checker.rules.functions import any_function, comparison_function
 from unrace.checker.values import Array
 from unrace.ir import ops
 from unrace.ir.integers import INTEGER_BITS, mask_of
 
-STRICT, SAMPLE, FIELD = slice(0, 2), slice(2, 6), slice(6, 8)
+STRICT, SAMPLE, REAL = slice(0, 2), slice(2, 6), slice(6, 8)
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
-_KEEP_APART = ("add", "sub", "neg", "not", "xor", "mul", "mad")
+_KEEP_APART = ("add", "sub", "neg", "not", "xor")
 _MOVE_BITS = ("and", "or", "shl", "shr", "shf", "bfe", "bfi", "prmt", "lop3", "cvt")
 _DECIDE = ("setp", "min", "max")
 _ON_ADDRESSES = ("cvta", "mapa")
 _FEWEST_BITS = 6  # a hash that keeps fewer would collide too often
+_MANTISSAS, _NEAR_ONE = (
+    0x00FF_00FF_00FF_00FF,
+    0x3F00_3F00_3F00_3F00,
+)  # in every float format of 16 bits or more
 _NEVER_NAN = 0xBFFF_BFFF_BFFF_BFFF
 
 
@@ -36,7 +39,7 @@ class Numbers:
     """With `strict_only` it is four times as fast, and can only prove values equal."""
 
     def __init__(self, *, strict_only: bool = False) -> None:
-        self.rows = STRICT.stop if strict_only else FIELD.stop
+        self.rows = STRICT.stop if strict_only else REAL.stop
         self._salts = mix(np.arange(self.rows, dtype=np.uint64))[:, None]
 
     def constant(self, values: Array) -> Array:
@@ -47,7 +50,10 @@ class Numbers:
 
     def combine(self, *arrays: Array, salt: int | Array = 0) -> Array:
         first, *others = arrays
-        return mix(first + self._salts.reshape(-1, *[1] * (first.ndim - 1)), *others, salt)
+        digest = mix(first + self._salts.reshape(-1, *[1] * (first.ndim - 1)), *others, salt)
+        if self.rows > REAL.start:
+            digest[REAL] = digest[REAL] & _MANTISSAS | _NEAR_ONE
+        return digest
 
     def fold(self, array: Array) -> Array:
         places = mix(np.arange(array.shape[-1], dtype=np.uint64))
@@ -85,7 +91,7 @@ class Numbers:
         if not function:
             digest = self._digest(operation, operands)
             return [digest] if operation.results == 1 else self._several(operation, digest)
-        if _is_integer(operation) and name in _KEEP_APART and operation.types != ("pred",):
+        if _is_integer(operation) and _keeps_apart(operation, operands):
             return [_run(function, operation, operands)]
         return [self._interpret(operation, function, operands)]
 
@@ -94,8 +100,8 @@ class Numbers:
         digest, is_real = self._digest(operation, operands), reduce(np.logical_and, map(_is_known, operands))
         moves_bits = _is_integer(operation) and name in _MOVE_BITS and not is_logic
         decides = is_logic or (name in _DECIDE and all(len(operand) > 1 for operand in operands))
-        if self.rows > FIELD.start and (exact := in_field(operation, [each[-2:] for each in operands])):
-            digest[FIELD] = exact[0]
+        if self.rows > REAL.start and not (_is_integer(operation) or name == "setp"):
+            digest[REAL] = _run(function, operation, [each[-2:] for each in operands])
         if not (moves_bits or is_logic or (decides and self.rows > SAMPLE.start) or is_real.any()):
             return digest
         real = np.broadcast_to(_run(function, operation, operands), digest.shape)
@@ -107,6 +113,9 @@ class Numbers:
                 digest, is_real = np.where(is_neutral, other, digest), is_real | _is_known(flag) & ~is_neutral
         elif is_logic:
             digest = reduce(np.bitwise_xor, operands) ^ (name == "not")
+        if moves_bits and name in ("and", "or", "lop3"):  # Hashes that overlap would wear each other down.
+            varying = combinations([each[0] ^ each[1 % len(each)] for each in operands], 2)
+            real = np.where(reduce(np.bitwise_or, (a & b for a, b in varying)), digest, real)
         if decides or moves_bits:
             digest[SAMPLE.start :] = real[SAMPLE.start :]
         return np.where(is_real, real, digest)
@@ -116,8 +125,8 @@ class Numbers:
         probes = [each[:1] if len(each) == 1 else each[:1] ^ _PROBES * ~_is_known(each) for each in operands]
         results = _run(function, operation, probes)
         changed = np.bitwise_count(np.bitwise_or.reduce(results ^ results[0]))
-        is_unknown_amount = operation.name[:2] == "sh" and len(operands[-1]) > 1
-        return ((changed >= _FEWEST_BITS) | (changed == 0)) & (not is_unknown_amount)
+        keeps: Array = (changed >= _FEWEST_BITS) | (changed == 0)
+        return keeps & _is_known(operands[-1]) if operation.name[:2] == "sh" else keeps
 
     def _digest(self, operation: ops.Operation, operands: list[Array]) -> Array:
         """Packed arithmetic works on each half alone, and gives what the plain instruction would."""
@@ -165,6 +174,13 @@ def mix(first: Array, *others: Any) -> Array:
         return bits ^ bits >> 29
 
     return reduce(lambda digest, other: stir(digest + other), others, stir(first)) & _NEVER_NAN
+
+
+def _keeps_apart(operation: ops.Operation, operands: list[Array]) -> bool:
+    """Whether the real result on hashes is as good as a hash. A long product of them would tend to zero."""
+    if operation.name in ("mul", "mad"):
+        return min(map(len, operands[:2])) == 1
+    return operation.name in _KEEP_APART and operation.types != ("pred",)
 
 
 def _is_known(number: Array) -> Array:

@@ -95,6 +95,22 @@ class Dependences:
                 stack, through_memory = [*stack, *filter(self.writes_chip, self.program.body)], True
         return found
 
+    def computing(self, stores: Iterable[Op]) -> set[Op]:
+        """These, and what computes their data in registers."""
+        found, stack = set(stores), [name for op in stores for name in operands_of(op)[1:]]
+        while stack:
+            for op in set(self.program.written_by(str(stack.pop()).lstrip("!"))) - found:
+                found.add(op)
+                stack += op.sources
+        return found
+
+    def is_input(self, load: ops.Load) -> bool:
+        """Whether it reads what no thread of the launch can change."""
+        is_fixed = load.space in (StateSpace.PARAM, StateSpace.CONST) or not self.kernel.may_be_written(
+            load.address
+        )
+        return is_fixed and not self.reads_chip(load)
+
     def fed_by(self, sources: Iterable[Op], until: Callable[[Op], bool] = lambda _: False) -> set[Op]:
         """These and all that takes data from them, through registers, memory and choices."""
         found: set[Op] = set()
@@ -199,10 +215,7 @@ class Dependences:
         if len(blocks) > 1 or any(name.startswith(("%clock", "%globaltimer")) for name in op.sources):
             return True
         if isinstance(op, ops.Load):
-            is_input = op.space in (StateSpace.PARAM, StateSpace.CONST) or not self.kernel.may_be_written(
-                op.address
-            )
-            return self.reads_chip(op) or not is_input
+            return not self.is_input(op)
         return not isinstance(op, ops.Move | ops.Compute | ops.Exchange | ops.WarpMma)
 
     def _is_fed(self, question: str, name: Scalar, is_source: Callable[[Op], bool]) -> bool:

@@ -7,7 +7,6 @@ trace.
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from operator import itemgetter
 
 import numpy as np
@@ -28,7 +27,7 @@ from unrace.checker.whole_grid.exploration import MAX_STEPS, explore
 from unrace.ir import ops
 from unrace.ir.operands import Scalar
 from unrace.ir.ops import Op
-from unrace.model.threads import WARP
+from unrace.model.threads import WARP, Indices
 from unrace.ordering.events import Event
 
 # For an operation, the operands whose values the slice should supply.
@@ -48,43 +47,55 @@ class Ran(Event):
     guard_is_open: bool
 
 
-def record_grid(kernel: Kernel, watched: set[Op], asking: Asking) -> list[Run]:
-    """A run for each class of clusters, and for each path that unknown data can take."""
-    return explore(_watching(kernel, watched, asking), Focus(), shortcuts=True).runs
+class Recorder:
+    """With `keeps_clusters`, values are those of every cluster, and `rows` says which of them each run stands
+    for."""
+
+    def __init__(
+        self, kernel: Kernel, watched: set[Op], asking: Asking, *, keeps_clusters: bool = False
+    ) -> None:
+        self.watched, self.asking, self.keeps_clusters = watched, asking, keeps_clusters
+        self.kernel = copy.copy(kernel)
+        self.kernel.watcher = self._lower
+        self.rows: dict[Run, Indices] = {}
+        self._runners: dict[Focus, Runner] = {}
+
+    def grid(self) -> list[Run]:
+        """A run for each class of clusters, and for each path that unknown data can take."""
+        return explore(self.kernel, Focus(), shortcuts=True).runs
+
+    def clusters(self, clusters: tuple[int, ...]) -> Run:
+        """Several run side by side, with their global flags, in one of the orders that those allow."""
+        kernel = self.kernel
+        focus = Focus(kernel.followed, as_events=True, runs_flags=True) if clusters[1:] else Focus()
+        runner = self._runners.get(focus) or Runner(kernel, frozenset(), MAX_STEPS, focus)
+        while True:
+            self._runners[focus] = runner
+            try:
+                group = Class(kernel.pool, np.array(clusters[:1]), np.ones(1, bool))
+                return runner.run(group, Plan(), clusters if clusters[1:] else ())
+            except Widen as wider:
+                runner = Runner(kernel, runner.machine.tracked | wider.stores, MAX_STEPS, focus)
+
+    def _lower(self, lowering: Lowering) -> None:
+        machine = lowering.machine
+        for position in sorted(map(lowering.program.position_of.__getitem__, self.watched)):
+            if lowering.flow.block_of[position] not in lowering.flow.trapping:
+                op = lowering.at(position)
+                names = [name for name in dict.fromkeys(self.asking(op)) if isinstance(name, str)]
+                _lower_note(lowering, op, names, self.keeps_clusters)
+        if self.keeps_clusters:
+            machine.at_end.append(
+                lambda: self.rows.update({machine.run: np.flatnonzero(machine.group.alive)})
+            )
 
 
-def record_clusters(kernel: Kernel, watched: set[Op], asking: Asking, clusters: tuple[int, ...]) -> Run:
-    """Several run side by side, with their global flags, in one of the orders that those allow."""
-    focus = Focus(kernel.followed, as_events=True, runs_flags=True) if clusters[1:] else Focus()
-    kernel, tracked = _watching(kernel, watched, asking), frozenset[Op]()
-    while True:
-        try:
-            runner = Runner(kernel, tracked, MAX_STEPS, focus)
-            group = Class(kernel.pool, np.array(clusters[:1]), np.ones(1, bool))
-            return runner.run(group, Plan(), clusters if clusters[1:] else ())
-        except Widen as wider:
-            tracked |= wider.stores
-
-
-def _watching(kernel: Kernel, watched: set[Op], asking: Asking) -> Kernel:
-    kernel = copy.copy(kernel)
-    kernel.watcher = partial(_lower_notes, watched, asking)
-    return kernel
-
-
-def _lower_notes(watched: set[Op], asking: Asking, lowering: Lowering) -> None:
-    for position in sorted(map(lowering.program.position_of.__getitem__, watched)):
-        if lowering.flow.block_of[position] not in lowering.flow.trapping:
-            op = lowering.at(position)
-            _lower_note(lowering, op, [name for name in dict.fromkeys(asking(op)) if isinstance(name, str)])
-
-
-def _lower_note(lowering: Lowering, op: Op, names: list[str]) -> None:
+def _lower_note(lowering: Lowering, op: Op, names: list[str], keeps_clusters: bool) -> None:
     machine, selector = lowering.machine, _selector(op)
 
     def example(name: str, value: Value, lanes: Lanes) -> Value:
         """Clusters stay in one class only if they choose alike, and their threads' values differ alike."""
-        if isinstance(value, Unknown):
+        if isinstance(value, Unknown) or keeps_clusters:
             return value
         if name == selector:
             machine.agree[value, lanes]

@@ -200,11 +200,12 @@ class Replay:
                     step, memory[:, self.memories.places(place.space, place.starts, size)]
                 )
             else:
-                found = self.domain.combine(
-                    self.anywhere(step, place),
-                    step.inputs[at] + self.domain.constant(self.nothing + (address.offset & MASK64)),
+                memory, places = self.reach(step, place)
+                within = self.anywhere(step, self.taken(step, memory[:, places]))
+                where = step.inputs[at] + self.domain.constant(self.nothing + (address.offset & MASK64))
+                data[:, place.threads] = self.spread(
+                    self.domain.combine(where[:, place.threads], within), size
                 )
-                data[:, place.threads] = self.spread(found, size)[:, place.threads]
         return data
 
     def store(self, step: Step, space: StateSpace, address: Address, data: Bytes, peers: bool) -> None:
@@ -232,23 +233,25 @@ class Replay:
 
     def scatter(self, step: Step, place: Place, data: Bytes) -> None:
         """Any byte within reach may now hold any of this."""
-        memory, places = self.reach(step, place)
-        domain, stored = self.domain, data[:, place.threads].reshape(len(data), 1, -1)
-        news = domain.loosen(domain.fold(stored)), self.unfollowed(step.ran, self.nothing[:, :1])
+        domain, (memory, places) = self.domain, self.reach(step, place)
+        stored = domain.loosen(domain.fold(data[:, place.threads].reshape(len(data), len(places), -1)))
+        news = stored[:, :, None], self.unfollowed(step.ran, self.nothing[:, :1])[:, :, None]
         old = self.kept(memory[:, places]).astype(np.uint64)
         memory[:, places] = domain.combine(old, *news, salt=places.astype(np.uint64)).astype(np.uint8)
 
-    def anywhere(self, step: Step, place: Place) -> Array:
-        """For all the bytes that an unknown address may name."""
-        memory, places = self.reach(step, place)
-        return self.domain.loosen(self.domain.fold(self.taken(step, memory[:, places][:, None])))
+    def anywhere(self, step: Step, data: Bytes) -> Array:
+        """For the bytes within reach of an unknown address, of which it names some."""
+        return self.domain.loosen(self.domain.fold(data))
 
     def reach(self, step: Step, place: Place) -> tuple[Array, Indices]:
+        """The memory, and what an unknown address may name: a row for each thread's stack, or one for all."""
         memory = self.memories.of(place.space, place.owner)
-        if place.space != "shared" or not step.accesses:
-            return memory, np.arange(memory.shape[1] - 1)
+        if place.space == "local":
+            return memory, self.memories.places("local", place.threads * self.frame, max(1, self.frame))
+        if not step.accesses:
+            return memory, np.arange(memory.shape[1] - 1)[None]
         memory, places = self.memories.under(step.accesses[0])
-        return memory, np.unique(places)
+        return memory, np.unique(places)[None]
 
     def inputs_at(self, step: Step, address: Address, size: int, at: int) -> Bytes:
         """Of global memory, constants and parameters."""

@@ -102,7 +102,10 @@ def compare_by_address(ours: list[Stored], theirs: list[Stored]) -> Likeness:
     """Everything that one side writes to a byte, with everything that the other does."""
     if not ours or not theirs:
         return Likeness.UNMET
-    sides = [_bytes_of(log) for log in (ours, theirs)]
+    grain = np.bitwise_or.reduce(
+        [16, *(each.data.shape[2] | np.bitwise_or.reduce(each.starts) for each in (*ours, *theirs))]
+    )
+    sides = [_units_of(log, int(grain & -grain)) for log in (ours, theirs)]
     found = Likeness.UNMET
     for (places, data, vague), (others, other_data, other_vague) in (sides, sides[::-1]):
         order = np.argsort(others, kind="stable")
@@ -124,10 +127,10 @@ def compare_by_address(ours: list[Stored], theirs: list[Stored]) -> Likeness:
     return Likeness.UNKNOWN if is_vague or pieces[0] & pieces[1] else Likeness.DIFFERENT
 
 
-def _bytes_of(log: list[Stored]) -> tuple[Indices, Bytes, Array]:
-    places = [(each.starts[:, None] + np.arange(each.data.shape[2])).ravel() for each in log]
-    data = [each.data.reshape(len(each.data), -1, 1) for each in log]
-    vague = [np.repeat(each.vague, each.data.shape[2]) for each in log]
+def _units_of(log: list[Stored], unit: int) -> tuple[Indices, Bytes, Array]:
+    places = [(each.starts[:, None] + np.arange(0, each.data.shape[2], unit)).ravel() for each in log]
+    data = [each.data.reshape(len(each.data), -1, unit) for each in log]
+    vague = [np.repeat(each.vague, each.data.shape[2] // unit) for each in log]
     return np.concatenate(places), np.concatenate(data, axis=1), np.concatenate(vague)
 
 

@@ -7,16 +7,17 @@ only one CTA of a class has, from an index that is zero in the class's first CTA
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from unrace.checker.judging.dataflow.comparing import Likeness, Pairs, compare_pairs, overlapping_threads
 from unrace.checker.judging.dataflow.domain import Bytes
+from unrace.checker.judging.dataflow.halos import agree_wherever_they_meet
 from unrace.checker.judging.dataflow.numbering import Numbered, Numbering
 from unrace.checker.judging.dataflow.numbers import STRICT, Numbers
 from unrace.checker.judging.dataflow.operands import Dependences, operands_of
-from unrace.checker.judging.dataflow.recording import record_clusters, record_grid
+from unrace.checker.judging.dataflow.recording import Recorder
 from unrace.checker.judging.dataflow.signatures import signatures
 from unrace.checker.judging.dataflow.store_logs import Log, Turns, compare_by_address, log_stores
 from unrace.checker.kernel import Kernel
@@ -51,6 +52,7 @@ class Stores:
         self.stores: list[Op] = []
         self.steps = MAX_STEPS
         self._feeding = cache(lambda *stores: dependences.feeding(stores))
+        self._is_function_of_address = cache(partial(agree_wherever_they_meet, dependences))
         self._is_in_loop = cache(lambda op: kernel.flow.on_cycle(self._block(op)))
 
     def expect(self, stores: Iterable[Op]) -> None:
@@ -59,6 +61,7 @@ class Stores:
             self.stores += new
             self._numbered, self._log = cache(self._number), cache(self._log_clusters)
             self._grid_logs = cache(self._log_grid)
+            self._recorder = cache(lambda: Recorder(self.kernel, self._feeding(*self.stores), _asking))
 
     def compare(self, fault: Fault, first: Access, second: Access, run: Run) -> Likeness:
         if not has_data(first.origin) or not has_data(second.origin):
@@ -208,6 +211,8 @@ class Stores:
             are_twins = (left == right) & (first.origin is second.origin)
             firsts = np.sort(distinct(left, right)[0])
             pairs, found = pairs[firsts[~are_twins[firsts]]], Likeness(int(are_twins.any()))
+        if len(pairs) and self._is_function_of_address(first.origin, second.origin):
+            return Likeness.SAME
         for one, other in pairs.tolist():
             (ours, is_whole), (theirs, is_also_whole) = (
                 self._cluster_log(each, run) for each in (one, other)
@@ -247,7 +252,7 @@ class Stores:
     def _log_clusters(self, clusters: tuple[int, ...]) -> tuple[dict[int, Log], bool, bool]:
         if self.steps < 0:
             return {}, False, False
-        run = record_clusters(self.kernel, self._watched, _asking, clusters)
+        run = self._recorder().clusters(clusters)
         logs: dict[int, Log] = defaultdict(dict)
         for (op, cta), stored in self._follow(run).items():
             logs[run.cluster_of[cta]][op, cta % self.kernel.cluster_size] = stored
@@ -256,7 +261,7 @@ class Stores:
     def _log_grid(self) -> tuple[list[tuple[Log, bool]], bool]:
         if self.kernel.clusters == 1 and (whole := self._log((0,)))[1]:
             return [(whole[0][0], False)], True
-        runs = record_grid(self.kernel, self._watched, _asking) if self.steps >= 0 else []
+        runs = self._recorder().grid() if self.steps >= 0 else []
         logs = [(self._follow(run), bool(run.doubtful)) for run in runs]
         return logs, self.steps >= 0 and all(run.trace.finished for run in runs)
 
@@ -268,11 +273,7 @@ class Stores:
                 break
             self.steps -= len(chunk.events)
         self.steps -= MAX_STEPS // 200
-        return log_stores(self.kernel, self.dependences, run, self._watched, set(self.stores))
-
-    @property
-    def _watched(self) -> set[Op]:
-        return self._feeding(*self.stores)
+        return log_stores(self.kernel, self.dependences, run, self._recorder().watched, set(self.stores))
 
     @property
     def _groups(self) -> dict[Op, set[int]]:

@@ -12,7 +12,7 @@ import numpy as np
 from unrace.checker.judging.dataflow.domain import Array, Bytes
 from unrace.checker.judging.dataflow.marks import SURE, Marks, greatest
 from unrace.checker.judging.dataflow.operands import Dependences, operands_of
-from unrace.checker.judging.dataflow.recording import Ran, record_grid
+from unrace.checker.judging.dataflow.recording import Ran, Recorder
 from unrace.checker.judging.dataflow.replay import Place, Step
 from unrace.checker.judging.dataflow.transfers import Transfers
 from unrace.checker.kernel import Kernel
@@ -125,7 +125,7 @@ def follow(dependences: Dependences, reads: list[Op], taint: Callable[[dict[Op, 
     kernel = dependences.kernel
     watched = dependences.fed_by(reads) | set(filter(dependences.is_local_store, kernel.program.body))
     marked = {name for op in watched for name in op.results}
-    runs = record_grid(kernel, watched, cache(lambda op: _asking(op, marked)))
+    runs = Recorder(kernel, watched, cache(lambda op: _asking(op, marked))).grid()
     lines = list(dict.fromkeys(op.location for op in reads))
     found: dict[Location, Reach] = {}
     for start in range(0, len(lines), _MAX_SOURCES):

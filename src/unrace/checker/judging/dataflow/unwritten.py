@@ -110,14 +110,12 @@ class _Unwritten(Taint):
     def kept(self, old: Bytes) -> Bytes:
         return np.where(old == _BLANK, 0, old).astype(np.uint8)
 
-    def anywhere(self, step: Step, place: Place) -> Array:
-        memory, places = self.reach(step, place)
-        data = self.taken(step, memory[:, places][:, None])
+    def anywhere(self, step: Step, data: Bytes) -> Array:
         is_free = any(isinstance(access.pattern, Scatter) and access.pattern.free for access in step.accesses)
         return self.domain.fold(data) if is_free else self.wholly(data)
 
     def scatter(self, step: Step, place: Place, data: Bytes) -> None:
         if isinstance(step.ran.origin, ops.Atomic):
             memory, places = self.reach(step, place)
-            memory[:, places] = self.taken(step, memory[:, places][:, None])[:, 0]
+            memory[:, places] = self.taken(step, memory[:, places])
         super().scatter(step, place, data)

@@ -92,8 +92,8 @@ def equal_values(case: Case) -> bool:
     twin="The lanes' steps do not mirror one another, as in a difference",
 )
 def butterfly_reduction(case: Case) -> bool:
-    """Both are stores of what lanes got from `shfl.bfly`. The two values agree on sample data, or in
-    arithmetic without rounding, and each warp that takes part holds the same in the same lane."""
+    """Both are stores of what lanes got from `shfl.bfly`. The two values agree on sample data, or
+    differ only by rounding, and each warp that takes part holds the same in the same lane."""
     return case.values == Likeness.MIRRORED
 
 
