@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 from unrace.checker.judging.collector import Collector
 from unrace.checker.kernel import Kernel
@@ -17,6 +18,7 @@ from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.isa.kernels import resolve
 from unrace.model import cards
+from unrace.model.errors import InputError
 from unrace.model.launch import GlobalMemory, Launch
 from unrace.model.results import Access, Coverage, Finding, Footprint, Gap, Result
 from unrace.ordering.faults import Rule, TooLarge
@@ -31,6 +33,7 @@ CHECKS = (
     "cluster and tensor-memory lifetimes",
     "tensor maps changed in flight",
 )
+_GRID_REGISTERS = ("%ctaid", "%nctaid", "%clusterid", "%nclusterid")
 GLOBAL_CHECK = "races in global memory, inside and between CTAs"
 GLOBAL_BOUNDS_CHECK = "bounds of global buffers"
 
@@ -42,36 +45,57 @@ def check_launch(launch: Launch, *, global_memory: GlobalMemory = "auto", shortc
     if not cards.has_rules(arch):
         return Result(name, arch, gaps=(Gap(f"there are no rules for {arch}"),), config=launch.config)
     with _no_cycle_collection():
-        check = _Check(Kernel(resolved), shortcuts)
-        if launch.block is None and "reqntid" not in check.kernel.program.directives:
+        kernel = Kernel(resolved)
+        check = _Check(kernel, shortcuts, merges_branches=shortcuts).run(global_memory)
+        if check.has_merged_branches and check.found.gaps and not check.found.has_errors:
+            check = _Check(kernel, shortcuts, merges_branches=False).run(global_memory)
+        if not launch.has_grid:
+            _ask_for_grid(kernel, check.found)
+        if launch.block is None and "reqntid" not in kernel.program.directives:
             check.assumptions.append(
                 "the block is as large as the launch bounds allow (--block was not given)"
             )
-        if global_memory == "off":
-            check.without_global_memory()
-        else:
-            check.with_global_memory()
         found, coverage = check.found, check.coverage(global_memory != "off")
         return Result(
             name, arch, found.findings, found.gaps, coverage, launch.config, footprints=check.footprints
         )
 
 
+def _ask_for_grid(kernel: Kernel, found: Collector) -> None:
+    """A race in the first CTA stands whatever the grid is. A hang may only lack the others."""
+    operands = (source for op in kernel.program.body for source in op.sources)
+    if any(str(operand).startswith(_GRID_REGISTERS) for operand in operands) and not any(
+        each.severity == "error" and each.code != "hang" for each in found.findings
+    ):
+        name = kernel.launch.kernel
+        raise InputError(
+            f"{name} reads its place in the grid, so the verdict needs the grid: add --grid X,Y,Z"
+        )
+
+
 class _Check:
-    def __init__(self, kernel: Kernel, shortcuts: bool) -> None:
+    def __init__(self, kernel: Kernel, shortcuts: bool, *, merges_branches: bool) -> None:
         self.kernel, self.shortcuts, self.found = kernel, shortcuts, Collector(kernel)
         self.assumptions: list[str] = []
         self.footprints: tuple[Footprint, ...] = ()
         self.before_grid_wait: set[Op] = set()
+        self.focus, self.has_merged_branches = Focus(merges_branches=merges_branches), False
+
+    def run(self, global_memory: GlobalMemory) -> Self:
+        if global_memory == "off":
+            self.without_global_memory()
+        else:
+            self.with_global_memory()
+        return self
 
     def without_global_memory(self) -> None:
-        self._order(explore(self.kernel, Focus(), shortcuts=self.shortcuts))
+        self._order(self._explore(self.focus))
 
     def with_global_memory(self) -> None:
         """If following global addresses stops a run, the rest is still checked without them."""
         kernel = self.kernel
         try:
-            explored = explore(kernel, Focus(kernel.followed, needs_grid_wait=True), shortcuts=self.shortcuts)
+            explored = self._explore(self.focus._replace(followed=kernel.followed, needs_grid_wait=True))
         except MissingArgument as missing:
             self.without_global_memory()
             self._ask_for(str(missing))
@@ -123,6 +147,11 @@ class _Check:
             classes=self.classes,
         )
 
+    def _explore(self, focus: Focus) -> Exploration:
+        explored = explore(self.kernel, focus, shortcuts=self.shortcuts)
+        self.has_merged_branches |= any(run.has_merged_branches for run in explored.runs)
+        return explored
+
     def _order(self, explored: Exploration) -> None:
         """Checks all that happens inside a cluster."""
         found, self.covered, self.classes = self.found, explored.covered, explored.classes
@@ -144,7 +173,7 @@ class _Check:
 
     def _compare_clusters(self, check: GlobalCheck, explored: Exploration) -> None:
         is_doubtful = bool(self.found.has_errors or self.found.gaps)
-        if is_doubtful and any(run.has_unknown_flags for run in explored.runs):
+        if any(run.shares_a_counter or (is_doubtful and run.has_unknown_flags) for run in explored.runs):
             # A global flag may order shared memory too, or steer the threads; the classes cannot know.
             everything = Collector(self.kernel)
             if check.all_together(everything, with_shared=True):

@@ -38,6 +38,14 @@ class Placement:
     alignment: int = 1  # that the hardware needs
     repeats: bool = False  # some offset is used more than once
     maybe: bool = False  # it encloses what is touched, which unknown data decides
+    epochs: range | None = None  # of its CTA, in which it starts and finishes
+
+    def is_separated_from(self, other: "Placement") -> bool:
+        """Whether, in one CTA, a barrier of all the threads lies between the two."""
+        ours, theirs = self.epochs, other.epochs
+        if ours is None or theirs is None or self.rank != other.rank:
+            return False
+        return ours.stop <= theirs.start or theirs.stop <= ours.start
 
     @property
     def low(self) -> int:

@@ -84,6 +84,8 @@ class Layout:
         for event in events:
             if isinstance(event, Signal | Observe) and event.follows_round:
                 self._add_tokens(event.channel)
+        self.part_tokens: dict[Channel, dict[int, Facts]] = defaultdict(dict)
+        self._add_part_tokens([event for event in events if isinstance(event, Signal) and event.use])
         self.token_count = self.width
         self.tokens = (1 << self.width) - 1
         self.queue_depth = 2 + max([0, *(event.keep for event in events if isinstance(event, Drain))])
@@ -152,11 +154,11 @@ class Layout:
         for earlier, theirs in () if self._ignores_scopes else self.of_kind.items():
             reach = min(earlier.reach, later.reach)
             if reach < Reach.GPU and (earlier.writes or later.writes):
-                bits |= theirs & ~self._made_within[reach, self.domain(access.cta, reach)]
+                bits |= theirs & ~self.made_within[reach, self.domain(access.cta, reach)]
         return bits
 
     @cached_property
-    def _made_within(self) -> dict[tuple[Reach, int], Facts]:
+    def made_within(self) -> dict[tuple[Reach, int], Facts]:
         made: dict[tuple[Reach, int], Facts] = defaultdict(int)
         for cta, mine in zip(self.atoms.ctas, self.mine, strict=True):
             for reach in (Reach.CTA, Reach.CLUSTER):
@@ -167,6 +169,14 @@ class Layout:
         if channel not in self.round_tokens:
             self.round_tokens[channel] = 1 << self.width
             self.width += 2
+
+    def _add_part_tokens(self, signals: list[Signal]) -> None:
+        """For an mbarrier that other CTAs reach, one for each CTA: its part in the last phase is known."""
+        reached = {each.channel for each in signals if each.cta != each.channel.owner}
+        for channel, cta in dict.fromkeys((each.channel, each.cta) for each in signals):
+            if channel in reached and channel in self.round_tokens:
+                self.part_tokens[channel][cta] = 1 << self.width
+                self.width += 1
 
     def _add_sites(self, accesses: list[Access]) -> None:
         any_proxy = any(access.kind.async_proxy or access.kind.done in _ISSUE_MATTERS for access in accesses)

@@ -77,7 +77,7 @@ def _depends_on_mbarrier_scopes(events: list[ev.Event]) -> bool:
 
 def _is_plain_data(access: ev.Access) -> bool:
     return (
-        access.kind.done == ev.Done.AT_ONCE
+        access.kind.done in (ev.Done.AT_ONCE, ev.Done.COPY_GROUP)
         and access.kind.role == ev.Role.DATA
         and access.kind.space != ev.Space.MAPS
     )

@@ -89,7 +89,7 @@ class Synchroniser:
         tensor_work = layout.select(space=(Space.TENSOR,)) | layout.select(role=(Role.ALLOCATION,))
         self.needs_no_release = layout.control | tensor_work | layout.select(done=(Done.PIPE, Done.MMA_GROUP))
         self.flags = Flags(knowledge, events, self.needs_no_release, reading.relaxation)
-        plain_writes = layout.select(writes=(True,), done=(Done.AT_ONCE,), role=(Role.DATA,))
+        plain_writes = layout.select(writes=(True,), done=_GENERIC, role=(Role.DATA,))
         self.scoped = layout.in_all_planes(plain_writes) if reading.heeds_mbarrier_scopes else 0
         self.any_relaxed = any(
             (isinstance(event, Signal) and event.publishes == Publishes.FENCED)
@@ -187,6 +187,7 @@ class Synchroniser:
         elif event.use:
             self.races.run(event.use)
         knowledge.settle()
+        self._join_parts(event.channel, team)
         if event.follows_round and (late := self._lacking(team, self.layout.round_tokens[channel])):
             self._report_round(Rule.MAY_JOIN_EARLIER_ROUND, event, late)
         bits = self._published(event, team) | self.layout.finished(event.twin)
@@ -222,6 +223,7 @@ class Synchroniser:
         elif token and self.infers:
             members, last = knowledge.slot(("members", channel)), knowledge.slot(("last members", channel))
             held[members], held[last] = 0, held[members]
+            held[knowledge.slot(("parts", channel))] = 0
         if event.unaided:
             knowledge.teach(self.team(event.cta, event.mask), token, 0)
 
@@ -231,6 +233,7 @@ class Synchroniser:
             self.races.run(event.use)
         knowledge.settle()
         team = self.team(event.cta, event.mask)
+        self._join_parts(channel, team)
         if event.follows_round and (early := self._lacking(team, self.layout.round_tokens[channel] * 0b11)):
             self._report_round(Rule.MAY_SEE_EARLIER_ROUND, event, early)
         bits = held[knowledge.slot(("closed", channel))]
@@ -275,10 +278,27 @@ class Synchroniser:
             members, held[last] = held[last] & ~self.layout.tokens, 0
             if members:
                 held.infer(members, token)
+                self._name_parts(event.channel, members)
         self.races.run(event.use)
         knowledge.settle()
         if token:
             held[knowledge.slot(("members", event.channel))] |= self.layout.finished(event.twin or event.use)
+
+    def _name_parts(self, channel: Channel, members: int) -> None:
+        """The sites are about to run again, and some thread may yet piece the phase together."""
+        tokens, needed = self.layout.part_tokens.get(channel, {}), 0
+        for cta, token in tokens.items():
+            self.held.forget(token)
+            if part := members & self.layout.made_within[Reach.CTA, cta]:
+                self.held.infer(part, token)
+                needed |= token
+        self.held[self.knowledge.slot(("parts", channel))] = needed
+
+    def _join_parts(self, channel: Channel, team: Team) -> None:
+        if self.infers and (needed := self.held[self.knowledge.slot(("parts", channel))]):
+            for atom in team:
+                if self.held[atom] & needed == needed:
+                    self.held[atom] |= self.layout.round_tokens[channel]
 
     def _published(self, event: Signal, team: Team) -> int:
         layout, knowledge = self.layout, self.knowledge

@@ -163,5 +163,7 @@ def _are_global_stores(fault: Fault) -> bool:
 
 
 def _identity(finding: Finding) -> object:
-    lines = frozenset((access.file, access.line) for access in finding.accesses)
+    """A store that is announced early is one fault, whoever then reads it."""
+    accesses = finding.accesses[:1] if finding.code == "release-before-store-completes" else finding.accesses
+    lines = frozenset((access.file, access.line) for access in accesses)
     return finding.code, finding.severity, finding.tolerance, lines

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from operator import and_
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -25,12 +27,16 @@ Unit = TypeVar("Unit")
 
 @dataclass(eq=False)
 class Cta:
-    """`index` is how events name it. `live` holds the threads that have not exited."""
+    """`index` is how events name it. `live` holds the threads that have not exited.
+
+    `epoch` counts the barriers that all its threads have passed together.
+    """
 
     index: int
     rank: int
     live: int
     peers: list["Cta"] = field(default_factory=list)
+    epoch: int = 0
 
 
 class Focus(NamedTuple):
@@ -41,6 +47,7 @@ class Focus(NamedTuple):
     as_events: bool = False  # they go into the trace, and not into footprints
     skips_shared: bool = False  # another run has checked shared and tensor memory
     runs_flags: bool = False  # all clusters are present, so global flags hold real values
+    merges_branches: bool = False  # faster, but it can leave doubts that an exact run settles
 
 
 class RunMemo(Memo):
@@ -93,12 +100,12 @@ class Machine:
         self._units: dict[type, Any] = {}
         self.agree = self.memo(lambda value, lanes: self.group.agree(value, lanes))
         self.true_in = self.memo(self._true_in)
+        self.both = self.pool.memo("both", lambda: partial(self.pool.apply, and_))
 
     def start(self, group: Class, plan: Plan) -> Run:
         self.group, self.plan = group, plan
-        self.clusters_guard: Known = (
-            1  # where a branch was run for all clusters at once: the threads that take it
-        )
+        # Inside a branch that is run for all clusters at once, the threads that really take it.
+        self.clusters_guard: Known = 1
         self.not_resident = ""  # why some clusters have not started
         self._guesses: dict[Unknown, bool] = {}
         self._guessed_sources: set[Source] = set()

@@ -8,11 +8,12 @@ from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.scheduler import Split
 from unrace.checker.simt.segments import LANES, Group, Registers, Segment
 from unrace.checker.slicing.lowering import Effect, Item, Lowering
-from unrace.checker.values import Sameness, Unknown, Value, unknown_from
+from unrace.checker.values import Sameness, Unknown, Value, Varying, unknown_from
 from unrace.ir import ops
 
 _MAX_NESTED_GUESSES = 40
 _REPEATS_THAT_SETTLE = 2
+_SPLITS_BEFORE_MERGING = 3
 LOOPS_END = "loops whose length depends on unknown data come to an end"
 Sides = list[tuple[int, Segment]]
 
@@ -28,7 +29,7 @@ class Branch:
         self.reads: tuple[int, ...] = (LANES, lowering.guard(), lowering.read(self.index))
         self.key = itemgetter(*self.reads)
         self.plans = self.machine.memo(self._plan)
-        self._exploring = 0
+        self._exploring = self._classes_split = 0
         self._visits = self.machine.memo(lambda *_: [0], stateful=True)
 
     def finish(self, group: Group, _: Segment) -> Segment | None:
@@ -37,6 +38,8 @@ class Branch:
             return plan
         if type(plan) is Unknown:
             return self._follow_unknown(group, plan)
+        if type(plan) is not list:
+            return self._run_for_all_clusters(group, plan)
         if group.lanes.maybe:
             return self._run_each_side(group, plan, None)
         return self.scheduler.diverge(group, plan, self.join, in_loop=self.repeats)
@@ -58,7 +61,59 @@ class Branch:
         """Whether anything between here and the join needs its lanes together."""
         return any(item.converges for item in self._items)
 
-    def _plan(self, lanes: Lanes, guard: Value, index: Value) -> Segment | Sides | Unknown:
+    @cached_property
+    def _can_merge(self) -> bool:
+        """Whether it is safe to take both sides in every thread: they only read, or touch global memory."""
+        body, region = self.flow.program.body, self.flow.region(self.block)
+        inside = (
+            (body[at], effect)
+            for at, effect in self.lowering.effects.items()
+            if self.flow.block_of[at] in region
+        )
+        return (
+            self.machine.focus.merges_branches
+            and self.index is None
+            and not (self._holds_loops or self.converges or any(item.finish for item in self._items))
+            and all(
+                isinstance(op, ops.Load) or (effect == Effect.GLOBAL and isinstance(op, ops.MemoryOp))
+                for op, effect in inside
+                if effect
+            )
+        )
+
+    def _plan(self, lanes: Lanes, guard: Value, index: Value) -> Segment | Sides | Unknown | Varying:
+        """A branch that keeps dividing the grid, as a border test does, is run for all clusters at once."""
+        machine = self.machine
+        if not isinstance(guard, Varying) or not guard.by_cluster or not self._can_merge:
+            return self._sides(lanes, guard, index)
+        if self._classes_split >= _SPLITS_BEFORE_MERGING or machine.clusters_guard != 1:
+            return guard
+        alive = machine.group.alive.sum()
+        plan = self._sides(lanes, guard, index)
+        self._classes_split += bool(machine.group.alive.sum() < alive)
+        return plan
+
+    def _run_for_all_clusters(self, group: Group, guard: Varying) -> Segment:
+        """Global accesses keep their exact guards. Shared reads count as possible in every thread."""
+        machine, registers, pool = self.machine, group.registers, self.machine.pool
+        machine.run.has_merged_branches = True
+        taken = self.lowering.negate(guard) if self.op.negated else guard
+        outer, ends = machine.clusters_guard, []
+        for runs, target in zip(
+            (self.lowering.negate(taken), taken), self.flow.targets[self.block], strict=True
+        ):
+            side = Group(group.cta, registers.copy(), self.entries[target])
+            if side.segment is not self.join:
+                side.registers[LANES] = group.lanes.doubted()
+                machine.clusters_guard = machine.both[runs, outer]
+                self.scheduler.advance(side, side.segment, self.join)
+            ends.append(side.registers)
+        machine.clusters_guard = outer
+        for slot in self.scheduler.live[self.join]:
+            registers[slot] = pool.choose(taken, ends[1][slot], ends[0][slot])
+        return self.join
+
+    def _sides(self, lanes: Lanes, guard: Value, index: Value) -> Segment | Sides | Unknown:
         targets = self.flow.targets[self.block]
         if isinstance(guard, Unknown) and self.index is None:
             taken, passed = (

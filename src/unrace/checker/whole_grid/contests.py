@@ -89,6 +89,11 @@ def _in_one_buffer(placements: list[Placement]) -> Iterator[Contest]:
         owners += len(spread.bases)
     for first, second, ours, theirs in overlaps(entries, conflict):
         pairs = np.stack([entries[first].families[ours], entries[second].families[theirs]], axis=1)
+        if all(a.is_separated_from(b) for a in members[first] for b in members[second]):
+            apart = pairs[:, 0] != pairs[:, 1]
+            if not apart.any():
+                continue
+            pairs, ours, theirs = pairs[apart], ours[apart], theirs[apart]
         ways = 2 * (entries[second].bases[theirs] - entries[first].bases[ours]) + (pairs[:, 0] == pairs[:, 1])
         order = np.argsort(ways, kind="stable")
         for alike in np.split(order, np.flatnonzero(np.diff(ways[order])) + 1):

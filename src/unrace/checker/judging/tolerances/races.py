@@ -139,13 +139,16 @@ def flag_not_acquired(case: Case) -> bool:
     fault, first, second, kernel = case.fault, case.first, case.second, case.evidence.kernel
     if fault.ordered_if is not Relaxation.ACQUIRE:
         return False
+    reads = history.flags_between(fault, first, second)[1]
+    is_polled = any(
+        kernel.flow.on_cycle(kernel.flow.block_of[case.evidence.position(e.origin)]) for e in reads
+    )
+    if is_polled and second.kind.writes and history.took_turns(fault, first, reads):
+        return False
     if second.kind.strength != Strength.WEAK or _skips_l1(second.origin):
         return True
-    reads = history.flags_between(fault, first, second)[1]
-    if not reads or not all(_returns_old_value(each.origin) for each in reads):
-        return False
-    blocks = (kernel.flow.block_of[case.evidence.position(each.origin)] for each in reads)
-    return not any(map(kernel.flow.on_cycle, blocks)) or not history.took_turns(fault, first, reads)
+    by_atomics = bool(reads) and all(_returns_old_value(each.origin) for each in reads)
+    return by_atomics and not (is_polled and history.took_turns(fault, first, reads))
 
 
 @tolerance(

@@ -236,6 +236,7 @@ def lower_barrier(lowering: Lowering, op: ops.NamedBarrier) -> None:
             is_partial = 0 < threads != barriers.all_threads
             append(rounds[barrier.rounds > 0 and (is_partial or barrier.was_partial)])
             barrier.rounds, barrier.was_partial = barrier.rounds + 1, is_partial
+            group.cta.epoch += lanes.is_everyone
             return segment.next
         if idle := group.lanes.mask ^ sum(plan.lanes.mask for plan in planned):
             sides = [(group.lanes.mask ^ idle, segment.again), (idle, segment.next)]

@@ -29,6 +29,7 @@ class Counters:
 
     def reset(self) -> None:
         self._next: dict[int, Value] = {}
+        self._takers: dict[int, Lanes] = {}
 
     def read(
         self, op: ops.MemoryOp, lanes: Lanes, address: Value, operands: list[Value], polls: bool
@@ -68,6 +69,9 @@ class Counters:
             turns[order] = np.arange(len(order)) - (np.cumsum(counted) - counted)[which[order]]
         example = machine.group.example(place)
         assert isinstance(example, int)
+        machine.run.shares_a_counter |= (
+            self._takers.setdefault(example + op.address.offset, lanes) is not lanes
+        )
         start = self._next.get(example + op.address.offset)
         if start is None:
             start = self.globals.contents(op, lanes, place, op.address.offset, size)

@@ -6,7 +6,6 @@ offset, so a loop adds one number to a list. Guards are logged too, and never sp
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -59,11 +58,11 @@ class GlobalAccesses:
         self.memory = machine.unit(GlobalMemory)
         self._placed = Memo(self._place)
         self._spreads: dict[tuple[bytes, bytes], Spread] = {}
-        self._both = self.pool.memo("both", lambda: partial(self.pool.apply, lambda a, b: a & b))
         machine.at_end.append(self._place_all)
 
     def reset(self) -> None:
         self._log: dict[_Entry, list[int]] = defaultdict(list)
+        self._epochs: dict[tuple[Op, int], list[int]] = {}
 
     def log(
         self,
@@ -82,7 +81,7 @@ class GlobalAccesses:
             self.machine.note_unknown(guard)
             guard, maybe = guard.at_most, True
         if self.machine.clusters_guard != 1:
-            guard = self._both[guard, self.machine.clusters_guard]
+            guard = self.machine.both[guard, self.machine.clusters_guard]
         if guard == 0 or size == 0:
             return
         self.memory.note(op, kind)
@@ -99,6 +98,8 @@ class GlobalAccesses:
         parts = self.pool.lift(address, 64)
         entry = _Entry(op, kind, lanes, guard, size, parts.base, parts.kinds, parts.rows, alignment, maybe)
         self._log[entry].append(parts.offset + offset)
+        epoch = self.machine.ctas[lanes.cta].epoch
+        self._epochs.setdefault((op, lanes.cta), [epoch, epoch])[1] = epoch
 
     def stretch(
         self, op: Op, kind: Kind, thread: Lanes, address: Value, offset: int, size: Value, alignment: int
@@ -168,13 +169,15 @@ class GlobalAccesses:
         """The clusters in `rows` touch the pattern at their base plus each offset."""
         rank, clusters = self.machine.ctas[lanes.cta].rank, self.machine.group.clusters
         maybe |= bool(self.machine.run.guessed)
+        known = None if kind.is_apart else self._epochs.get((op, lanes.cta))
+        epochs = range(known[0], known[1] + 1) if known else None
         for piece, start in self._by_buffer(pattern):
             for chosen in _near_one_another(bases):
                 first = int(bases[chosen][0])
                 spread = self._spread(clusters[rows[chosen]], bases[chosen] - first)
                 places = np.array(sorted(set(offsets))) + (first + start)
                 for near in _near_one_another(places):
-                    fields = spread, places[near], alignment, len(places) < len(offsets), maybe
+                    fields = spread, places[near], alignment, len(places) < len(offsets), maybe, epochs
                     self.machine.run.placements.append(Placement(op, kind, rank, piece, *fields))
 
     def _span(self, op: Op, kind: Kind, lanes: Lanes, address: Unknown, size: int) -> Span | None:
@@ -316,6 +319,8 @@ def lower_global_pieces(
             yield from accesses.events(op, kind, some, place, offset, known, alignment)
 
     def log(lanes: Lanes, guard: Value, place: Value, size: Value) -> None:
+        if machine.clusters_guard != 1 and not lowering.scheduler.splits:
+            lanes = machine.lanes.get(lanes.cta, lanes.mask)  # That guard says exactly who runs.
         for some, known in in_global(lanes, place, size):
             accesses.log(op, kind, some, guard, place, offset, known, alignment)
 

@@ -55,7 +55,7 @@ def lower_load(lowering: Lowering, op: ops.Load) -> None:
     lowering.event_slots[op].append(lowering.emit(build, read_address(lowering, op.address)))
 
 
-def steers(program: Program, load: ops.Load) -> bool:
+def steers(program: Program, load: ops.MemoryOp) -> bool:
     """Whether its value can reach a guard or a compare-and-swap, without passing through memory."""
     tainted, count = set(load.results), 0
     while count < len(tainted):

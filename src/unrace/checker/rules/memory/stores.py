@@ -10,6 +10,7 @@ from unrace.checker.rules.flags.words import atomic_update, names_of
 from unrace.checker.rules.memory.addressing import by_space, kind_of, may_use, reach_of, strength
 from unrace.checker.rules.memory.global_accesses import lower_global_access
 from unrace.checker.rules.memory.global_memory import NOBODY
+from unrace.checker.rules.memory.loads import steers
 from unrace.checker.rules.memory.local_memory import LocalMemory, lower_local_access
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.rules.memory.stored_pointers import lower_pointer_store
@@ -20,7 +21,7 @@ from unrace.checker.values import Action, Value
 from unrace.ir import ops
 from unrace.ir.ops import Order
 from unrace.model.threads import WARP
-from unrace.ordering.events import Access, Channel, Event, FlagWrite, Kind, Space
+from unrace.ordering.events import Access, Channel, Event, FlagWrite, Kind, Space, Strength
 
 Write = ops.Store | ops.Atomic
 
@@ -35,12 +36,27 @@ def lower_store(lowering: Lowering, op: Write) -> None:
         return
     if may_use(lowering, op, "global"):
         lower_pointer_store(lowering, op)
-        lower_global_access(lowering, op, op.address, op.size_bytes, kind_of(op, Space.GLOBAL, strength(op)))
+        lower_global_access(
+            lowering, op, op.address, op.size_bytes, kind_of(op, Space.GLOBAL, _global_strength(lowering, op))
+        )
         if lowering.machine.focus.as_events and op in lowering.kernel.signals:
             _announce(lowering, op)
     # Where shared memory is skipped, a plain store is lowered only if the slice turns out to read there.
     if not lowering.machine.focus.skips_shared or op.order is not Order.WEAK:
         _lower_shared_write(lowering, op)
+
+
+def _global_strength(lowering: Lowering, op: Write) -> Strength:
+    """Unless the word is a flag, a volatile store that meets an atomic may or may not undo its update."""
+    kernel = lowering.kernel
+    if op.order is not Order.VOLATILE or not any(
+        isinstance(each, ops.Atomic) for each in kernel.writers_of(op.address)
+    ):
+        return strength(op)
+    strong = (each for _, each in kernel.program.find(ops.MemoryOp) if each.order is not Order.WEAK)
+    readers = (each for each in strong if kernel.buffers(each.address) & kernel.buffers(op.address))
+    is_flag = any(isinstance(each, ops.Load) or steers(kernel.program, each) for each in readers)
+    return Strength.VOLATILE if is_flag else Strength.WEAK
 
 
 def lower_atomic_value(lowering: Lowering, op: ops.Atomic) -> None:
