@@ -57,6 +57,7 @@ class Run:
     )  # where only the whole tensor is noted
     global_kinds: dict[Op, Kind] = field(default_factory=dict)  # of the global accesses that were made
     missing: str = ""  # an argument that would have made one of them certain
+    took_turns: bool = False  # at flags
     has_merged_branches: bool = False
     shares_a_counter: bool = False  # several of its own threads took numbers from one global counter
     has_unknown_flags: bool = False  # it read a global flag without the other clusters

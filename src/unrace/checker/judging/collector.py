@@ -21,9 +21,13 @@ from unrace.model.codes import lookup
 from unrace.model.results import Finding, Gap
 from unrace.ordering.events import Access, Space, Strength
 from unrace.ordering.faults import Fault
+from unrace.ordering.stale_flags import doubtful_loads
 
 MAX_FINDINGS = 200
 _SEVERITIES = ("error", "warning", "note")
+_MAY_BE_STALE = (
+    "without a fence.sc in both threads this load can miss the other's flag, which is not followed"
+)
 _DOUBT = "this branch rests on the same unknown data as an earlier one, and if both can go this way: "
 
 
@@ -92,6 +96,8 @@ class Collector:
     def add_runs(self, runs: list[Run]) -> None:
         alike: dict[object, tuple[Misuse, list[Run]]] = {}
         self.evidence.runs += runs
+        for load in doubtful_loads(run.trace for run in runs if run.took_turns):
+            self._doubt(load, _MAY_BE_STALE)
         for run in runs:
             for op, reason in run.gaps.items():
                 self.gap(op, reason)

@@ -30,6 +30,7 @@ from unrace.ordering.faults import Fault
 
 # Once there is an error the verdict stands, and only this many more examples are run to name other lines.
 _EXAMPLES_AFTER_AN_ERROR = 6
+_TABLES_FIT = "an index from unknown data stays inside a table that the module initialises and never writes"
 
 
 class GlobalCheck:
@@ -175,9 +176,20 @@ class GlobalCheck:
             }
             if any(conflict(use, other) and not use == other == Use.FLOAT_SUM for other in rivals):
                 undecided.append(each)
+            elif self._reads_a_table(each.op):
+                self.assumptions.append(_TABLES_FIT)
             elif not each.is_clipped and kernel.has_size(kernel.global_addresses[each.op]):
                 undecided.append(each._replace(reason=f"{each.reason}, so it may lie outside its buffer"))
         return undecided
+
+    def _reads_a_table(self, op: Op) -> bool:
+        """Such as the one that `sin` indexes by its argument's exponent."""
+        kernel, address = self.kernel, self.kernel.global_addresses[op]
+        variables = (kernel.program.variables.get(name) for name, _ in kernel.pointers.roots(address.base))
+        is_the_modules = [
+            bool(each and each.space in ("global", "const") and each.initial) for each in variables
+        ]
+        return bool(is_the_modules) and all(is_the_modules) and not kernel.may_be_written(address)
 
     def _add_unplaced(self, found: Collector, unplaced: list[Unplaced]) -> None:
         for each in unplaced:
@@ -186,7 +198,9 @@ class GlobalCheck:
 
     def _add_strays(self, found: Collector, strays: Iterable[Stray]) -> None:
         for code, message, placement, cta, thread in strays:
-            if placement.maybe:
+            if placement.maybe and self._reads_a_table(placement.op):
+                self.assumptions.append(_TABLES_FIT)
+            elif placement.maybe:
                 found.gap(placement.op, f"unknown data decides whether {message}")
             else:
                 access = named(placement.op, f"first by thread {thread} of CTA {cta}", 1 << thread, (cta,))

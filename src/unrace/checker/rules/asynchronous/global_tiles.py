@@ -133,7 +133,14 @@ class GlobalTiles:
         for (op, kind, thread, tensor_map, corner), times in self._log.items():
             for pattern, rows, bases in self._clipped(thread, tensor_map, corner, alive):
                 self.accesses.place(
-                    op, kind, thread, pattern, rows, bases, [0] * min(times, 2), 1, thread.maybe
+                    op,
+                    kind,
+                    thread,
+                    pattern,
+                    self.accesses.spreads(rows, bases),
+                    [0] * min(times, 2),
+                    1,
+                    thread.maybe,
                 )
 
     def _clipped(

@@ -130,7 +130,7 @@ class Turns:
             self._queue.remove(chosen)
             heapq.heapify(self._queue)
         _, group = chosen or heapq.heappop(self._queue)
-        self._taken += 1
+        self._taken, run.took_turns = self._taken + 1, True
         if len(self._queue) > _MAX_RIVALS or (self._queue and self._taken > _MAX_TURNS_KEPT):
             run.turns = None
         elif run.turns is not None:

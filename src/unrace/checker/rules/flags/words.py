@@ -3,8 +3,7 @@
 Rule: an atomic is one indivisible read and write (PTX ISA 9.7.13.5). The lanes of one instruction go one
 after another. A compare-and-swap that fails writes nothing, and so releases nothing.
 
-Misses: every read gets the latest write, as on a sequentially consistent machine. Relaxed reads of several
-flags may see older ones.
+Every read gets the latest write. `ordering.stale_flags` finds the loads that could get an older one.
 """
 
 from collections.abc import Callable, Iterator, Sequence

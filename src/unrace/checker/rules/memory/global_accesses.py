@@ -6,6 +6,7 @@ offset, so a loop adds one number to a list. Guards are logged too, and never sp
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ from unrace.checker.simt.machine import Machine, in_threads
 from unrace.checker.simt.segments import LANES
 from unrace.checker.slicing.lowering import Effect, Item, Lowering
 from unrace.checker.values import Action, Known, Memo, Unknown, Value
-from unrace.checker.varying import ZERO, Part, distinct
+from unrace.checker.varying import ZERO, Part, Tiled, distinct
 from unrace.footprints.patterns import Pattern
 from unrace.ir.operands import Address
 from unrace.ir.ops import Op
@@ -35,6 +36,7 @@ from unrace.ordering.events import Access, Kind
 _WIDEST_SPAN_BYTES = 1 << 26
 # Past this many masks, the reads of a buffer that nothing writes are first tried with no mask at all.
 _MASKS_WORTH_MERGING = 16
+_Row = tuple[Part, int, int, int]  # rows, which of them, an offset and a mask
 
 
 class _Entry(NamedTuple):
@@ -56,7 +58,7 @@ class GlobalAccesses:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.kernel, self.pool = machine, machine.kernel, machine.pool
         self.memory = machine.unit(GlobalMemory)
-        self._placed = Memo(self._place)
+        self._placed, self._shapes = Memo(self._place), Memo(self._shape)
         self._spreads: dict[tuple[bytes, bytes], Spread] = {}
         machine.at_end.append(self._place_all)
 
@@ -160,25 +162,31 @@ class GlobalAccesses:
         kind: Kind,
         lanes: Lanes,
         pattern: Pattern,
-        rows: Indices,
-        bases: Indices,
+        spreads: list[tuple[Spread, int]],
         offsets: list[int],
         alignment: int,
         maybe: bool,
     ) -> None:
-        """The clusters in `rows` touch the pattern at their base plus each offset."""
-        rank, clusters = self.machine.ctas[lanes.cta].rank, self.machine.group.clusters
-        maybe |= bool(self.machine.run.guessed)
+        """The clusters of each spread touch the pattern at its first base plus each offset."""
+        machine, distinct_offsets = self.machine, np.array(sorted(set(offsets)))
         known = None if kind.is_apart else self._epochs.get((op, lanes.cta))
         epochs = range(known[0], known[1] + 1) if known else None
-        for piece, start in self._by_buffer(pattern):
-            for chosen in _near_one_another(bases):
-                first = int(bases[chosen][0])
-                spread = self._spread(clusters[rows[chosen]], bases[chosen] - first)
-                places = np.array(sorted(set(offsets))) + (first + start)
-                for near in _near_one_another(places):
-                    fields = spread, places[near], alignment, len(places) < len(offsets), maybe, epochs
-                    self.machine.run.placements.append(Placement(op, kind, rank, piece, *fields))
+        rest = alignment, len(distinct_offsets) < len(offsets), maybe or bool(machine.run.guessed), epochs
+        for near in _near_one_another(distinct_offsets):
+            for piece, start in self._by_buffer(pattern):
+                for spread, first in spreads:
+                    places = distinct_offsets[near] + (first + start)
+                    machine.run.placements.append(
+                        Placement(op, kind, machine.ctas[lanes.cta].rank, piece, spread, places, *rest)
+                    )
+
+    def spreads(self, rows: Indices, bases: Indices) -> list[tuple[Spread, int]]:
+        """The clusters in `rows`, divided by the buffer that their bases lie in, with the first base."""
+        clusters = self.machine.group.clusters[rows]
+        return [
+            (self._spread(clusters[near], bases[near] - bases[near][0]), int(bases[near][0]))
+            for near in _near_one_another(bases)
+        ]
 
     def _span(self, op: Op, kind: Kind, lanes: Lanes, address: Unknown, size: int) -> Span | None:
         """Where an unknown address can be. If that is nearly anywhere, the access is noted as unplaced."""
@@ -197,57 +205,65 @@ class GlobalAccesses:
 
     def _place_all(self) -> None:
         alive = np.flatnonzero(self.machine.group.alive)
+        sorted_by = Memo(partial(self._sorted_by, alive))
+
+        def spreads(base: Part, parts: tuple[Part, ...], index: int) -> list[tuple[Spread, int]]:
+            rows = sorted_by[parts][index]
+            return self.spreads(rows, np.zeros(len(rows), np.int64) if base is ZERO else base.array[rows])
+
+        spreads_of = Memo(spreads)
         for entry, offsets in self._log.items():
             guard, size = self.pool.lift(entry.guard), self.pool.lift(entry.size)
-            parts = [
-                part
-                for part in (entry.kinds, guard.base, guard.kinds, size.base, size.kinds)
-                if part is not ZERO
-            ]
-            examples, which = distinct(*(part.array[alive] for part in parts))
-            if len(examples) > _MASKS_WORTH_MERGING and self._is_harmless(entry, offsets, size.high):
-                entry = entry._replace(guard=1, size=size.high, maybe=True)
-                examples, which = distinct(*([] if entry.kinds is ZERO else [entry.kinds.array[alive]]))
-            self.pool.elements += len(examples) * (len(alive) // 8 + 1000)
-            for index, example in enumerate(alive[examples].tolist()):
-                self._place_alike(
-                    entry, offsets, example, alive if len(examples) == 1 else alive[which == index]
-                )
+            parts = entry.kinds, guard.base, guard.kinds, size.base, size.kinds
+            if len(sorted_by[parts]) > _MASKS_WORTH_MERGING and self._is_harmless(entry, offsets, size.high):
+                entry, parts = entry._replace(maybe=True), (entry.kinds, ZERO)
+                guard, size = self.pool.lift(1), self.pool.lift(size.high)
+            for index, rows in enumerate(sorted_by[parts]):
+                self.pool.elements += len(rows) // 8 + 200
+                example = int(rows[0])
+                row = entry.rows, _at(entry.kinds, example)
+                shapes = self._shapes[entry.lanes, row, _row_of(guard, example), _row_of(size, example)]
+                for pattern, start in shapes:
+                    found = [(each, first + start) for each, first in spreads_of[entry.base, parts, index]]
+                    self.place(
+                        entry.op,
+                        entry.kind,
+                        entry.lanes,
+                        pattern,
+                        found,
+                        offsets,
+                        entry.alignment,
+                        entry.maybe,
+                    )
 
-    def _place_alike(self, entry: _Entry, offsets: list[int], example: int, rows: Indices) -> None:
-        threads = entry.lanes.threads
-        guard, size = (self._in_cluster(value, example, threads) for value in (entry.guard, entry.size))
-        sizes = np.where(guard & 1, size, 0)
-        row = entry.rows.array[entry.kinds.array[example] if entry.kinds is not ZERO else 0]
-        starts = row[threads % len(row)]
-        bases = np.zeros(len(rows), np.int64) if entry.base is ZERO else entry.base.array[rows]
-        for length in set(sizes.tolist()) - {0}:
-            pattern, start = self.kernel.patterns.place(
-                threads[sizes == length], starts[sizes == length], length
-            )
-            self.place(
-                entry.op,
-                entry.kind,
-                entry.lanes,
-                pattern,
-                rows,
-                bases + start,
-                offsets,
-                entry.alignment,
-                entry.maybe,
-            )
+    def _sorted_by(self, alive: Indices, *parts: Part) -> list[Indices]:
+        """The rows that agree in all these parts."""
+        _, which = distinct(*(part.array[alive] for part in parts if part is not ZERO))
+        if not which.any():
+            return [alive]
+        order = np.argsort(which, kind="stable")
+        return np.split(alive[order], np.flatnonzero(np.diff(which[order])) + 1)
+
+    def _shape(
+        self, lanes: Lanes, row: tuple[Part, int], guard: _Row, size: _Row
+    ) -> list[tuple[Pattern, int]]:
+        """A pattern for each size of access, and where it starts."""
+        threads = lanes.threads
+        starts, runs, sizes = (
+            part.array[kind][threads % part.array.shape[1]] + offset & mask
+            for part, kind, offset, mask in ((*row, 0, -1), guard, size)
+        )
+        sizes = np.where(runs & 1, sizes, 0)
+        return [
+            self.kernel.patterns.place(threads[sizes == length], starts[sizes == length], length)
+            for length in set(sizes.tolist()) - {0}
+        ]
 
     def _is_harmless(self, entry: _Entry, offsets: list[int], size: int) -> bool:
         low = min(offsets) + entry.base.low + entry.rows.low
         high = max(offsets) + entry.base.high + entry.rows.high + size
         is_written = self.kernel.arguments.allocation_at(low) in self.kernel.written
         return not is_written and self.kernel.arguments.is_in_bounds(low, high)
-
-    def _in_cluster(self, value: Known, row: int, threads: Indices) -> Indices:
-        if isinstance(value, int):
-            return np.full(len(threads), value)
-        numbers = value.of_clusters(slice(row, row + 1))[0]
-        return numbers[threads % len(numbers)].view(np.int64)
 
     def _by_buffer(self, pattern: Pattern) -> Iterator[tuple[Pattern, int]]:
         if not pattern.span >> BUFFER_SHIFT - 1:
@@ -264,6 +280,16 @@ class GlobalAccesses:
 
     def _place(self, address: Known, lanes: Lanes, size: int) -> tuple[Pattern, int]:
         return self.kernel.patterns.place(lanes.threads, in_threads(address, lanes).view(np.int64), size)
+
+
+def _at(part: Part, row: int) -> int:
+    return 0 if part is ZERO else int(part.array[row])
+
+
+def _row_of(value: Tiled, row: int) -> _Row:
+    """One cluster's value, for a guard or a size, which need at most 32 bits."""
+    mask = (1 << min(value.bits, 32)) - 1
+    return value.rows, _at(value.kinds, row), value.offset + _at(value.base, row) & mask, mask
 
 
 def _near_one_another(addresses: Indices) -> list[slice | Indices]:
