@@ -34,6 +34,12 @@ CHECKS = (
     "tensor maps changed in flight",
 )
 _GRID_REGISTERS = ("%ctaid", "%nctaid", "%clusterid", "%nclusterid")
+AMD_CHECKS = (
+    "races in LDS",
+    "s_waitcnt counters and loads into LDS",
+    "hangs",
+    "LDS bounds and initialisation",
+)
 GLOBAL_CHECK = "races in global memory, inside and between CTAs"
 GLOBAL_BOUNDS_CHECK = "bounds of global buffers"
 
@@ -136,7 +142,7 @@ class _Check:
             assumptions.append("buffers whose size is not given are large enough")
         return Coverage(
             checks=(
-                *CHECKS,
+                *(AMD_CHECKS if kernel.arch.startswith("gfx") else CHECKS),
                 *[GLOBAL_CHECK] * has_global,
                 *[GLOBAL_BOUNDS_CHECK] * (has_global and any(has_sizes)),
             ),
