@@ -30,7 +30,7 @@ class Cells:
             low, high = max(start, address), min(start + length, address + size)
             piece = self._bytes_of(stored, low - start, high - low)
             value = (
-                self.pool.apply(_insert, value, piece, 8 * (low - address))
+                self.pool.select_bits(_insert, value, piece, 8 * (low - address))
                 if found or low > address
                 else piece
             )
@@ -72,7 +72,7 @@ class Cells:
         return [start for start in starts if start in stored and address - stored[start][0] < start < end]
 
     def _bytes_of(self, value: Value, offset: int, size: int) -> Value:
-        return self.pool.apply(lambda bits: bits >> 8 * offset & mask_of(8 * size), value)
+        return self.pool.select_bits(lambda bits: bits >> 8 * offset & mask_of(8 * size), value)
 
 
 def _insert(value: int, piece: int, shift: int) -> int:

@@ -34,6 +34,10 @@ class Kernel:
         self.flow = Flow(self.program)
         self.pointers = Pointers(self.program)
         self.pool = Pool()
+        self.pool.follows_bits = any(
+            op.results and op.order is not ops.Order.WEAK and self.flow.on_cycle(self.flow.block_of[at])
+            for at, op in self.program.find(ops.MemoryOp)
+        )
         self.patterns = Patterns()
         self.rewritten: set[Op] = set()  # the loads that a class was seen to make after writing their buffer
         self._buffers: dict[object, set[Allocation | Root]] = {}

@@ -6,6 +6,7 @@ Equal values are one object, so an instruction that meets the same operands agai
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,7 +59,10 @@ class Source:
 
 @dataclass(eq=False, slots=True)
 class Unknown:
-    """An unknown predicate is still true where `at_least` is, and false where `at_most` is."""
+    """An unknown predicate is still true where `at_least` is, and false where `at_most` is.
+
+    Where a known status is packed beside unknown data, `bits` has the value with those all 0 and all 1.
+    """
 
     sources: frozenset[Source]
     sameness: Sameness = Sameness.NONE
@@ -66,6 +70,7 @@ class Unknown:
     at_most: "int | Varying" = 1
     opposite: "Unknown | None" = None
     formula: "Formula | None" = None
+    bits: "tuple[Known, Known] | None" = None
 
     @property
     def missing(self) -> str:
@@ -137,6 +142,7 @@ class Pool:
         self._parts: dict[tuple[bytes, tuple[int, ...]], Part] = {}
         self._memos: dict[Any, Memo] = {}
         self._bytes = 0
+        self.follows_bits = False  # only flags need it, and it triples the work on unknown values
         self.elements = 0  # how many numbers have been computed, as a measure of work
         self.before_costly_work: Callable[[], None] = lambda: None
         self.with_sameness = self.memo("sameness", lambda: _with_sameness)
@@ -181,6 +187,24 @@ class Pool:
         result = function(*arguments)
         return self.of(result) if isinstance(result, np.ndarray) else int(result)
 
+    def select_bits(self, function: Callable[..., Any], *operands: Value) -> Value:
+        """As `apply`, for a function that only moves, masks and joins bits."""
+        return self.with_bits(self.apply(function, *operands), partial(self.apply, function), *operands)
+
+    def with_bits(self, result: Value, compute: Callable[..., Value], *operands: Value) -> Value:
+        """`result` is new, and is what `compute` gives. It may turn out to be known."""
+        if not self.follows_bits or not isinstance(result, Unknown):
+            return result
+        bounds = [
+            each.bits or (0, MASK64) if isinstance(each, Unknown) else (each, each) for each in operands
+        ]
+        low, high = (compute(*side) for side in zip(*bounds, strict=True))
+        if low == high:
+            return low
+        assert not isinstance(low, Unknown) and not isinstance(high, Unknown)
+        result.bits = low, high
+        return result
+
     def memo(self, name: Any, make: Callable[[], Callable[..., Any]]) -> Memo:
         """The memo of this name, shared by every instruction that computes the same."""
         if name not in self._memos:
@@ -195,7 +219,12 @@ class Pool:
         if chosen is UNDEFINED:
             return other
         if isinstance(condition, Unknown) or isinstance(chosen, Unknown) or isinstance(other, Unknown):
-            return with_formula(unknown_from((condition, chosen, other)), _SELECT, (chosen, other, condition))
+            found = with_formula(
+                unknown_from((condition, chosen, other)), _SELECT, (chosen, other, condition)
+            )
+            if not self.follows_bits or isinstance(condition, Unknown):
+                return found
+            return self.with_bits(found, partial(self.choose, condition), chosen, other)
         return self._choose_known(condition, chosen, other)
 
     def lift(self, value: Known, bits: int | None = None) -> Tiled:

@@ -66,6 +66,10 @@ class Holdings:
         self.forget(token * 0b11, token)
         self._aged_at[token] = self._now.number
 
+    def revoke(self, token: int) -> None:
+        self.forget(token)
+        self._aged_at[token] = self._now.number
+
     def infer(self, premises: int, token: int) -> None:
         """Gives `token` to each set that holds all of `premises`."""
         aged_at = self._aged_at.get(token, 0)

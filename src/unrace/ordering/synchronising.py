@@ -288,7 +288,7 @@ class Synchroniser:
         """The sites are about to run again, and some thread may yet piece the phase together."""
         tokens, needed = self.layout.part_tokens.get(channel, {}), 0
         for cta, token in tokens.items():
-            self.held.forget(token)
+            self.held.revoke(token)
             if part := members & self.layout.made_within[Reach.CTA, cta]:
                 self.held.infer(part, token)
                 needed |= token

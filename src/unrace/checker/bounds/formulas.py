@@ -27,7 +27,11 @@ def recording(operation: ops.Operation, compute: Callable[..., Value]) -> Callab
 
 def loaded(op: ops.Load, value: Value) -> Value:
     """A load extends its element to the whole register: a byte is one of 256 values."""
-    if not isinstance(value, Unknown) or op.type not in INTEGER_BITS:
+    if (
+        not isinstance(value, Unknown)
+        or op.type not in INTEGER_BITS
+        or (value.bits and op.element_bytes == 8)
+    ):
         return value
     if value.formula:
         widened = ops.Operation("cvt", (op.type, op.type))

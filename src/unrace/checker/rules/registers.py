@@ -27,6 +27,7 @@ from unrace.checker.values import (
     MASK64,
     Action,
     Memo,
+    Pool,
     Sameness,
     Source,
     Unknown,
@@ -57,6 +58,8 @@ _MAKES_DATA = (
     ops.Opaque,
 )
 _TAKE_CARRY = ("addc", "subc", "madc")
+# How many of the operands supply bits. The others say where those go.
+_MOVES_BITS = {"and": 2, "or": 2, "shl": 1, "shr": 1, "cvt": 1, "bfe": 1, "bfi": 2, "prmt": 2}
 _FIELD = ops.Operation("bfe", ("u64",), arity=3)
 _ADDRESS_BITS = mask_of(WINDOW_SHIFT)
 _RANK_FIELD = 0xFF << RANK_SHIFT
@@ -177,9 +180,28 @@ def _lower_function(lowering: Lowering, op: ops.Compute, function: Function | No
         if lowering.first_time((op.operation, len(slots))):
             function(*[1] * len(slots))  # raises if the operands do not fit
         table = pool.memo(
-            op.operation, lambda: recording(op.operation, applied(pool, op.operation, function))
+            op.operation, lambda: _keeping_bits(pool, op.operation, applied(pool, op.operation, function))
         )
     lowering.define(op.destinations[0], table, *slots)
+
+
+def _keeping_bits(
+    pool: Pool, operation: ops.Operation, compute: Callable[..., Value]
+) -> Callable[..., Value]:
+    recorded, data = recording(operation, compute), _MOVES_BITS.get(operation.name, 0)
+    if (
+        not (pool.follows_bits and data)
+        or operation.modifiers
+        or not set(operation.types) <= INTEGER_BITS.keys()
+    ):
+        return recorded
+
+    def keep(*operands: Value) -> Value:
+        result = recorded(*operands)
+        is_steered = any(isinstance(each, Unknown) for each in operands[data:])
+        return result if is_steered else pool.with_bits(result, compute, *operands)
+
+    return keep
 
 
 def _lower_with_carry(lowering: Lowering, op: ops.Compute) -> None:
@@ -223,12 +245,15 @@ def _lower_move(lowering: Lowering, op: ops.Move) -> None:
         return sum((piece & mask) << index * width for index, piece in enumerate(pieces))
 
     if len(op.values) > 1:
-        (target,), table = op.destinations, pool.memo(("pack", width), lambda: partial(pool.apply, pack))
+        (target,), table = (
+            op.destinations,
+            pool.memo(("pack", width), lambda: partial(pool.select_bits, pack)),
+        )
         lowering.define(target, table, *(_padding(lowering, part) for part in op.values))
         return
     table = pool.memo(
         ("unpack", width),
-        lambda: recording(_FIELD, partial(pool.apply, lambda bits, at, _: bits >> at & mask)),
+        lambda: recording(_FIELD, partial(pool.select_bits, lambda bits, at, _: bits >> at & mask)),
     )
     for index, part in enumerate(op.destinations):
         lowering.define(part, table, *map(lowering.read, (op.values[0], index * width, width)))

@@ -143,7 +143,8 @@ def flag_not_acquired(case: Case) -> bool:
     is_polled = any(
         kernel.flow.on_cycle(kernel.flow.block_of[case.evidence.position(e.origin)]) for e in reads
     )
-    if is_polled and second.kind.writes and history.took_turns(fault, first, reads):
+    swaps = any(isinstance(e.origin, ops.Atomic) and e.origin.update in ("cas", "exch") for e in reads)
+    if is_polled and swaps and second.kind.writes and history.took_turns(fault, first, reads):
         return False
     if second.kind.strength != Strength.WEAK or _skips_l1(second.origin):
         return True

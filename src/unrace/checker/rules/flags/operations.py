@@ -217,9 +217,10 @@ class _Operation:
             else:
                 self.words.store(op, word, operands, accesses)
         elements = range(len(self.targets) if is_valued else 0)
-        return self._noted(
-            space, [self.words.gathered({at: each[i] for at, each in results.items()}) for i in elements]
-        )
+        values = [self.words.gathered({at: each[i] for at, each in results.items()}) for i in elements]
+        # Data may ride beside a known status. A loop that turns on that data puts these lanes in doubt.
+        has_status = any(not isinstance(value, Unknown) or value.bits for value in values)
+        return values if has_status and not lanes.maybe else self._noted(space, values)
 
     def _take_note(self, group: Group, word: Word) -> None:
         for name in (

@@ -78,7 +78,7 @@ class Turns:
         group.earlier = None  # it is not endless: another thread may yet set the flag
         if last and is_stale and last.state == state:
             self.scheduler.block(group, resume, op, why)
-            self._asleep[group] = not only_polls
+            self._asleep[group], visit.tries = not only_polls, 0
             for word in last.seen:
                 self._watchers[word].append(group)
             return False

@@ -81,7 +81,8 @@ class Words:
         if op.type[0] != "s":
             return values
         return [
-            self.pool.apply(lambda bits: extend(bits, 8 * op.element_bytes, True), each) for each in values
+            self.pool.select_bits(lambda bits: extend(bits, 8 * op.element_bytes, True), each)
+            for each in values
         ]
 
     def store(self, op: ops.Store, word: Word, values: list[Value], accesses: tuple[Access, ...]) -> None:
@@ -105,7 +106,7 @@ class Words:
         for index, value in enumerate(values):
             own = self.shared.of_thread(value, word.lanes.first)
             self._write(
-                op, word, index, self.pool.apply(lambda bits: bits & mask_of(8 * op.element_bytes), own)
+                op, word, index, self.pool.select_bits(lambda bits: bits & mask_of(8 * op.element_bytes), own)
             )
 
     def update(
@@ -139,7 +140,7 @@ class Words:
         )
         for thread in self._in_order(lanes):
             own = [self.shared.of_thread(value, thread.first) for value in operands]
-            results[thread], old = old, self.pool.apply(change, old, *own)
+            results[thread], old = old, self._changed(op, change, old, own)
             if by_lane:
                 failed = (
                     op.update == "cas"
@@ -152,6 +153,13 @@ class Words:
         self._write(op, word, 0, old)
         self._emit(word, *events)
         return self.gathered(results)
+
+    def _changed(self, op: ops.Atomic, change: Update, old: Value, operands: list[Value]) -> Value:
+        if op.update in ("add", "or") and operands == [0]:
+            return old  # It only reads.
+        if op.update == "exch":
+            return self.pool.select_bits(change, 0, *operands)
+        return self.pool.apply(change, old, *operands)
 
     def gathered(self, results: dict[Lanes, Value]) -> Value:
         """One value from each set of threads' own."""

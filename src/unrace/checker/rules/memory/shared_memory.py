@@ -191,8 +191,12 @@ class SharedMemory:
 
     def of_thread(self, value: Value, thread: int) -> Value:
         if isinstance(value, Unknown):
-            same = value.sameness == Sameness.CTA
-            return value if same else from_any_thread([value], Sameness.CTA)
+            if value.sameness == Sameness.CTA:
+                return value
+            found = from_any_thread([value], Sameness.CTA)
+            if not value.bits:
+                return found
+            return self.machine.pool.with_bits(found, lambda bits: self.of_thread(bits, thread), value)
         if isinstance(value, int) or not value.by_thread:
             return value
         return (

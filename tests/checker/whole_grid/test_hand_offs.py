@@ -1,0 +1,52 @@
+"""The memory model between CTAs: scopes, fences, locks, counters and residency."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.checker.cuda_files import check_cuda, kernels_in
+from tests.checker.support import check, errors
+from unrace import Launch
+from unrace.checker.launch_check import check_launch
+from unrace.sources.nvcc import compile_cuda
+
+SOURCE = Path(__file__).with_name("hand_offs.cu")
+pytestmark = pytest.mark.nvcc
+
+
+@pytest.mark.parametrize("name", kernels_in(SOURCE))
+def test_each_kernel_gets_the_verdict_in_its_name(name):
+    result = check_cuda(SOURCE, name, threads=64, ctas=2)
+    assert result.verdict == name.partition("_")[0], (result.findings, result.gaps)
+    assert result.errors or not result.findings
+
+
+@pytest.mark.parametrize(("ctas", "expected"), [(8, set()), (9, {"hang"})])
+def test_a_grid_barrier_needs_every_cta_resident(ctas, expected):
+    result = check_cuda(SOURCE, "clean_grid_sync", threads=1024, ctas=ctas, sm_count=4)
+    assert errors(result) - {"global-race"} == expected
+
+
+@pytest.mark.parametrize(("ctas", "expected"), [(8, set()), (9, {"hang"})])
+def test_a_cooperative_launch_must_fit(ctas, expected):
+    assert errors(check("", threads=1024, ctas=ctas, sm_count=4, cooperative=True)) == expected
+
+
+@pytest.mark.parametrize(("define", "verdict"), [(["FIXED"], "clean"), ([], "hazard")])
+def test_a_status_is_followed_beside_unknown_data(define, verdict):
+    ptx = compile_cuda(SOURCE.with_name("look_back.cu"), "sm_90a", define=define)
+    result = check_launch(Launch(ptx, grid=(3, 1, 1), block=(64, 1, 1)))
+    assert (result.verdict, result.gaps) == (verdict, ())
+
+
+def test_two_ctas_may_meet_on_each_others_mbarriers():
+    body = """mbarrier.init.shared.b64 [bars], 2; barrier.cluster.arrive; barrier.cluster.wait;
+    xor.b32 %r1, %cta, 1; mov.u32 %r2, bars; mapa.shared::cluster.u32 %r2, %r2, %r1; mov.u32 %r3, 0;
+    ROUND: {} and.b32 %r4, %r3, 1;
+    SPIN: mbarrier.try_wait.parity.shared.b64 %p1, [bars], %r4; @!%p1 bra SPIN;
+    add.u32 %r3, %r3, 1; setp.lt.u32 %p2, %r3, 4; @%p2 bra ROUND;
+    barrier.cluster.arrive; barrier.cluster.wait;"""
+    own, peer = "mbarrier.arrive.shared.b64 _, [bars];", "mbarrier.arrive.shared::cluster.b64 _, [%r2];"
+    pair = {"threads": 1, "ctas": 2, "cluster": (2, 1, 1)}
+    assert not check(body.format(own + peer), **pair).findings
+    assert "early-phase" in errors(check(body.format(peer + own), **pair))
