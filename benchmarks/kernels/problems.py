@@ -140,6 +140,7 @@ def recurrence(
     states: bool = True,
     chunk_size: int = 64,
     v_first: bool = False,
+    gate_dtype=torch.float32,
     device: str = "cuda",
 ) -> Problem:
     """A list of lengths is joined into one batch, with `cu_seqlens`."""
@@ -149,8 +150,8 @@ def recurrence(
     k = draw.normal(batch, tokens, key_heads or heads, key_dim, dtype=dtype, scale=key_dim**-0.5)
     w = draw.normal(batch, tokens, heads, key_dim, dtype=dtype, scale=0.05)
     u = draw.normal(batch, tokens, heads, value_dim, dtype=dtype)
-    g = draw.uniform(batch, tokens, heads, low=-1.5, high=-0.5) if "g" in gates else None
-    gk = draw.uniform(*w.shape, low=-1.5, high=-0.5) if "gk" in gates else None
+    g = draw.uniform(batch, tokens, heads, low=-1.5, high=-0.5).to(gate_dtype) if "g" in gates else None
+    gk = draw.uniform(*w.shape, low=-1.5, high=-0.5).to(gate_dtype) if "gk" in gates else None
     initial = draw.normal(len(length) if is_joined else batch, heads, key_dim, value_dim) if states else None
 
     def stored(state):

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -12,3 +13,9 @@ def _shared_kernel_builds(_own_result_cache, monkeypatch):
 def path(request, monkeypatch):
     """Runs a GPU test once with each kind of kernel."""
     monkeypatch.setenv("UNRACE_PORTABLE_KERNELS", str(int(request.param == "portable")))
+
+
+@pytest.fixture(autouse=True)
+def _no_plans_of_other_tests():
+    if operators := sys.modules.get("unrace.kernels.operators"):
+        operators.forget_plans()

@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 
@@ -9,13 +10,12 @@ torch = pytest.importorskip("torch")
 
 import unrace  # noqa: E402
 from benchmarks.kernels.problems import FP8, blockscale, k_grouped, matmul, prenorm, recurrence  # noqa: E402
+from tests.kernels import variants  # noqa: E402
 from unrace import kernels  # noqa: E402
-from unrace.kernels.hopper import delta_rule as recurrence_plans  # noqa: E402
-from unrace.kernels.hopper import gemm  # noqa: E402
-from unrace.kernels.hopper import prenorm as prenorm_plans  # noqa: E402
+from unrace.kernels.hopper import gemm_choice  # noqa: E402
+from unrace.kernels.hopper.persistent import Tiling  # noqa: E402
 
 FP16, BF16 = HALVES = torch.float16, torch.bfloat16
-tilings = pytest.mark.parametrize("tiling", [0, 1], ids=["wide", "narrow"])
 
 
 def launches_of(make, arch="sm_90", sm_count=2, device="meta"):
@@ -33,71 +33,29 @@ def assert_clean(launches, **options):
     )
 
 
-@pytest.fixture
-def chosen(tiling, monkeypatch):
-    monkeypatch.setattr(gemm, "choose_tiling", lambda kernel, *_: gemm.TILINGS[kernel][tiling])
-
-
 @pytest.mark.nvcc
 class TestTuned:
-    def test_the_tests_below_cover_every_tiling(self):
-        assert {len(choices) for choices in gemm.TILINGS.values()} == {2}
-
-    @tilings
-    @pytest.mark.parametrize(
-        ("dtype", "layout", "k"), [(FP16, "nn", 392), (FP16, "nt", 8), (BF16, "nn", 72), (BF16, "nt", 200)]
-    )
-    def test_matmul(self, chosen, dtype, layout, k):
-        assert_clean(launches_of(partial(matmul, 300, 264, k, dtype, layout)))
-
-    @tilings
-    @pytest.mark.parametrize(
-        ("dtype", "shuffled", "k"),
-        [(BF16, True, 384), (BF16, False, 16), (FP16, True, 256), (FP16, False, 200)],
-    )
-    def test_blockscale(self, chosen, dtype, shuffled, k):
-        assert_clean(launches_of(partial(blockscale, 300, 272, k, dtype, shuffled)))
-
-    @tilings
-    @pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
-    def test_k_grouped_with_an_odd_tile_count_and_unequal_and_empty_groups(self, chosen, tiling, dtype):
-        c = ("d", "none")[tiling]
-        assert_clean(launches_of(partial(k_grouped, 120, 200, [384, 0, 128], dtype, c)))
+    @pytest.mark.parametrize("variant", variants.ALL, ids=str)
+    def test_every_variant(self, variant, monkeypatch):
+        variant.force(monkeypatch)
+        if find_spec("cuda.bindings") and find_spec("nvidia"):  # NVRTC takes half of nvcc's time.
+            monkeypatch.setattr("unrace.binaries.tools.candidates", lambda _: [])
+        assert_clean(launches_of(variant.make, sm_count=2, device=variant.absent_device))
 
     @pytest.mark.parametrize(
         ("m", "n", "ks", "dtype"), [(1408, 1408, [384, 256], BF16), (192, 3072, [128, 256], FP8)]
     )
     def test_multicast_at_the_shapes_that_hang_deepgemm(self, m, n, ks, dtype, monkeypatch):
-        monkeypatch.setattr(
-            gemm,
-            "TILINGS",
-            {key: [t for t in each if t.cluster_m == 2] for key, each in gemm.TILINGS.items()},
-        )
+        monkeypatch.setattr(gemm_choice, "choose_grouped", lambda *_: Tiling(128, 2))
         (launch,) = launches_of(partial(k_grouped, m, n, ks, dtype, "d"), sm_count=132)
         assert launch.cluster == (2, 1, 1) and ".multicast::cluster" in launch.ptx
-        assert_clean([launch], global_memory="off")
-
-    @pytest.mark.parametrize("cluster", [1, 2])
-    @pytest.mark.parametrize(
-        "tiling", prenorm_plans.TILINGS, ids=lambda tiling: f"{tiling.rows}x{tiling.columns}"
-    )
-    def test_prenorm(self, tiling, cluster, monkeypatch):
-        monkeypatch.setattr(prenorm_plans, "choose_plan", lambda *_: (tiling, cluster))
-        monkeypatch.setattr("unrace.kernels.prenorm_gemm._uses_pdl", cluster == 2)
-        (launch,) = launches_of(partial(prenorm, 13, 7, 64 * (19, 3)[cluster - 1]))
-        assert launch.dependent_launch == (cluster == 2)
         assert_clean([launch])
 
-    def test_prenorm_in_the_largest_cluster(self):
-        (launch,) = launches_of(partial(prenorm, 13, 8, 7168), sm_count=132)
-        assert launch.cluster == (16, 1, 1)
+    def test_prenorm_in_the_largest_cluster_and_as_a_dependent_launch(self, monkeypatch):
+        monkeypatch.setattr("unrace.kernels.prenorm_gemm._uses_pdl", True)
+        (launch,) = launches_of(partial(prenorm, 13, 8, 28672), sm_count=132)
+        assert launch.cluster == (16, 1, 1) and launch.dependent_launch
         assert_clean([launch])
-
-    @pytest.mark.parametrize("plan", recurrence_plans.PLANS, ids=["single", "double", "paired"])
-    @pytest.mark.parametrize(("dtype", "length"), [(BF16, [330, 0]), (FP16, 128)], ids=["joined", "whole"])
-    def test_recurrence(self, plan, dtype, length, monkeypatch):
-        monkeypatch.setattr(recurrence_plans, "choose_plan", lambda *_: plan)
-        assert_clean(launches_of(partial(recurrence, 1, length, 1, dtype=dtype), device="cpu"))
 
 
 PORTABLE = {
@@ -141,12 +99,8 @@ class TestPortable:
 
     @pytest.mark.parametrize(
         "make",
-        [
-            partial(prenorm, 13, 24, 200),
-            partial(k_grouped, 128, 67, [256]),
-            partial(recurrence, 1, 200, 1, v_first=True),
-        ],
-        ids=["prenorm", "k_grouped", "recurrence"],
+        [partial(prenorm, 13, 24, 200), partial(k_grouped, 128, 67, [256])],
+        ids=["prenorm", "k_grouped"],
     )
     def test_serves_hopper_where_the_tuned_kernels_do_not(self, make, monkeypatch):
         monkeypatch.setattr("unrace.kernels.prenorm_gemm._uses_pdl", True)

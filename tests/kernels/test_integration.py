@@ -76,4 +76,4 @@ def test_unrace_run_checks_both_paths_of_an_unchanged_script(root, tmp_path):
         "-m", "unrace", "run", "--arch", "sm_90", "--format", "json", "--output", report, script, root=root
     )
     verdicts = {each["kernel"]: each["verdict"] for each in json.loads(report.read_text())["results"]}
-    assert verdicts == {"half_gemm": "clean", "portable_prenorm_gemm": "clean"}
+    assert verdicts == {"swapped_gemm": "clean", "portable_prenorm_gemm": "clean"}

@@ -3,6 +3,7 @@
 import hashlib
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
@@ -10,17 +11,23 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch.utils._pytree import tree_leaves  # noqa: E402
+
 from benchmarks.kernels import problems  # noqa: E402
 from benchmarks.kernels.problems import FP8, blockscale, k_grouped, matmul, prenorm, recurrence  # noqa: E402
+from tests.kernels import variants  # noqa: E402
 from unrace import InputError, kernels  # noqa: E402
-from unrace.kernels.hopper import build, gemm, launching  # noqa: E402
+from unrace.kernels import operators  # noqa: E402
+from unrace.kernels.hopper import build, driver  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 FP16, BF16 = torch.float16, torch.bfloat16
 
 TYPICAL = {
     "matmul": partial(matmul, 2048, 4096, 1032),
+    "matmul_split": partial(matmul, 21, 520, 4104, BF16, "nt"),
     "blockscale": partial(blockscale, 8192, 512, 4096),
+    "blockscale_swapped": partial(blockscale, 3, 2112, 1504),
     "k_grouped_bf16": partial(k_grouped, 1408, 1408, [384, 256]),
     "k_grouped_fp8": partial(k_grouped, 192, 3072, [128, 256], FP8),
     "prenorm": partial(prenorm, 137, 24, 7168),
@@ -34,6 +41,10 @@ ODD = [
     partial(matmul, 129, 257, 67, BF16, "tt"),
     partial(matmul, 2000, 4104, 520, BF16, "nt"),
     partial(matmul, 3, 5, 0),
+    partial(matmul, 1, 4099, 1, BF16, "nt"),
+    partial(matmul, 8, 1001, 7000, FP16, "tt"),
+    partial(matmul, 1000, 3001, 520, BF16, "tn"),
+    partial(matmul, 5000, 8, 4096, BF16, "nn"),
     partial(blockscale, 1, 16, 32, FP16),
     partial(blockscale, 2100, 4112, 416),
     partial(blockscale, 77, 131, 200, shuffled=False),
@@ -50,6 +61,10 @@ ODD = [
     partial(recurrence, 20, 200, 8, 96, 200, FP16),
     partial(recurrence, 1, [3, 65] * 20, 4),
     partial(recurrence, 2, 100, 2, 256, 40, gates=("g", "gk"), chunk_size=32, v_first=True),
+    partial(recurrence, 1, [33, 0, 16], 2, 60, 100, FP16, gates=("gk",), chunk_size=16, v_first=True),
+    partial(recurrence, 2, 70, 3, 100, 7),
+    partial(recurrence, 1, [130, 64], 2, 136, 72, gates=("g", "gk"), gate_dtype=BF16),
+    partial(recurrence, 1, 130, 2, 8, 8, FP16, gates=("g", "gk"), gate_dtype=FP16, v_first=True),
 ]
 # What the tuned kernels treat differently. The portable ones would only repeat themselves.
 REPORTED = [
@@ -118,19 +133,35 @@ def test_matches_the_reference_at_reported_sizes(make):
     assert_correct(make())
 
 
-@pytest.mark.parametrize("tiling", [0, 1], ids=["wide", "narrow"])
-@pytest.mark.parametrize(
-    "make",
-    [
-        partial(matmul, 1300, 1400, 72),
-        partial(blockscale, 2900, 2960, 128),
-        *(partial(k_grouped, 1408, 1408, [384, 0, 256], dtype, "d") for dtype in (BF16, FP8)),
-    ],
-    ids=label,
-)
-def test_every_tiling_matches_the_reference(make, tiling, monkeypatch):
-    monkeypatch.setattr(gemm, "choose_tiling", lambda kernel, *_: gemm.TILINGS[kernel][tiling])
-    assert_correct(make())
+@pytest.mark.parametrize("variant", variants.ALL, ids=str)
+def test_every_variant_matches_the_reference(variant, monkeypatch):
+    variant.force(monkeypatch)
+    assert_correct(variant.make())
+
+
+@pytest.mark.parametrize("name", TYPICAL)
+def test_a_warm_call_follows_its_tensors_and_its_thread(name):
+    """The second problem has the first one's plan, other addresses and other values."""
+    first, second = TYPICAL[name](), TYPICAL[name]()
+    tree_leaves(first.arguments)[0].view(torch.uint8).zero_()
+    first()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(assert_correct, second).result()
+
+
+def test_a_warm_call_plans_and_encodes_nothing(monkeypatch):
+    calls = [make() for make in TYPICAL.values()]
+    held = [call() for call in calls]
+    monkeypatch.setattr(driver, "encode", None)
+    monkeypatch.setattr(operators, "_remember", None)
+    assert all(digest(call()) == digest(first) for call, first in zip(calls, held, strict=True))
+
+
+def test_a_warm_call_still_refuses_overlapping_outputs():
+    a, b, d, sqr_sum, _ = prenorm(64, 24, 128).arguments
+    kernels.tf32_hc_prenorm_gemm(a, b, d, sqr_sum)
+    with pytest.raises(InputError, match="d overlaps sqr_sum"):
+        kernels.tf32_hc_prenorm_gemm(a, b, d, d.view(-1)[:64])
 
 
 def test_builds_with_nvrtc_and_the_driver_where_there_is_no_toolkit(monkeypatch):
@@ -138,7 +169,8 @@ def test_builds_with_nvrtc_and_the_driver_where_there_is_no_toolkit(monkeypatch)
     expected = {name: digest(make()()) for name, make in TYPICAL.items()}
     monkeypatch.setattr("unrace.binaries.tools.candidates", lambda _: [])
     monkeypatch.setattr(build, "ptx_of", build.ptx_of.__wrapped__)
-    monkeypatch.setattr(launching, "_function", launching._function.__wrapped__)
+    monkeypatch.setattr(driver, "function", driver.function.__wrapped__)
+    operators.forget_plans()
     assert {name: digest(make()()) for name, make in TYPICAL.items()} == expected
 
 
@@ -183,15 +215,18 @@ def test_a_new_process_gives_the_same_bits(root):
     assert child.stdout.split() == [digest(make()()) for make in TYPICAL.values()]
 
 
-@pytest.mark.parametrize("rows", [slice(0, 1), slice(777, 790), slice(1000, 1300)], ids=str)
-def test_a_row_has_the_same_bits_in_any_batch(rows, path):
-    a, b = matmul(4096, 2048, 1024).arguments
-    assert torch.equal(kernels.matmul(a[rows], b), kernels.matmul(a, b)[rows])
-    x, w, x_scale, w_scale, _ = blockscale(4096, 2048, 1024, shuffled=False).arguments
-    whole = kernels.gemm_a8w8_blockscale(x, w, x_scale, w_scale)
-    assert torch.equal(kernels.gemm_a8w8_blockscale(x[rows], w, x_scale[rows], w_scale), whole[rows])
-    shuffled = kernels.shuffle_weight(w), x_scale[rows].T.contiguous().T
-    assert torch.equal(kernels.gemm_a8w8_blockscale_bpreshuffle(x[rows], *shuffled, w_scale), whole[rows])
+@pytest.mark.parametrize(("n", "k"), [(2048, 1024), (256, 7168), (1280, 4096), (7168, 2080)])
+def test_a_row_has_the_same_bits_in_any_batch(n, k, path):
+    a, b = matmul(4096, n, k, BF16, "nt").arguments
+    x, w, x_scale, w_scale, _ = blockscale(4096, n, k, shuffled=False).arguments
+    product, scaled = kernels.matmul(a, b), kernels.gemm_a8w8_blockscale(x, w, x_scale, w_scale)
+    for rows in (slice(0, 1), slice(777, 790), slice(8, 72), slice(1000, 1300), slice(3000, 4000)):
+        assert digest([kernels.matmul(a[rows], b)]) == digest([product[rows]])
+        assert torch.equal(kernels.gemm_a8w8_blockscale(x[rows], w, x_scale[rows], w_scale), scaled[rows])
+        shuffled = kernels.shuffle_weight(w), x_scale[rows].T.contiguous().T
+        assert torch.equal(
+            kernels.gemm_a8w8_blockscale_bpreshuffle(x[rows], *shuffled, w_scale), scaled[rows]
+        )
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)

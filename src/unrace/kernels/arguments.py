@@ -66,12 +66,12 @@ def require_distinct_elements(name: str, tensor: torch.Tensor) -> None:
 def require_apart(name: str, output: torch.Tensor, **others: torch.Tensor | None) -> None:
     """Refuses contiguous tensors that overlap. Strided views may interleave, and are taken on trust."""
     for other_name, other in others.items():
-        if other is not None and _overlap(output, other):
+        if other is not None and torch._C._is_alias_of(output, other) and _overlap(output, other):
             raise InputError(f"{name} overlaps {other_name} in memory")
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if not (torch._C._is_alias_of(first, second) and first.is_contiguous() and second.is_contiguous()):
+    if not (first.is_contiguous() and second.is_contiguous()):
         return False
     starts = first.data_ptr(), second.data_ptr()
     return max(starts) < min(starts[0] + first.nbytes, starts[1] + second.nbytes)

@@ -1,13 +1,16 @@
 """The A8W8 block-scale GEMM, with the names and layouts of AITER."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 from unrace.kernels import portable
 from unrace.kernels.arguments import FP8, HALVES, ceil_div, require_one_device, require_tensor
 from unrace.kernels.hopper import gemm
-from unrace.kernels.hopper.parameters import TMA_ALIGNMENT
-from unrace.kernels.operators import opaque
-from unrace.kernels.target import target_of
+from unrace.kernels.hopper.operands import aligned_copy, in_place, scales
+from unrace.kernels.operators import operation
+from unrace.kernels.target import Target, target_of
 from unrace.model.errors import InputError
 
 BLOCK = 128  # values of K, and rows of the weight, that share a scale
@@ -25,8 +28,7 @@ def gemm_a8w8_blockscale(
 
     A row of the result has the same bits whatever other rows XQ has.
     """
-    _require_operands(XQ, WQ, x_scale, w_scale, dtype)
-    return _blockscale_gemm(XQ, WQ, x_scale, w_scale, dtype, False)
+    return _blockscale_gemm((XQ, WQ, x_scale, w_scale), (dtype, False))
 
 
 def gemm_a8w8_blockscale_bpreshuffle(
@@ -40,14 +42,7 @@ def gemm_a8w8_blockscale_bpreshuffle(
 
     x_scale's memory is in [K/128, M] order: either `s.T.contiguous().view(s.shape)` or `s.T.contiguous().T`.
     """
-    _require_operands(XQ, WQ, x_scale, w_scale, dtype)
-    require_tensor("WQ", WQ, FP8, None, contiguous=True)
-    _require_whole_tiles("WQ", WQ)
-    if x_scale.is_contiguous():
-        x_scale = x_scale.view(x_scale.shape[1], x_scale.shape[0]).T
-    elif not x_scale.T.is_contiguous():
-        raise InputError(f"x_scale must be dense in [K/128, M] order, but has strides {x_scale.stride()}")
-    return _blockscale_gemm(XQ, WQ, x_scale, w_scale, dtype, True)
+    return _blockscale_gemm((XQ, WQ, x_scale, w_scale), (dtype, True))
 
 
 def shuffle_weight(x: torch.Tensor, layout: tuple[int, int] = (16, 16)) -> torch.Tensor:
@@ -67,12 +62,17 @@ def reference(x: torch.Tensor, w: torch.Tensor, x_scale: torch.Tensor, w_scale: 
     return dequantize(x, x_scale) @ dequantize(w, w_scale.repeat_interleave(BLOCK, 0)[: len(w)]).T
 
 
-def dequantize(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return values.double() * scales.double().repeat_interleave(BLOCK, 1)[:, : values.shape[1]]
+def dequantize(values: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    return values.double() * factors.double().repeat_interleave(BLOCK, 1)[:, : values.shape[1]]
 
 
 def _require_operands(
-    x: torch.Tensor, w: torch.Tensor, x_scale: torch.Tensor, w_scale: torch.Tensor, dtype: torch.dtype
+    x: torch.Tensor,
+    w: torch.Tensor,
+    x_scale: torch.Tensor,
+    w_scale: torch.Tensor,
+    dtype: torch.dtype,
+    shuffled: bool,
 ) -> None:
     require_tensor("XQ", x, FP8, ("M", "K"))
     require_tensor("WQ", w, FP8, ("N", x.shape[1]))
@@ -82,6 +82,11 @@ def _require_operands(
     require_one_device(XQ=x, WQ=w, x_scale=x_scale, w_scale=w_scale)
     if dtype not in HALVES:
         raise InputError(f"dtype must be torch.float16 or torch.bfloat16, not {dtype}")
+    if shuffled:
+        require_tensor("WQ", w, FP8, None, contiguous=True)
+        _require_whole_tiles("WQ", w)
+        if not (x_scale.is_contiguous() or x_scale.T.is_contiguous()):
+            raise InputError(f"x_scale must be dense in [K/128, M] order, but has strides {x_scale.stride()}")
 
 
 def _require_whole_tiles(name: str, weight: torch.Tensor) -> None:
@@ -97,12 +102,12 @@ def _empty_result(
     x_scale: torch.Tensor,
     w_scale: torch.Tensor,
     dtype: torch.dtype,
-    *_: bool,
+    shuffled: bool,
 ) -> torch.Tensor:
     return x.new_empty((x.shape[0], w.shape[0]), dtype=dtype)
 
 
-@opaque("blockscale_gemm", fake=_empty_result)
+@operation("blockscale_gemm", require=_require_operands, fake=_empty_result)
 def _blockscale_gemm(
     x: torch.Tensor,
     w: torch.Tensor,
@@ -110,17 +115,33 @@ def _blockscale_gemm(
     w_scale: torch.Tensor,
     dtype: torch.dtype,
     shuffled: bool,
-) -> torch.Tensor:
-    target = target_of(x.device)
+) -> Callable[..., torch.Tensor]:
+    target, options = target_of(x.device), (dtype, shuffled)
     target.require_fp8()
     if x.numel() == 0 or w.numel() == 0:
-        return _empty_result(x, w, x_scale, w_scale, dtype).zero_()
-    if target.is_tuned:
-        if shuffled and w.data_ptr() % TMA_ALIGNMENT:
-            w = w.clone()
-        weight = gemm.Operand([w], "SHUFFLED" if shuffled else "K_MAJOR", w_scale)
-        return gemm.multiply(gemm.Operand([x], "K_MAJOR", x_scale), weight, dtype, target.sm_count)
-    d = _empty_result(x, w, x_scale, w_scale, dtype)
+        return lambda x, w, *_: x.new_zeros((len(x), len(w)), dtype=dtype)
+    x_strides = (1, len(x)) if shuffled else x_scale.stride()
+    if not target.is_tuned:
+        return partial(_run_portable, target, x_strides, *options)
+    if (tokens := in_place(x, 0)) is None:
+        return lambda x, *rest: _blockscale_gemm((aligned_copy(x), *rest), options)
+    if (weights := in_place(w, 1)) is None:
+        return lambda x, w, *rest: _blockscale_gemm((x, aligned_copy(w), *rest), options)
+    if shuffled:
+        weights = weights._replace(layout="SHUFFLED")
+    factors = {
+        "a_scales": scales(2, len(x), x_strides),
+        "b_scales": scales(3, len(w_scale), w_scale.stride()),
+    }
+    return gemm.multiply(tokens, weights, factors, dtype, x.device, target.sm_count)
+
+
+def _run_portable(
+    target: Target, x_strides: tuple[int, ...], dtype: torch.dtype, shuffled: bool, *tensors: torch.Tensor
+) -> torch.Tensor:
+    x, w, x_scale, w_scale = tensors
+    d = _empty_result(x, w, x_scale, w_scale, dtype, shuffled)
+    x_scale = x_scale.as_strided(x_scale.shape, x_strides)
     portable.load("gemm").fp8_gemm(
         x, w, x_scale, w_scale, None, d, target, b_scale_rows=BLOCK, shuffled=shuffled
     )

@@ -1,16 +1,22 @@
 """The chunk recurrence of the gated delta rule, with the name and layouts of flash-linear-attention."""
 
 import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from unrace.kernels import portable
 from unrace.kernels.arguments import HALVES, MAX_EXTENT, ceil_div, require_one_device, require_tensor
 from unrace.kernels.hook import current_diversion
 from unrace.kernels.hopper import delta_rule as tuned
-from unrace.kernels.operators import opaque
+from unrace.kernels.hopper.parameters import TMA_ALIGNMENT
+from unrace.kernels.operators import operation
 from unrace.kernels.recurrence import Recurrence
-from unrace.kernels.target import target_of
+from unrace.kernels.target import Target, target_of
 from unrace.model.errors import InputError
 
 CHUNK_SIZES = (16, 32, 64)
@@ -44,17 +50,9 @@ def chunk_gated_delta_rule_fwd_h(
     of `chunk_indices`, or else from `cu_seqlens_cpu`, or else from waiting for the GPU. `chunk_offsets` is
     never read.
     """
-    _require_tokens(k, w, u, g, gk, chunk_size)
-    if cu_seqlens is not None:
-        _require_bounds(k, cu_seqlens, cu_seqlens_cpu, chunk_indices)
-    if initial_state is not None:
-        shape = _state_shape(k, u, cu_seqlens, state_v_first)
-        require_tensor("initial_state", initial_state, _FLOATS, shape, contiguous=True)
-    require_one_device(k=k, w=w, u=u, g=g, gk=gk, initial_state=initial_state, cu_seqlens=cu_seqlens)
-    chunks = None if chunk_indices is None else chunk_indices.shape[0]
     h, v_new, final_state = _recurrence(
-        *(k, w, u, g, gk, initial_state, cu_seqlens, cu_seqlens_cpu),
-        *(chunks, chunk_size, bool(state_v_first), bool(save_new_value), bool(output_final_state)),
+        (k, w, u, g, gk, initial_state, cu_seqlens, cu_seqlens_cpu, chunk_indices),
+        (chunk_size, bool(state_v_first), bool(save_new_value), bool(output_final_state)),
     )
     return h, v_new if save_new_value else None, final_state if output_final_state else None
 
@@ -88,6 +86,20 @@ def reference(
             state = state + torch.einsum("bthk,bthv->bhkv", keys, update)
         finals.append(state)
     return torch.stack(h, 1), v_new, torch.cat(finals)
+
+
+def _require_arguments(*arguments: Any) -> None:
+    k, w, u, g, gk, initial_state, bounds, bounds_on_host, chunk_indices, chunk_size, v_first, _, _ = (
+        arguments
+    )
+    _require_tokens(k, w, u, g, gk, chunk_size)
+    if bounds is not None:
+        _require_bounds(k, bounds, bounds_on_host, chunk_indices)
+    if initial_state is not None:
+        require_tensor(
+            "initial_state", initial_state, _FLOATS, _state_shape(k, u, bounds, v_first), contiguous=True
+        )
+    require_one_device(k=k, w=w, u=u, g=g, gk=gk, initial_state=initial_state, cu_seqlens=bounds)
 
 
 def _require_tokens(
@@ -145,7 +157,11 @@ def _count_chunks(bounds: torch.Tensor, length: int, chunk_size: int) -> int:
         )
     if bounds.is_meta:
         raise InputError("cu_seqlens has no contents on the meta device: use CPU tensors")
-    starts = bounds.tolist()
+    return _chunks_between(tuple(bounds.tolist()), length, chunk_size)
+
+
+@lru_cache(maxsize=16)  # Every layer of a model passes the same bounds.
+def _chunks_between(starts: tuple[int, ...], length: int, chunk_size: int) -> int:
     if any(start > end for start, end in itertools.pairwise([0, *starts, length])):
         raise InputError(f"cu_seqlens must never decrease, and must lie between 0 and k's {length} tokens")
     return sum(ceil_div(end - start, chunk_size) for start, end in itertools.pairwise(starts))
@@ -160,55 +176,105 @@ def _empty_results(
     initial_state: torch.Tensor | None,
     bounds: torch.Tensor | None,
     bounds_on_host: torch.Tensor | None,
-    chunks: int | None,
+    chunk_indices: torch.Tensor | None,
     chunk_size: int,
     v_first: bool,
     saves_values: bool,
     saves_state: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """An operator cannot return None, so a result that is not wanted is empty."""
     if bounds is None:
         chunks = ceil_div(k.shape[1], chunk_size)
-    elif chunks is None:
-        chunks = torch.library.get_ctx().new_dynamic_size()
+    else:
+        chunks = (
+            torch.library.get_ctx().new_dynamic_size() if chunk_indices is None else chunk_indices.shape[0]
+        )
     states = _state_shape(k, u, bounds, v_first)
-    h = k.new_empty((k.shape[0], chunks, *states[1:]))
-    return (
-        h,
-        u.new_empty(u.shape if saves_values else 0),
-        k.new_empty(states if saves_state else 0, dtype=torch.float32),
+    h, v_new = k.new_empty((k.shape[0], chunks, *states[1:])), u.new_empty(u.shape if saves_values else 0)
+    return h, v_new, k.new_empty(states, dtype=torch.float32) if saves_state else k.new_empty(0)
+
+
+@operation("chunk_gated_delta_rule_fwd_h", require=_require_arguments, fake=_empty_results)
+def _recurrence(*arguments: Any) -> Callable[..., Results]:
+    k, w, u, _, _, initial_state, bounds, bounds_on_host, chunk_indices, chunk_size, *flags = arguments
+    target, options = target_of(k.device), (chunk_size, *flags)
+    if initial_state is not None and initial_state.dtype != torch.float32:
+        return lambda *given: _recurrence((*given[:5], given[5].detach().float(), *given[6:]), options)
+    if target.is_tuned and (k.shape[3] % 8 or u.shape[3] % 8):
+        return partial(_run_padded, options)
+    if target.is_tuned and any(map(_is_misaligned, (k, w, u, initial_state))):
+        return lambda *given: _recurrence([t.clone() if _is_misaligned(t) else t for t in given], options)
+    problem = _problem(*arguments)
+    plan = partial(_plan, problem, target, k.device)
+    if bounds is None or chunk_indices is not None:
+        return plan(problem.chunks if bounds is None else len(chunk_indices))
+    planned, counted = lru_cache(maxsize=16)(plan), 6 if bounds_on_host is None else 7
+    return lambda *given: planned(_count_chunks(given[counted], problem.length, chunk_size))(*given)
+
+
+def _problem(*arguments: Any) -> Recurrence:
+    k, _, u, g, gk, initial_state, bounds, _, _, chunk_size, v_first, saves_values, saves_state = arguments
+    batch, length, key_heads, key_dim = k.shape
+    return Recurrence(
+        dtype=k.dtype,
+        batch=batch,
+        length=length,
+        sequences=batch if bounds is None else len(bounds) - 1,
+        chunks=ceil_div(length, chunk_size),
+        chunk_size=chunk_size,
+        heads=u.shape[2],
+        key_heads=key_heads,
+        key_dim=key_dim,
+        value_dim=u.shape[3],
+        g_dtype=None if g is None else g.dtype,
+        gk_dtype=None if gk is None else gk.dtype,
+        bounds_dtype=None if bounds is None else bounds.dtype,
+        has_initial_state=initial_state is not None,
+        state_v_first=v_first,
+        saves_values=saves_values,
+        saves_state=saves_state,
     )
 
 
-@opaque("chunk_gated_delta_rule_fwd_h", fake=_empty_results)
-def _recurrence(
-    k: torch.Tensor,
-    w: torch.Tensor,
-    u: torch.Tensor,
-    g: torch.Tensor | None,
-    gk: torch.Tensor | None,
-    initial_state: torch.Tensor | None,
-    bounds: torch.Tensor | None,
-    bounds_on_host: torch.Tensor | None,
-    chunks: int | None,
-    chunk_size: int,
-    v_first: bool,
-    saves_values: bool,
-    saves_state: bool,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    target = target_of(k.device)
-    if bounds is not None and chunks is None:
-        chunks = _count_chunks(bounds if bounds_on_host is None else bounds_on_host, k.shape[1], chunk_size)
-    g, gk, initial_state = (None if each is None else each.float() for each in (g, gk, initial_state))
-    inputs = k, w, u, g, gk, initial_state, bounds
-    h, v_new, final_state = _empty_results(
-        *inputs, None, chunks, chunk_size, v_first, saves_values, saves_state
+def _is_misaligned(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and tensor.data_ptr() % TMA_ALIGNMENT != 0
+
+
+def _plan(problem: Recurrence, target: Target, device: torch.device, chunks: int) -> Callable[..., Results]:
+    p = replace(problem, chunks=chunks)
+    state_shape, floats = p.state_shape, torch.empty(0, dtype=torch.float32, device=device)
+    h_shape, u_shape = (p.batch, chunks, *state_shape[1:]), (p.batch, p.length, p.heads, p.value_dim)
+    if p.sequences * p.heads * p.value_dim == 0:
+        start = None
+    elif target.is_tuned and chunks * p.length > 0:
+        start = tuned.plan(p, device, target.sm_count)
+    else:
+        start = partial(portable.load("delta_rule").run, p, target)
+
+    def run(*given: Any) -> Results:
+        h = given[0].new_empty(h_shape)
+        v_new = h.new_empty(u_shape) if p.saves_values else None
+        final_state = floats.new_empty(state_shape) if p.saves_state else None
+        if start:
+            start(*given[:7], h, v_new, final_state)
+        return h, v_new, final_state
+
+    return run
+
+
+def _run_padded(options: tuple[Any, ...], *given: Any) -> Results:
+    """TMA needs rows of a multiple of 16 bytes. Features that are zero change nothing."""
+    k, w, u, g, gk, initial_state, *bounds = given
+    keys, values, v_first = -k.shape[3] % 8, -u.shape[3] % 8, options[1]
+    of_state = (0, keys, 0, values) if v_first else (0, values, 0, keys)
+
+    def grown(tensor: torch.Tensor | None, sizes: tuple[int, ...]) -> torch.Tensor | None:
+        return tensor if tensor is None or not any(sizes) else pad(tensor.detach(), sizes)
+
+    def shrunk(tensor: torch.Tensor | None, sizes: tuple[int, ...]) -> Any:
+        return grown(tensor, tuple(-size for size in sizes))
+
+    k, w, gk = (grown(each, (0, keys)) for each in (k, w, gk))
+    h, v_new, final_state = _recurrence(
+        (k, w, grown(u, (0, values)), g, gk, grown(initial_state, of_state), *bounds), options
     )
-    outputs = h, v_new if saves_values else None, final_state if saves_state else None
-    problem = Recurrence(*inputs, *outputs, chunk_size, v_first)
-    if problem.sequences * problem.heads * problem.value_dim > 0:
-        if target.is_tuned and tuned.can_run(problem):
-            tuned.run(problem, target.sm_count)
-        else:
-            portable.load("delta_rule").run(problem, target)
-    return h, v_new, final_state
+    return shrunk(h, of_state), shrunk(v_new, (0, values)), shrunk(final_state, of_state)

@@ -1,12 +1,18 @@
 """`matmul`: the product of two FP16 or BF16 matrices."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 from unrace.kernels import portable
 from unrace.kernels.arguments import HALVES, require_one_device, require_tensor
 from unrace.kernels.hopper import gemm
-from unrace.kernels.operators import opaque
-from unrace.kernels.target import target_of
+from unrace.kernels.hopper.operands import aligned_copy, in_place
+from unrace.kernels.operators import operation
+from unrace.kernels.target import Target, target_of
+
+_FEW_ROWS = 64  # A copy with fewer is made row-major, for which there are narrower tiles.
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -14,28 +20,44 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
     A row of the result has the same bits whatever other rows `a` has.
     """
-    require_tensor("a", a, HALVES, ("M", "K"))
-    require_tensor("b", b, a.dtype, (a.shape[1], "N"))
-    require_one_device(a=a, b=b)
-    return _matmul(a, b)
+    return _matmul((a, b), ())
 
 
 def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return a.double() @ b.double()
 
 
+def _require_operands(a: torch.Tensor, b: torch.Tensor) -> None:
+    require_tensor("a", a, HALVES, ("M", "K"))
+    require_tensor("b", b, a.dtype, (a.shape[1], "N"))
+    require_one_device(a=a, b=b)
+
+
 def _empty_result(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return a.new_empty((a.shape[0], b.shape[1]))
 
 
-@opaque("matmul", fake=_empty_result)
-def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+@operation("matmul", require=_require_operands, fake=_empty_result)
+def _matmul(a: torch.Tensor, b: torch.Tensor) -> Callable[..., torch.Tensor]:
     target = target_of(a.device)
     if a.numel() == 0 or b.numel() == 0:
-        return _empty_result(a, b).zero_()
-    if target.is_tuned:
-        right = gemm.Operand([b.T], "K_MAJOR" if b.stride(0) == 1 else "MN_MAJOR")
-        return gemm.multiply(gemm.Operand([a], "K_MAJOR"), right, a.dtype, target.sm_count)
+        return lambda a, b: _empty_result(a, b).zero_()
+    if not target.is_tuned:
+        return partial(_run_portable, target)
+    if (left := in_place(a, 0)) is None:
+        return lambda a, b: matmul(_readable_copy(a), b)
+    if (right := in_place(b, 1, transposes=True)) is None:
+        return lambda a, b: matmul(a, _readable_copy(b))
+    return gemm.multiply(left, right, {}, a.dtype, a.device, target.sm_count)
+
+
+def _readable_copy(matrix: torch.Tensor) -> torch.Tensor:
+    """In the order that it has, since a transposing copy is slow."""
+    is_transposed = matrix.stride(0) == 1 and len(matrix) >= _FEW_ROWS
+    return aligned_copy(matrix.T).T if is_transposed else aligned_copy(matrix)
+
+
+def _run_portable(target: Target, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     d = _empty_result(a, b)
     portable.load("gemm").half_gemm(a, b.T, None, d, target)
     return d

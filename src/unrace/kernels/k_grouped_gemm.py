@@ -1,20 +1,25 @@
 """GEMMs whose groups lie back to back along K, with the names and layouts of DeepGEMM."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
 
 import torch
 
 from unrace.kernels import portable
 from unrace.kernels.arguments import FP8, MAX_EXTENT, require_apart, require_one_device, require_tensor
 from unrace.kernels.blockscale_gemm import BLOCK, dequantize
-from unrace.kernels.hopper import gemm
-from unrace.kernels.hopper.parameters import is_aligned
-from unrace.kernels.operators import opaque
+from unrace.kernels.hopper import gemm_choice, persistent
+from unrace.kernels.hopper.launching import Start, starter
+from unrace.kernels.hopper.operands import Matrix, aligned_copy, aligned_pitch, is_aligned, scales
+from unrace.kernels.hopper.parameters import TMA_ALIGNMENT, Parameter, Pointer
+from unrace.kernels.operators import operation
 from unrace.kernels.target import Target, target_of
 from unrace.model.errors import InputError
 
 Scaled = tuple[torch.Tensor, torch.Tensor]
+A, B, D, C, A_SCALES, B_SCALES = range(6)
 
 
 def k_grouped_bf16_gemm_tn_contiguous(
@@ -31,11 +36,10 @@ def k_grouped_bf16_gemm_tn_contiguous(
 
     c may be d, another tensor, or None. `grouped_layout`, the copy of `ks` on the GPU, is never read.
     """
-    _require_groups(d, ks, grouped_layout, c, use_psum_layout)
-    require_tensor("a", a, torch.bfloat16, (sum(ks), d.shape[1]), contiguous=True)
-    require_tensor("b", b, torch.bfloat16, (sum(ks), d.shape[2]), contiguous=True)
-    require_one_device(a=a, b=b, d=d, c=c)
-    _bf16_gemm(a, b, d, list(ks), c)
+    _require_plain_layout(use_psum_layout)
+    _grouped_gemm(
+        (a, b, d, c, None, None, grouped_layout), (tuple(ks) if isinstance(ks, list) else ks, False)
+    )
 
 
 def k_grouped_fp8_gemm_nt_contiguous(
@@ -53,15 +57,15 @@ def k_grouped_fp8_gemm_nt_contiguous(
 
     The values are each group's [M, ks[g]] matrix, flattened and joined. The scales are [M, sum(ks) / 128].
     """
-    _require_groups(d, ks, grouped_layout, c, use_psum_layout)
+    _require_plain_layout(use_psum_layout)
     if recipe not in ((1, 1, BLOCK), [1, 1, BLOCK]):
         raise InputError(f"recipe must be (1, 1, {BLOCK}), not {recipe}")
-    if any(k % BLOCK for k in ks):
-        raise InputError(f"every size in ks must be a multiple of {BLOCK}, the span of a scale: {list(ks)}")
-    _require_scaled("a", a, d.shape[1], sum(ks))
-    _require_scaled("b", b, d.shape[2], sum(ks))
-    require_one_device(d=d, c=c, **{"a[0]": a[0], "a[1]": a[1], "b[0]": b[0], "b[1]": b[1]})
-    _fp8_gemm(a[0], a[1], b[0], b[1], d, list(ks), c)
+    for name, operand in (("a", a), ("b", b)):
+        if not isinstance(operand, (list, tuple)) or len(operand) != 2:
+            raise InputError(f"{name} must be a pair of tensors, (values, scales)")
+    _grouped_gemm(
+        (a[0], b[0], d, c, a[1], b[1], grouped_layout), (tuple(ks) if isinstance(ks, list) else ks, True)
+    )
 
 
 def reference_bf16(a: torch.Tensor, b: torch.Tensor, ks: Sequence[int], c: torch.Tensor) -> torch.Tensor:
@@ -71,21 +75,33 @@ def reference_bf16(a: torch.Tensor, b: torch.Tensor, ks: Sequence[int], c: torch
 
 def reference_fp8(a: Scaled, b: Scaled, ks: Sequence[int], c: torch.Tensor) -> torch.Tensor:
     left, right = (
-        dequantize(torch.cat([group.float() for group in _matrices(values, len(scales), ks)], 1), scales)
-        for values, scales in (a, b)
+        dequantize(torch.cat([group.float() for group in _matrices(values, len(factors), ks)], 1), factors)
+        for values, factors in (a, b)
     )
     return reference_bf16(left.T, right.T, ks, c)
 
 
-def _require_groups(
-    d: torch.Tensor,
-    ks: Sequence[int],
-    layout: torch.Tensor | None,
-    c: torch.Tensor | None,
-    use_psum_layout: bool,
-) -> None:
+def _matrices(values: torch.Tensor, rows: int, ks: Sequence[int]) -> list[torch.Tensor]:
+    parts = values.view(-1).split([rows * k for k in ks])
+    return [part.view(rows, k) for part, k in zip(parts, ks, strict=True)]
+
+
+def _require_plain_layout(use_psum_layout: bool) -> None:
     if use_psum_layout:
         raise InputError("use_psum_layout is not supported: give each group's size in ks")
+
+
+def _require_operands(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    c: torch.Tensor | None,
+    a_scales: torch.Tensor | None,
+    b_scales: torch.Tensor | None,
+    layout: torch.Tensor | None,
+    ks: Sequence[int],
+    is_fp8: bool,
+) -> None:
     if not isinstance(ks, list | tuple) or not all(isinstance(k, int) and k >= 0 for k in ks):
         raise InputError(f"ks must be a list of non-negative integers, not {ks!r}")
     if sum(ks) > MAX_EXTENT:
@@ -95,70 +111,133 @@ def _require_groups(
         require_tensor("grouped_layout", layout, torch.int32, (len(ks),))
     if c is not None:
         require_tensor("c", c, torch.float32, d.shape, contiguous=True)
+    if not is_fp8:
+        require_tensor("a", a, torch.bfloat16, (sum(ks), d.shape[1]), contiguous=True)
+        require_tensor("b", b, torch.bfloat16, (sum(ks), d.shape[2]), contiguous=True)
+        require_one_device(a=a, b=b, d=d, c=c)
+        return
+    if any(k % BLOCK for k in ks):
+        raise InputError(f"every size in ks must be a multiple of {BLOCK}, the span of a scale: {list(ks)}")
+    _require_scaled("a", a, a_scales, d.shape[1], sum(ks))
+    _require_scaled("b", b, b_scales, d.shape[2], sum(ks))
+    require_one_device(d=d, c=c, **{"a[0]": a, "a[1]": a_scales, "b[0]": b, "b[1]": b_scales})
 
 
-def _require_scaled(name: str, operand: Scaled, rows: int, k: int) -> None:
-    if not isinstance(operand, list | tuple) or len(operand) != 2:
-        raise InputError(f"{name} must be a pair of tensors, (values, scales)")
-    require_tensor(f"{name}[0]", operand[0], FP8, None, contiguous=True)
-    if operand[0].numel() != rows * k:
-        raise InputError(f"{name}[0] must hold {rows} x {k} values, not {operand[0].numel()}")
-    require_tensor(f"{name}[1]", operand[1], torch.float32, (rows, k // BLOCK))
+def _require_scaled(name: str, values: torch.Tensor, factors: torch.Tensor | None, rows: int, k: int) -> None:
+    require_tensor(f"{name}[0]", values, FP8, None, contiguous=True)
+    if values.numel() != rows * k:
+        raise InputError(f"{name}[0] must hold {rows} x {k} values, not {values.numel()}")
+    require_tensor(f"{name}[1]", factors, torch.float32, (rows, k // BLOCK))
 
 
-def _matrices(values: torch.Tensor, rows: int, ks: Sequence[int]) -> list[torch.Tensor]:
-    parts = values.view(-1).split([rows * k for k in ks])
-    return [part.view(rows, k) for part, k in zip(parts, ks, strict=True)]
+def _is_in_place(d: torch.Tensor, c: torch.Tensor | None) -> bool:
+    return c is d or (c is not None and torch._C._is_alias_of(c, d) and c.data_ptr() == d.data_ptr())
 
 
-def _prepare(d: torch.Tensor, c: torch.Tensor | None, **inputs: torch.Tensor) -> tuple[Target, bool]:
-    """The target, and whether its tuned kernel can write d."""
-    target = target_of(d.device)
-    require_apart("d", d, c=None if c is None or c.data_ptr() == d.data_ptr() else c, **inputs)
-    return target, target.is_tuned and is_aligned(d, d if c is None else c)
-
-
-@opaque("k_grouped_bf16_gemm", mutates=("d",))
-def _bf16_gemm(
-    a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, ks: list[int], c: torch.Tensor | None
+def _require_d_apart(
+    a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, c: torch.Tensor | None, *factors: torch.Tensor | None
 ) -> None:
-    target, is_tuned = _prepare(d, c, a=a, b=b)
-    if d.numel() == 0:
-        return
-    lefts, rights = a.T.split(ks, 1), b.T.split(ks, 1)
-    if is_tuned:
-        gemm.accumulate(
-            gemm.Operand(lefts, "MN_MAJOR"), gemm.Operand(rights, "MN_MAJOR"), c, d, target.sm_count
-        )
-        return
-    for group in range(len(ks)):
-        portable.load("gemm").half_gemm(
-            lefts[group], rights[group], None if c is None else c[group], d[group], target
-        )
+    require_apart("d", d, c=None if _is_in_place(d, c) else c, a=a, b=b)
+    if factors[0] is not None:
+        require_apart("d", d, **{"a[1]": factors[0], "b[1]": factors[1]})
 
 
-@opaque("k_grouped_fp8_gemm", mutates=("d",))
-def _fp8_gemm(
+def _no_result(
     a: torch.Tensor,
-    a_scales: torch.Tensor,
     b: torch.Tensor,
-    b_scales: torch.Tensor,
     d: torch.Tensor,
-    ks: list[int],
     c: torch.Tensor | None,
+    a_scales: torch.Tensor | None,
+    b_scales: torch.Tensor | None,
+    layout: torch.Tensor | None,
+    ks: Sequence[int],
+    is_fp8: bool,
 ) -> None:
-    target, is_tuned = _prepare(d, c, **{"a[0]": a, "a[1]": a_scales, "b[0]": b, "b[1]": b_scales})
-    target.require_fp8()
+    pass
+
+
+@operation("k_grouped_gemm", require=_require_operands, fake=_no_result, mutates=("d",))
+def _grouped_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    c: torch.Tensor | None,
+    a_scales: torch.Tensor | None,
+    b_scales: torch.Tensor | None,
+    layout: torch.Tensor | None,
+    ks: Sequence[int],
+    is_fp8: bool,
+) -> Start:
+    target = target_of(d.device)
+    _require_d_apart(a, b, d, c, a_scales, b_scales)
+    if is_fp8:
+        target.require_fp8()
     if d.numel() == 0:
-        return
-    lefts, rights = _matrices(a, d.shape[1], ks), _matrices(b, d.shape[2], ks)
-    if is_tuned:
-        operands = gemm.Operand(lefts, "K_MAJOR", a_scales), gemm.Operand(rights, "K_MAJOR", b_scales)
-        gemm.accumulate(*operands, c, d, target.sm_count)
-        return
-    for group, (start, end) in enumerate(itertools.pairwise(itertools.accumulate(ks, initial=0))):
-        scales = (each[:, start // BLOCK : end // BLOCK] for each in (a_scales, b_scales))
-        addend = None if c is None else c[group]
-        portable.load("gemm").fp8_gemm(
-            lefts[group], rights[group], *scales, addend, d[group], target, b_scale_rows=1
+        return lambda *_: None
+    if not (target.is_tuned and is_aligned(d, d if c is None else c)):
+        return partial(_run_portable, target, ks)
+    factors: dict[str, Parameter] = {}
+    if a_scales is not None and b_scales is not None:
+        factors["a_scales"] = scales(A_SCALES, len(a_scales), a_scales.stride())
+        factors["b_scales"] = scales(B_SCALES, len(b_scales), b_scales.stride())
+    groups = list(_groups(ks, d.shape[1], d.shape[2], is_fp8))
+    start = _tuned(groups, factors, c is not None, d.shape, d.device, target.sm_count)
+    readers = [_reader(each, rows, is_fp8) for each, rows in zip((a, b), d.shape[1:], strict=True)]
+    if not any(readers):
+        return start
+    read_a, read_b = (reader or torch.Tensor.detach for reader in readers)
+    return lambda a, b, *rest: start(read_a(a), read_b(b), *rest)
+
+
+def _reader(operand: torch.Tensor, rows: int, is_fp8: bool) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """What makes a copy that TMA can read, if one is needed."""
+    if not is_fp8 and rows != aligned_pitch(rows, 2):
+        return aligned_copy
+    return torch.clone if operand.data_ptr() % TMA_ALIGNMENT else None
+
+
+def _groups(ks: Sequence[int], m: int, n: int, is_fp8: bool) -> Iterator[persistent.Group]:
+    def matrix(tensor: int, rows: int, first: int, k: int) -> Matrix:
+        if is_fp8:
+            return Matrix(Pointer(tensor, rows * first), 1, rows, k, k, "K_MAJOR")
+        pitch = aligned_pitch(rows, 2)
+        return Matrix(Pointer(tensor, 2 * pitch * first), 2, rows, k, pitch, "MN_MAJOR")
+
+    for index, (first, k) in enumerate(zip(itertools.accumulate(ks, initial=0), ks, strict=False)):
+        yield persistent.Group(matrix(A, m, first, k), matrix(B, n, first, k), index, first // BLOCK)
+
+
+def _tuned(
+    groups: Sequence[persistent.Group],
+    factors: dict[str, Parameter],
+    has_c: bool,
+    shape: Sequence[int],
+    device: torch.device,
+    sm_count: int,
+) -> Start:
+    @cache
+    def start(skips_empty: bool) -> Start:
+        busy = [group for group in groups if group.a.k > 0 or not skips_empty]
+        tiling = gemm_choice.choose_grouped(
+            bool(factors), [group.a.k_blocks for group in busy], shape[1], shape[2], sm_count
         )
+        calls = persistent.accumulated(tiling, busy, factors, C if has_c else None, D, shape, sm_count)
+        return starter(calls, device, _require_d_apart)
+
+    if has_c and any(group.a.k == 0 for group in groups):  # In place, an empty group changes nothing.
+        return lambda *tensors: start(_is_in_place(tensors[D], tensors[C]))(*tensors)
+    return start(False)
+
+
+def _run_portable(target: Target, ks: Sequence[int], *tensors: Any) -> None:
+    a, b, d, c, a_scales, b_scales, _ = tensors
+    _require_d_apart(*tensors)
+    kernels, addends = portable.load("gemm"), [None] * len(ks) if c is None else c
+    if a_scales is None:
+        for operands in zip(a.T.split(ks, 1), b.T.split(ks, 1), addends, d, strict=True):
+            kernels.half_gemm(*operands, target)
+        return
+    blocks = [k // BLOCK for k in ks]
+    values = _matrices(a, d.shape[1], ks), _matrices(b, d.shape[2], ks)
+    for scaled in zip(*values, a_scales.split(blocks, 1), b_scales.split(blocks, 1), addends, d, strict=True):
+        kernels.fp8_gemm(*scaled, target, b_scale_rows=1)

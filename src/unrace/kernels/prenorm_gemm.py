@@ -1,5 +1,8 @@
 """The hyper-connection pre-norm GEMM, with the name and layouts of DeepGEMM."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 from unrace.kernels import portable
@@ -12,8 +15,9 @@ from unrace.kernels.arguments import (
     require_tensor,
 )
 from unrace.kernels.hopper import prenorm
-from unrace.kernels.hopper.parameters import is_aligned
-from unrace.kernels.operators import opaque
+from unrace.kernels.hopper.launching import starter
+from unrace.kernels.hopper.operands import is_aligned
+from unrace.kernels.operators import forget_plans, operation
 from unrace.kernels.target import target_of
 from unrace.model.errors import InputError
 
@@ -26,7 +30,9 @@ _uses_pdl = False
 def set_pdl(enabled: bool) -> None:
     """Turn programmatic dependent launch on or off for `tf32_hc_prenorm_gemm`, in the whole process."""
     global _uses_pdl
-    _uses_pdl = bool(enabled)
+    if _uses_pdl != bool(enabled):
+        _uses_pdl = bool(enabled)
+        forget_plans()
 
 
 def get_pdl() -> bool:
@@ -40,19 +46,7 @@ def tf32_hc_prenorm_gemm(
 
     With `num_splits`, d is [splits, M, N] and sqr_sum [splits, M]: each split holds one range of K.
     """
-    if num_splits is not None and not (isinstance(num_splits, int) and 1 <= num_splits <= MAX_GRID):
-        raise InputError(f"num_splits must be None or an integer from 1 to {MAX_GRID}, not {num_splits!r}")
-    splits = () if num_splits is None else (num_splits,)
-    require_tensor("a", a, torch.bfloat16, ("M", "K"))
-    require_tensor("b", b, torch.float32, ("N", a.shape[1]))
-    if not 1 <= b.shape[0] <= MAX_GRID:
-        raise InputError(f"b must have from 1 to {MAX_GRID} rows, not {b.shape[0]}")
-    require_tensor("d", d, torch.float32, (*splits, a.shape[0], b.shape[0]))
-    require_tensor("sqr_sum", sqr_sum, torch.float32, (*splits, a.shape[0]), contiguous=True)
-    for name, tensor in (("a", a), ("b", b), ("d", d)):
-        require_rows(name, tensor)
-    require_one_device(a=a, b=b, d=d, sqr_sum=sqr_sum)
-    _prenorm_gemm(a, b, d, sqr_sum)
+    _prenorm_gemm((a, b, d, sqr_sum), (num_splits,))
 
 
 def reference(
@@ -67,19 +61,56 @@ def reference(
     return torch.stack(products), torch.stack(squares)
 
 
-@opaque("tf32_hc_prenorm_gemm", mutates=("d", "sqr_sum"))
-def _prenorm_gemm(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, sqr_sum: torch.Tensor) -> None:
-    target = target_of(a.device)
-    require_distinct_elements("d", d)
+def _require_operands(
+    a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, sqr_sum: torch.Tensor, num_splits: int | None
+) -> None:
+    if num_splits is not None and not (isinstance(num_splits, int) and 1 <= num_splits <= MAX_GRID):
+        raise InputError(f"num_splits must be None or an integer from 1 to {MAX_GRID}, not {num_splits!r}")
+    splits = () if num_splits is None else (num_splits,)
+    require_tensor("a", a, torch.bfloat16, ("M", "K"))
+    require_tensor("b", b, torch.float32, ("N", a.shape[1]))
+    if not 1 <= b.shape[0] <= MAX_GRID:
+        raise InputError(f"b must have from 1 to {MAX_GRID} rows, not {b.shape[0]}")
+    require_tensor("d", d, torch.float32, (*splits, a.shape[0], b.shape[0]))
+    require_tensor("sqr_sum", sqr_sum, torch.float32, (*splits, a.shape[0]), contiguous=True)
+    for name, tensor in (("a", a), ("b", b), ("d", d)):
+        require_rows(name, tensor)
+    require_one_device(a=a, b=b, d=d, sqr_sum=sqr_sum)
+
+
+def _no_result(
+    a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, sqr_sum: torch.Tensor, num_splits: int | None
+) -> None:
+    pass
+
+
+def _require_outputs_apart(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, sqr_sum: torch.Tensor) -> None:
     require_apart("d", d, a=a, b=b, sqr_sum=sqr_sum)
     require_apart("sqr_sum", sqr_sum, a=a, b=b)
+
+
+@operation("tf32_hc_prenorm_gemm", require=_require_operands, fake=_no_result, mutates=("d", "sqr_sum"))
+def _prenorm_gemm(
+    a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, sqr_sum: torch.Tensor, num_splits: int | None
+) -> Callable[..., None]:
+    target = target_of(a.device)
+    require_distinct_elements("d", d)
+    _require_outputs_apart(a, b, d, sqr_sum)
     if a.numel() == 0:
-        d.zero_()
-        sqr_sum.zero_()
-        return
-    if d.ndim == 2:
-        d = d[None]
+        return _write_zeros
     if target.is_tuned and a.shape[1] % SPLIT_K == 0 and is_aligned(a, b):
-        prenorm.run(a, b, d, sqr_sum, target.sm_count, _uses_pdl)
-    else:
-        portable.load("prenorm").run(a, b, d, sqr_sum, SPLIT_K, _uses_pdl and target.capability >= 90)
+        call = prenorm.call(a, b, d if num_splits else d[None], target.sm_count, _uses_pdl)
+        return starter([call], a.device, _require_outputs_apart)
+    return partial(_run_portable, _uses_pdl and target.capability >= 90)
+
+
+def _write_zeros(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, sqr_sum: torch.Tensor) -> None:
+    d.detach().zero_()
+    sqr_sum.detach().zero_()
+
+
+def _run_portable(
+    is_dependent: bool, a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, sqr_sum: torch.Tensor
+) -> None:
+    _require_outputs_apart(a, b, d, sqr_sum)
+    portable.load("prenorm").run(a, b, d if d.ndim == 3 else d[None], sqr_sum, SPLIT_K, is_dependent)

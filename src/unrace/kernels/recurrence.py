@@ -1,4 +1,4 @@
-"""The tensors of one call of the chunk recurrence, as both of its kernels take them."""
+"""The sizes and options of one call of the chunk recurrence, as both of its kernels take them."""
 
 from dataclasses import dataclass
 
@@ -7,42 +7,36 @@ import torch
 
 @dataclass(frozen=True)
 class Recurrence:
-    """All are contiguous. Gates and the initial and final states are FP32."""
+    """A kernel takes k, w, u, g, gk, initial_state, cu_seqlens, h, v_new and final_state, all contiguous.
 
-    k: torch.Tensor
-    w: torch.Tensor
-    u: torch.Tensor
-    g: torch.Tensor | None
-    gk: torch.Tensor | None
-    initial_state: torch.Tensor | None
-    cu_seqlens: torch.Tensor | None
-    h: torch.Tensor
-    v_new: torch.Tensor | None
-    final_state: torch.Tensor | None
+    With `cu_seqlens`, `length` and `chunks` count those of all sequences together. A type that is None
+    stands for a tensor that is not given.
+    """
+
+    dtype: torch.dtype
+    batch: int
+    length: int
+    sequences: int
+    chunks: int
     chunk_size: int
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    g_dtype: torch.dtype | None
+    gk_dtype: torch.dtype | None
+    bounds_dtype: torch.dtype | None
+    has_initial_state: bool
     state_v_first: bool
+    saves_values: bool
+    saves_state: bool
 
     @property
-    def sequences(self) -> int:
-        return len(self.k) if self.cu_seqlens is None else len(self.cu_seqlens) - 1
+    def tokens(self) -> int:
+        return self.batch * self.length
 
     @property
-    def length(self) -> int:
-        """Of each sequence, or with `cu_seqlens` of all together."""
-        return self.k.shape[1]
-
-    @property
-    def heads(self) -> int:
-        return self.u.shape[2]
-
-    @property
-    def heads_per_key(self) -> int:
-        return self.heads // self.k.shape[2]
-
-    @property
-    def key_dim(self) -> int:
-        return self.k.shape[3]
-
-    @property
-    def value_dim(self) -> int:
-        return self.u.shape[3]
+    def state_shape(self) -> tuple[int, int, int, int]:
+        if self.state_v_first:
+            return self.sequences, self.heads, self.value_dim, self.key_dim
+        return self.sequences, self.heads, self.key_dim, self.value_dim

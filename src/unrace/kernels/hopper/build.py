@@ -1,18 +1,16 @@
 """From a kernel's source and macros to PTX and machine code, kept on disk between processes."""
 
-import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from unrace.binaries import tools
+from unrace.binaries import ptxas, tools
 from unrace.model.errors import ToolError
 from unrace.plumbing.cache import Cache, default_folder, digest
 from unrace.sources.nvcc import compile_cuda
 
-SOURCES = Path(__file__).parent
+SOURCES = Path(__file__).parent / "cuda"
 ARCH = "sm_90"
 
 
@@ -42,21 +40,13 @@ def ptx_of(variant: Variant) -> str:
 def image_of(variant: Variant) -> bytes:
     """What the driver loads. It is made from the very PTX that a check sees."""
     ptx = ptx_of(variant)
-    for ptxas in tools.candidates("ptxas"):
-        with suppress(ToolError):  # This one is older than the compiler.
-            return _assembled(ptx, ptxas)
-    return ptx.encode()
-
-
-def _assembled(ptx: str, ptxas: Path) -> bytes:
-    def assemble() -> str:
-        with tempfile.TemporaryDirectory(prefix="unrace-") as scratch:
-            source, cubin = Path(scratch, "kernel.ptx"), Path(scratch, "kernel.cubin")
-            source.write_text(ptx, encoding="utf-8")
-            tools.run([ptxas, f"-arch={ARCH}a", "-lineinfo", source, "-o", cubin])
-            return cubin.read_bytes().hex()
-
-    return bytes.fromhex(_remembered(digest("kernel cubin", ptx, _identity(ptxas)), assemble))
+    if not (assemblers := ptxas.assemblers(ptx)):
+        return ptx.encode()
+    key, options = digest("kernel cubin", ptx, _identity(assemblers[0])), [f"-arch={ARCH}a", "-lineinfo"]
+    try:
+        return bytes.fromhex(_remembered(key, lambda: ptxas.assemble(ptx, options).cubin.hex()))
+    except ToolError:  # Each is older than the compiler.
+        return ptx.encode()
 
 
 def _remembered(key: str, make: Callable[[], str]) -> str:
@@ -66,6 +56,7 @@ def _remembered(key: str, make: Callable[[], str]) -> str:
     return value
 
 
+@cache
 def _identity(tool: Path | None) -> str:
     return str(tools.version(tool)) if tool else "nvrtc"
 

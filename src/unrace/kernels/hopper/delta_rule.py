@@ -1,82 +1,139 @@
-"""Plans and launches delta_rule.cu."""
+"""Plans calls of delta_rule.cu."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from unrace.card.driver import Shape
 from unrace.kernels.arguments import ceil_div
 from unrace.kernels.hopper.build import Variant
-from unrace.kernels.hopper.launching import BARRIER_BYTES, MAX_SHARED_BYTES, launch
-from unrace.kernels.hopper.parameters import Tiles, is_aligned
+from unrace.kernels.hopper.launching import starter
+from unrace.kernels.hopper.parameters import (
+    BARRIER_BYTES,
+    MAX_SHARED_BYTES,
+    Field,
+    Int64,
+    KernelCall,
+    Pointer,
+    Tiles,
+)
 from unrace.kernels.recurrence import Recurrence
 
-CHUNK = 64
-KEY_DIM = 128  # TMA pads shorter keys with zeros.
 COLUMNS = 64  # of the state, for each warpgroup
 LONG_SEQUENCE = 8192  # tokens
 _PROGRESS_STRIDE = 64
-_SLAB_BYTES = CHUNK * 128
-_DECAY_BYTES = 4 * (CHUNK + 4)
-
-
-def can_run(problem: Recurrence) -> bool:
-    is_plain = problem.chunk_size == CHUNK and problem.gk is None and not problem.state_v_first
-    fits = problem.key_dim <= KEY_DIM and problem.key_dim % 8 == problem.value_dim % 8 == 0
-    return is_plain and fits and problem.h.numel() > 0 and is_aligned(problem.k, problem.w, problem.u)
+_GATE_TYPES = {None: 0, torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+K, W, U, G, GK, INITIAL_STATE, BOUNDS, H, V_NEW, FINAL_STATE, PROGRESS = range(11)
 
 
 class Plan(NamedTuple):
+    """The CTAs of a pair share k and w. One that `prefetches` brings the next chunk into L2."""
+
     warpgroups: int
-    paired: bool = False
+    stages: int
+    is_paired: bool = False
+    prefetches: bool = False
 
 
-PLANS = SINGLE, DOUBLE, PAIRED = Plan(1), Plan(2), Plan(1, paired=True)
+class Chunk(NamedTuple):
+    """What is compiled in: a chunk's tokens, and its keys' features, rounded up to whole slabs of 64."""
+
+    tokens: int
+    key_dim: int
+
+    @classmethod
+    def of(cls, problem: Recurrence) -> "Chunk":
+        return cls(problem.chunk_size, ceil_div(problem.key_dim, 64) * 64)
+
+    def shared_bytes(self, warpgroups: int, stages: int) -> int:
+        """Mirrors `Stage` in delta_ring.cuh."""
+        outboxes = 2 * warpgroups * (self.key_dim + self.tokens) * 128
+        operands = 2 * self.tokens * (2 * self.key_dim + COLUMNS * warpgroups)
+        return outboxes + stages * (operands + 4 * (self.tokens + self.key_dim) + 3 * BARRIER_BYTES)
+
+    def most_stages(self, warpgroups: int) -> int:
+        """Each has a warp, so registers set a limit too."""
+        return max(each for each in range(5) if self.shared_bytes(warpgroups, each) <= MAX_SHARED_BYTES)
 
 
-def choose_plan(sequences: int, heads: int, value_dim: int, tokens: int, sm_count: int) -> Plan:
-    """One warpgroup alone steps fastest, if there are SMs enough. If not, two should share k and w.
+PAIRED_CHUNKS = (Chunk(64, 128),)
+DOUBLED_CHUNKS = Chunk(64, 64), Chunk(64, 128)
 
-    As a pair of CTAs they are the more costly to start, but get more out of DRAM over a long sequence.
+
+def choose_plan(p: Recurrence, sm_count: int) -> Plan:
+    """With SMs to spare, a step's latency sets the pace: one warpgroup, and loads as far ahead as can be.
+
+    With none, DRAM does. Two warpgroups then share k and w. As a pair of CTAs they are the more costly to
+    start, but get more out of DRAM over a long sequence.
     """
-    blocks = ceil_div(value_dim, COLUMNS)
-    if blocks == 1 or sequences * heads * blocks <= sm_count:
-        return SINGLE
-    is_long = tokens >= sequences * LONG_SEQUENCE
-    return PAIRED if is_long and blocks % 2 == 0 and heads * blocks <= sm_count else DOUBLE
+    chunk, blocks = Chunk.of(p), ceil_div(p.value_dim, COLUMNS)
+    ctas, stages = p.sequences * p.heads * blocks, chunk.most_stages(1)
+    is_crowded, is_long = 4 * ctas > 3 * sm_count, p.tokens >= p.sequences * LONG_SEQUENCE
+    if chunk in PAIRED_CHUNKS and is_crowded and is_long and blocks % 2 == 0 and p.heads * blocks <= sm_count:
+        return Plan(1, stages, is_paired=True)
+    if chunk in DOUBLED_CHUNKS and blocks > 1 and ctas > sm_count:
+        return Plan(2, min(3, chunk.most_stages(2)))
+    if stages == 2:
+        return Plan(1, stages, prefetches=ctas < 2 * sm_count and 0 < 5 * (ctas % sm_count) <= 3 * sm_count)
+    return Plan(1, 3 if is_crowded and chunk == (64, 128) else stages)
 
 
-def run(problem: Recurrence, sm_count: int) -> None:
-    p, h, bounds = problem, problem.h, problem.cu_seqlens
-    warpgroups, paired = choose_plan(p.sequences, p.heads, p.value_dim, len(p.k) * p.length, sm_count)
-    stages, shared_bytes = _shared_memory(warpgroups)
+def plan(p: Recurrence, device: torch.device, sm_count: int) -> Callable[..., None]:
+    """A function of the ten tensors that `Recurrence` lists. Both head sizes are multiples of 8."""
+    chunk, chosen = Chunk.of(p), choose_plan(p, sm_count)
     variant = Variant.of(
-        "delta_rule", WARPGROUPS=warpgroups, PAIRED=paired, STAGES=stages, IS_FP16=h.dtype == torch.float16
+        "delta_rule",
+        CHUNK=chunk.tokens,
+        KEY_DIM=chunk.key_dim,
+        WARPGROUPS=chosen.warpgroups,
+        PAIRED=chosen.is_paired,
+        MAX_STAGES=chunk.most_stages(chosen.warpgroups),
+        IS_FP16=p.dtype == torch.float16,
     )
-    maps = [_token_tiles(tensor) for tensor in (p.k, p.w, p.u, p.u if p.v_new is None else p.v_new)]
-    cells = p.key_dim * p.value_dim
-    maps.append(
-        Tiles(h, (p.value_dim, p.key_dim, h.numel() // cells), (p.value_dim, cells), (COLUMNS, KEY_DIM, 1))
+    call = KernelCall(
+        variant,
+        (p.sequences * p.heads * ceil_div(p.value_dim, COLUMNS * chosen.warpgroups), 1, 1),
+        128 * chosen.warpgroups + 32 * chosen.stages,
+        chunk.shared_bytes(chosen.warpgroups, chosen.stages),
+        {"maps": _maps(p, chunk), "problem": _problem(p, chosen)},
+        (2 if chosen.is_paired else 1, 1, 1),
     )
-    progress = h.new_zeros((p.sequences, _PROGRESS_STRIDE), dtype=torch.int32) if paired else None
-    pointers = p.g, p.initial_state, p.final_state, p.v_new, progress, bounds
-    bound_words = 0 if bounds is None else bounds.element_size() // 4
-    sizes = bound_words, p.length, p.heads, p.heads_per_key, p.key_dim, p.value_dim
-    grid = (p.sequences * p.heads * ceil_div(p.value_dim, COLUMNS * warpgroups), 1, 1)
-    shape = Shape(grid, (128 * warpgroups + 32 * stages, 1, 1), shared_bytes, (2 if paired else 1, 1, 1))
-    outputs = [each for each in (h, p.v_new, p.final_state) if each is not None]
-    launch(variant, shape, outputs, maps=maps, problem=[*pointers, *sizes])
+    start = starter([call], device)
+    if not chosen.is_paired:
+        return start
+    shape = p.sequences, _PROGRESS_STRIDE
+    return lambda *tensors: start(*tensors, torch.zeros(shape, dtype=torch.int32, device=device))
 
 
-def _shared_memory(warpgroups: int) -> tuple[int, int]:
-    """How many stages fit, and the bytes then needed. Mirrors `Stage` in delta_rule.cu."""
-    key_slabs = KEY_DIM // 64
-    outboxes = 2 * warpgroups * (key_slabs + 1) * _SLAB_BYTES
-    stage = (2 * key_slabs + warpgroups) * _SLAB_BYTES + _DECAY_BYTES + 2 * BARRIER_BYTES
-    stages = (MAX_SHARED_BYTES - outboxes) // stage
-    return stages, outboxes + stages * stage
+def _maps(p: Recurrence, chunk: Chunk) -> list[Field]:
+    def of_tokens(tensor: int, heads: int, features: int) -> Tiles:
+        shape, box = (features, heads, p.tokens), (64, 1, chunk.tokens)
+        return Tiles(Pointer(tensor), 2, shape, (features, heads * features), box)
+
+    outer, inner = p.state_shape[2:]
+    box = (64, COLUMNS if p.state_v_first else chunk.key_dim, 1)
+    return [
+        of_tokens(K, p.key_heads, p.key_dim),
+        of_tokens(W, p.heads, p.key_dim),
+        of_tokens(U, p.heads, p.value_dim),
+        of_tokens(V_NEW if p.saves_values else U, p.heads, p.value_dim),
+        Tiles(Pointer(H), 2, (inner, outer, p.batch * p.chunks * p.heads), (inner, inner * outer), box),
+    ]
 
 
-def _token_tiles(tensor: torch.Tensor) -> Tiles:
-    batch, length, heads, features = tensor.shape
-    return Tiles(tensor, (features, heads, batch * length), (features, heads * features), (64, 1, CHUNK))
+def _problem(p: Recurrence, chosen: Plan) -> list[Field]:
+    def given(tensor: int, is_given: object) -> Pointer | None:
+        return Pointer(tensor) if is_given else None
+
+    return [
+        given(INITIAL_STATE, p.has_initial_state),
+        given(FINAL_STATE, p.saves_state),
+        given(V_NEW, p.saves_values),
+        given(PROGRESS, chosen.is_paired),
+        given(BOUNDS, p.bounds_dtype),
+        *(given(G, p.g_dtype), Int64(_GATE_TYPES[p.g_dtype])),
+        *(given(GK, p.gk_dtype), Int64(_GATE_TYPES[p.gk_dtype])),
+        p.bounds_dtype.itemsize // 4 if p.bounds_dtype else 0,
+        *(p.length, p.heads, p.heads // p.key_heads, p.key_dim, p.value_dim, p.state_v_first, chosen.stages),
+        chosen.prefetches,
+    ]

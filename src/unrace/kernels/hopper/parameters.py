@@ -1,17 +1,15 @@
-"""A CUDA kernel's struct parameters, laid out as in C++: for the driver, or for a `Launch`."""
+"""A kernel call, with its struct parameters laid out as in C++. It names its tensors only by position."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from operator import itemgetter
-from types import NoneType
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-import torch
+from unrace.kernels.hopper.build import Variant
+from unrace.model.launch import Dim3
 
-from unrace.model.launch import Buffer, Struct, TensorMap
-from unrace.sources.tensors import Buffers
-
+MAX_SHARED_BYTES = 227 * 1024
+BARRIER_BYTES = 8
 TMA_ALIGNMENT = 16
 
 
@@ -24,85 +22,69 @@ def divisor(value: int) -> Int64:
     return Int64(-(-(2**62) // value))
 
 
-class Tiles(NamedTuple):
-    """A tensor map over memory that begins where `tensor` does. All counts are elements, innermost first."""
+class Pointer(NamedTuple):
+    """A place in the call's tensor number `tensor`."""
 
-    tensor: torch.Tensor
+    tensor: int
+    offset_bytes: int = 0
+
+
+class Tiles(NamedTuple):
+    """A tensor map. All counts are elements, innermost first."""
+
+    start: Pointer
+    element_bytes: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int = 128
+    fetch_bytes: int = 256  # what L2 reads from DRAM at a time
 
     @property
     def strides_bytes(self) -> tuple[int, ...]:
-        return tuple(stride * self.tensor.element_size() for stride in self.strides)
+        return tuple(stride * self.element_bytes for stride in self.strides)
+
+
+class UnusedTiles:
+    """Room for a tensor map that the kernel never reads."""
 
 
 # An int takes 32 bits, and None is a null pointer.
-Field: TypeAlias = int | Int64 | torch.Tensor | Tiles | None
+Field: TypeAlias = int | Int64 | Pointer | Tiles | UnusedTiles | None
 Parameter: TypeAlias = Sequence[Field]
 
-# Each kind's `struct` code and alignment.
-_FORMATS: dict[type, tuple[str, int]] = {int: ("i", 4), Int64: ("q", 8), Tiles: ("128s", 64)}
-_POINTER = ("Q", 8)
+
+class KernelCall(NamedTuple):
+    """`parameters` are in the order of the kernel's own."""
+
+    variant: Variant
+    grid: Dim3
+    threads: int
+    shared_bytes: int
+    parameters: Mapping[str, Parameter]
+    cluster: Dim3 = (1, 1, 1)
+    is_dependent: bool = False
 
 
-def is_aligned(*tensors: torch.Tensor) -> bool:
-    """Whether every row starts on a 16-byte boundary and is dense, as TMA and vector loads need."""
-    return all(
-        tensor.stride(-1) == 1
-        and tensor.data_ptr() % TMA_ALIGNMENT == 0
-        and all(stride * tensor.element_size() % TMA_ALIGNMENT == 0 for stride in tensor.stride()[:-1])
-        for tensor in tensors
+# Each kind's `struct` code and alignment. Only integers have a value before the tensors are known.
+_FORMATS: dict[type, tuple[str, int]] = {
+    int: ("i", 4),
+    bool: ("i", 4),
+    Int64: ("q", 8),
+    Tiles: ("128x", 64),
+    UnusedTiles: ("128x", 64),
+}
+_POINTER = ("8x", 8)
+
+
+def pack(fields: Parameter) -> tuple[bytes, dict[int, Pointer | Tiles]]:
+    """The struct's bytes, and by their offsets the fields that are yet to be filled in."""
+    layout, offsets = _layout(tuple(map(type, fields)))
+    numbers = (
+        each if isinstance(each, int) else each.value for each in fields if isinstance(each, int | Int64)
     )
-
-
-def empty_aligned(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    pitch = columns + -columns % (TMA_ALIGNMENT // dtype.itemsize)
-    return torch.empty((rows, pitch), dtype=dtype, device=device)[:, :columns]
-
-
-def aligned(matrix: torch.Tensor) -> torch.Tensor:
-    """The matrix itself if TMA can read it, or else a copy that it can."""
-    rows, columns = matrix.shape
-    if is_aligned(matrix) and matrix.stride(0) >= columns:
-        return matrix
-    return empty_aligned(rows, columns, matrix.dtype, matrix.device).copy_(matrix)
-
-
-def to_bytes(fields: Parameter, encode: Callable[[Tiles], bytes]) -> bytes:
-    return _pack(fields, encode, torch.Tensor.data_ptr)
-
-
-def to_argument(name: str, fields: Parameter, buffers: Buffers) -> Struct:
-    offsets = _layout(tuple(map(type, fields)))[1]
-    references = {
-        offset: _describe(field, f"{name}+{offset}", buffers)
-        for offset, field in zip(offsets, fields, strict=True)
-        if isinstance(field, Tiles | torch.Tensor)
-    }
-    return Struct(_pack(fields, lambda _: b"", lambda _: 0), references)
-
-
-def _describe(field: torch.Tensor | Tiles, name: str, buffers: Buffers) -> Buffer | TensorMap:
-    if not isinstance(field, Tiles):
-        return buffers.of(field, name)
-    bits, buffer = 8 * field.tensor.element_size(), buffers.of(field.tensor, name)
-    return TensorMap(bits, field.box, field.swizzle_bytes, field.shape, field.strides_bytes, buffer=buffer)
-
-
-def _pack(
-    fields: Parameter, encode: Callable[[Tiles], bytes], address: Callable[[torch.Tensor], int]
-) -> bytes:
-    kinds = tuple(map(type, fields))
-    convert: dict[type, Callable[[Any], int | bytes]] = {
-        int: int,
-        Int64: itemgetter(0),
-        NoneType: bool,
-        Tiles: encode,
-    }
-    values = [convert.get(kind, address)(field) for kind, field in zip(kinds, fields, strict=True)]
-    return _layout(kinds)[0].pack(*values)
+    blanks = {at: each for at, each in zip(offsets, fields, strict=True) if isinstance(each, Pointer | Tiles)}
+    return layout.pack(*numbers), blanks
 
 
 @cache

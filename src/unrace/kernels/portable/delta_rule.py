@@ -8,6 +8,7 @@ where Triton 3.6.0 and 3.7.0 leave out the proxy fence on Blackwell.
 # Triton gives annotations a meaning of its own.
 # mypy: allow-untyped-defs
 
+import torch
 import triton
 import triton.language as tl
 
@@ -19,15 +20,13 @@ from unrace.kernels.target import Target
 COLUMNS = tl.constexpr(64)
 
 
-def run(problem: Recurrence, target: Target) -> None:
-    p = problem
+def run(p: Recurrence, target: Target, k: torch.Tensor, *tensors: torch.Tensor | None) -> None:
     block_k = max(64, triton.next_power_of_2(p.key_dim))
     grid = (p.sequences * p.heads * triton.cdiv(p.value_dim, COLUMNS.value),)
     launch(
         portable_delta_rule,
         grid,
-        *(p.k, p.w, p.u, p.g, p.gk, p.initial_state, p.cu_seqlens),
-        *(p.h, p.v_new, p.final_state, p.length, p.h.shape[0] * p.h.shape[1], p.heads, p.heads_per_key),
+        *(k, *tensors, p.length, p.batch * p.chunks, p.heads, p.heads // p.key_heads),
         K=p.key_dim,
         V=p.value_dim,
         BLOCK_K=block_k,
@@ -95,11 +94,15 @@ def portable_delta_rule(
         if v_new is not None:
             tl.store(v_new + values, update.to(k.dtype.element_ty), in_values)
         if g is not None:
-            last_gate = tl.load(g + last_slot)
-            update *= tl.where(live, tl.exp2(last_gate - tl.load(g + slots, live, 0.0)), 0.0)[None, :]
+            last_gate = tl.load(g + last_slot).to(tl.float32)
+            update *= tl.where(live, tl.exp2(last_gate - tl.load(g + slots, live, 0.0).to(tl.float32)), 0.0)[
+                None, :
+            ]
             state *= tl.exp2(last_gate)
         if gk is not None:
-            state *= tl.exp2(tl.load(gk + last_slot * K + features, features < K, 0.0))[None, :]
+            state *= tl.exp2(tl.load(gk + last_slot * K + features, features < K, 0.0).to(tl.float32))[
+                None, :
+            ]
         key_slots = (first_token + tokens).to(tl.int64) * (heads // heads_per_key) + head // heads_per_key
         keys = tl.load(
             k + key_slots[:, None] * K + features[None, :], live[:, None] & (features[None, :] < K), 0.0

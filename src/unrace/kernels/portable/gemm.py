@@ -46,6 +46,8 @@ def fp8_gemm(
         B_SCALE_ROWS=b_scale_rows,
         SHUFFLED=shuffled,
         IS_AMD=target.is_amd,
+        # After the 32x32 MFMA, LLVM can leave a wait state too few.
+        **({"matrix_instr_nonkdim": 16} if target.is_amd else {}),
         num_warps=8,
         num_stages=1 if is_unsafe else 2 if target.is_amd else 3,
     )

@@ -7,7 +7,7 @@ constexpr int THREADS = 32 * (WARPS + 1);
 constexpr int A_BYTES = ROWS * 128, B_HALF_BYTES = COLUMNS * 128;  // A block of b is two halves of 32 values.
 constexpr int BLOCK_BYTES = A_BYTES + 2 * B_HALF_BYTES;
 constexpr int RING_BYTES = STAGES * STAGE_BLOCKS * BLOCK_BYTES;
-static_assert(4 * K_WARPS * RESULTS <= RING_BYTES && 2 * STAGE_BLOCKS % K_WARPS == 0);
+static_assert(K_WARPS * RESULT_BYTES <= RING_BYTES && 2 * STAGE_BLOCKS % K_WARPS == 0 && STAGES <= WARPS);
 
 struct Operands {
     TensorMap a, b;
@@ -40,7 +40,7 @@ DEVICE void load_blocks(const Operands& operands, const Work& work) {
             if (i >= count) break;
             const u32 target = stage.blocks + i * BLOCK_BYTES;
             if (operands.streams_a)
-                tma_load_streaming(target, operands.a, block * BLOCK_K, work.first_row, 0, stage.full);
+                tma_load<true>(target, operands.a, block * BLOCK_K, work.first_row, 0, stage.full);
             else
                 tma_load(target, operands.a, block * BLOCK_K, work.first_row, 0, stage.full);
             tma_load(target + A_BYTES, operands.b, 0, work.first_column, 2 * block, stage.full);
@@ -83,15 +83,17 @@ DEVICE void accumulate_blocks(Sums& sums, const Work& work, int warp) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     prenorm_staged(const __grid_constant__ Operands operands, const __grid_constant__ Problem p) {
-    if (p.cluster_bits > 0) cluster_arrive_relaxed();
     const int warp = warp_index();
     if (warp == WARPS) prefetch_tensor_map(operands.a), prefetch_tensor_map(operands.b);
     const Work work(p);
-    if (threadIdx.x < STAGES) {
-        const Stage stage(work, threadIdx.x);
+    const Inbox inbox{work.base + RING_BYTES + 16 * STAGES};
+    inbox.set_up(p, work);
+    if (const int index = WARPS - 1 - warp; index >= 0 && index < STAGES && elect_one()) {
+        const Stage stage(work, index);
         mbarrier_init(stage.full, 1);
         mbarrier_init(stage.empty, WARPS);
     }
+    __syncwarp();
     __syncthreads();
     wait_for_previous_grid();
     let_next_grid_start();
@@ -102,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
         Sums sums = {};
         accumulate_blocks(sums, work, warp);
         named_barrier_sync(1, 32 * WARPS);
-        publish(sums, work.base + 4 * warp * WARP_ROWS * PITCH);
+        publish(sums, work.base + warp * WARP_ROWS * PITCH_BYTES);
     }
-    reduce<THREADS>(p, work, work.base + RING_BYTES + 16 * STAGES);
+    reduce<THREADS>(p, work, inbox, warp);
 }

@@ -8,12 +8,6 @@
 
 constexpr int SCALE_ARRIVALS = 2 * 32;
 
-struct Scales {
-    const float* values;
-    i64 row_stride, k_block_stride;
-    int rows;
-};
-
 DEVICE u32 b_scales_of(const Ring& ring) { return ring.scales() + 4 * BLOCK_M; }
 
 // The scales of this thread's two rows.
@@ -23,14 +17,15 @@ DEVICE float2 read_row_scales(const Ring& ring, int warp) {
 }
 
 // One warp copies one operand's scales with cp.async, which unlike TMA takes any strides. Each scale spans SPAN
-// rows. Lane l's scales land in places `place`, `place` + 32 and so on.
-template <class Output, bool IS_B, int SPAN>
+// rows, and one is copied for every PITCH rows. Lane l's land in places `place`, `place` + 32 and so on.
+template <class Output, bool IS_B, int SPAN = 1, int PITCH = 1>
 DEVICE void load_scales(TileWalk walk, Ring ring, const Scales& scales, int place) {
-    constexpr int COUNT = (IS_B ? BLOCK_N : BLOCK_M) / SPAN;
+    constexpr int COUNT = (IS_B ? BLOCK_N : BLOCK_M) / PITCH;
+    static_assert(SPAN == 1 || COUNT <= 32);
     static_assert(4 * (IS_B * BLOCK_M + COUNT) <= SCALE_BYTES);
     const int lane = lane_index();
     for (Tile tile; walk.advance(tile);) {
-        const int first = (IS_B ? tile.column : tile.row) / SPAN + lane, room = scales.rows - first;
+        const int first = u32((IS_B ? tile.column : tile.row) + lane * PITCH) / SPAN, room = scales.rows - first;
         const float* source = scales.values + first * scales.row_stride + tile.first_k_block * scales.k_block_stride;
 #pragma unroll 1
         for (int k_block = 0; k_block < tile.k_blocks; ++k_block, ring.advance(), source += scales.k_block_stride) {

@@ -16,8 +16,9 @@ constexpr int ROW_WARPS = WARPS / K_WARPS;
 constexpr int STEP_K = 32;
 constexpr int BLOCK_K = 64;  // Splits begin at multiples of this.
 constexpr int WARP_ROWS = 16 * ROW_TILES, ROWS = ROW_WARPS * WARP_ROWS, COLUMNS = 8 * COLUMN_TILES;
-constexpr int PITCH = COLUMNS + 1;  // A row of results ends with its sum of squares.
-constexpr int RESULTS = ROWS * PITCH;
+// Results are moved in quads of four floats. A row's last quad holds four parts of its sum of squares.
+constexpr int ROW_QUADS = COLUMNS / 4 + 1, QUADS = ROWS * ROW_QUADS;
+constexpr int PITCH_BYTES = 16 * ROW_QUADS, RESULT_BYTES = 16 * QUADS;
 constexpr int MAX_CLUSTER = 16;
 
 // The first `longer_splits` splits take one block more than `split_blocks`. A cluster has 2^cluster_bits CTAs.
@@ -25,18 +26,20 @@ struct Problem {
     float *d, *square_sums;
     i64 d_split_stride, d_row_stride;
     Divisor by_splits;
-    int m, n, splits, split_blocks, longer_splits, cluster_bits;
+    int m, n, splits, split_blocks, longer_splits, cluster_bits, is_d_aligned;
 };
 
 // What this CTA works on.
 struct Work {
     u32 base = shared_base();
-    int rank, split, first_row, first_column, first_block, blocks;
+    int rank, split, first_row, first_own_row, first_column, first_block, blocks;
 
     DEVICE explicit Work(const Problem& p) {
         const int cluster = blockIdx.x >> p.cluster_bits, row_block = p.by_splits.divide(cluster);
         rank = blockIdx.x - (cluster << p.cluster_bits), split = cluster - row_block * p.splits;
-        first_row = row_block * ROWS, first_column = blockIdx.y * COLUMNS;
+        // TMA is slow to fill in rows past the end, so the last block of rows overlaps the one before.
+        first_own_row = row_block * ROWS, first_row = max(0, min(first_own_row, p.m - ROWS));
+        first_column = blockIdx.y * COLUMNS;
         const int in_split = p.split_blocks + (split < p.longer_splits), skipped = in_split * rank >> p.cluster_bits;
         first_block = split * p.split_blocks + min(split, p.longer_splits) + skipped;
         blocks = (in_split * (rank + 1) >> p.cluster_bits) - skipped;
@@ -90,55 +93,77 @@ DEVICE void publish(const Sums& sums, u32 results) {
     const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < 2 * ROW_TILES; ++i) {
-        const u32 row = results + 4 * PITCH * (8 * i + lane / 4);
+        const u32 row = results + PITCH_BYTES * (8 * i + lane / 4);
 #pragma unroll
-        for (int j = 0; j < 2 * COLUMN_TILES; ++j)
-            store_shared(row + 4 * (j / 2 * 8 + lane % 4 * 2 + j % 2), sums.products[i / 2][j / 2][i % 2 * 2 + j % 2]);
-        float squares = sums.squares[i];
-        squares += __shfl_xor_sync(~0u, squares, 1);
-        squares += __shfl_xor_sync(~0u, squares, 2);
-        if (lane % 4 == 0) store_shared(row + 4 * COLUMNS, squares);
+        for (int j = 0; j < COLUMN_TILES; ++j) {
+            const float* pair = sums.products[i / 2][j] + i % 2 * 2;
+            store_shared_pair(row + 32 * j + lane % 4 * 8, {pair[0], pair[1]});
+        }
+        store_shared(row + 4 * (COLUMNS + lane % 4), sums.squares[i]);
     }
 }
 
-template <int MOST>
-DEVICE float add_up(u32 first, int count, int stride) {
-    float total = 0;
+DEVICE void store_quad(const Problem& p, const Work& work, u32 index, float4 quad) {
+    const int row = work.first_row + index / ROW_QUADS, column = work.first_column + index % ROW_QUADS * 4;
+    if (row < work.first_own_row || row >= p.m) return;
+    float* target = p.d + work.split * p.d_split_stride + row * p.d_row_stride + column;
+    if (index % ROW_QUADS == ROW_QUADS - 1) {
+        if (work.first_column == 0) p.square_sums[i64(work.split) * p.m + row] = (quad.x + quad.y) + (quad.z + quad.w);
+    } else if (p.is_d_aligned) {
+        if (column < p.n) *reinterpret_cast<float4*>(target) = quad;
+    } else {
 #pragma unroll
-    for (int i = 0; i < MOST; ++i)
-        if (i < count) total += load_shared(first + 4 * i * stride);
-    return total;
+        for (int i = 0; i < 4; ++i)
+            if (column + i < p.n) target[i] = (&quad.x)[i];
+    }
 }
 
-DEVICE void store_result(const Problem& p, const Work& work, u32 index, float value) {
-    const int row = work.first_row + index / PITCH, column = work.first_column + index % PITCH;
-    const bool is_square = index % PITCH == COLUMNS;
-    float* target = is_square ? p.square_sums + i64(work.split) * p.m + row
-                              : p.d + work.split * p.d_split_stride + row * p.d_row_stride + column;
-    if (row < p.m && (is_square ? work.first_column == 0 : column < p.n)) *target = value;
-}
+// In a cluster, runs of 32 quads are dealt out to the CTAs in turn, and each run arrives once from every CTA.
+struct Inbox {
+    static constexpr int RUNS = ceil_div(QUADS, 32), RUN_BYTES = 16 * 32;
+    u32 full;
 
-// Adds up the warps' results. In a cluster, each CTA then collects a share from all.
-// Called by the whole CTA, which began with `cluster_arrive_relaxed` if it is in a cluster.
+    DEVICE u32 run(int index) const { return full + 16 + index * RUN_BYTES + 16 * lane_index(); }
+
+    // Called by the whole CTA, before anything else.
+    DEVICE void set_up(const Problem& p, const Work& work) const {
+        if (p.cluster_bits == 0) return;
+        if (threadIdx.x == 0) {
+            const int own_runs = (RUNS - work.rank + (1 << p.cluster_bits) - 1) >> p.cluster_bits;
+            mbarrier_init(full, 1);
+            mbarrier_arrive_expecting(full, own_runs * RUN_BYTES << p.cluster_bits);
+            fence_mbarrier_init();
+        }
+        __syncwarp();
+        cluster_arrive_relaxed();
+    }
+};
+
+// Adds up the warps' results, and in a cluster then the CTAs'. Called by the whole CTA.
 template <int THREADS>
-DEVICE void reduce(const Problem& p, const Work& work, u32 inbox) {
+DEVICE void reduce(const Problem& p, const Work& work, const Inbox& inbox, int warp) {
+    const auto own_quad = [&](int i) {
+        return add_quads<K_WARPS>(work.base + 16 * min(i, QUADS - 1), K_WARPS, RESULT_BYTES);
+    };
     __syncthreads();
     if (p.cluster_bits == 0) {
-#pragma unroll 4
-        for (int i = threadIdx.x; i < RESULTS; i += THREADS)
-            store_result(p, work, i, add_up<K_WARPS>(work.base + 4 * i, K_WARPS, RESULTS));
+#pragma unroll
+        for (int i = threadIdx.x, turn = 0; turn < ceil_div(QUADS, THREADS); i += THREADS, ++turn)
+            if (i < QUADS) store_quad(p, work, i, own_quad(i));
         return;
     }
-    // Runs of 32 results are dealt out to the CTAs in turn. Each run arrives once from every CTA.
     const int ctas = 1 << p.cluster_bits, lane = lane_index();
     cluster_wait();  // Every CTA of the cluster has started.
-#pragma unroll 4
-    for (int i = threadIdx.x; i < RESULTS; i += THREADS) {
-        const int owner = i / 32 & (ctas - 1);
-        store_shared_in_cta(inbox + 4 * (i + 32 * (work.rank - owner)), owner,
-                            add_up<K_WARPS>(work.base + 4 * i, K_WARPS, RESULTS));
+#pragma unroll 1
+    for (int run = warp; run < Inbox::RUNS; run += THREADS / 32) {
+        const int owner = run & (ctas - 1);
+        const float4 quad = own_quad(32 * run + lane);
+        store_quad_async(inbox.run(run - owner + work.rank), owner, &quad.x, inbox.full);
     }
-    cluster_sync();
-    for (int first = threadIdx.x / 32 * 32 * ctas + lane; first + 32 * work.rank < RESULTS; first += THREADS * ctas)
-        store_result(p, work, first + 32 * work.rank, add_up<MAX_CLUSTER>(inbox + 4 * first, ctas, 32));
+    mbarrier_wait_for_cluster(inbox.full, 0);
+#pragma unroll 1
+    for (int first = warp * ctas; first + work.rank < Inbox::RUNS; first += THREADS / 32 * ctas) {
+        const float4 quad = add_quads<MAX_CLUSTER>(inbox.run(first), ctas, Inbox::RUN_BYTES);
+        if (const int i = 32 * (first + work.rank) + lane; i < QUADS) store_quad(p, work, i, quad);
+    }
 }

@@ -1,17 +1,19 @@
-// d = tile, rounded to 16 bits. Results leave through the outbox, 128 columns at a time, while the tensor core is
+// d = tile, rounded to 16 bits. Results leave through the outbox, in PARTS parts, while the tensor core is
 // busy with later work. The storing warp takes the proxy fence, which would hold up the math warps.
 #pragma once
 
 #include "gemm_ring.cuh"
 
-constexpr int PART_N = 128, PARTS = BLOCK_N / PART_N;
+constexpr int PART_N = BLOCK_N / PARTS;
 constexpr int SLAB_BYTES = BLOCK_M * ROW_BYTES;  // 64 columns
-static_assert(OUTBOX_BYTES == 2 * SLAB_BYTES);
+static_assert(PART_N % 16 == 0 && OUTBOX_BYTES == (PART_N + 63) / 64 * SLAB_BYTES);
 
 struct RoundedOutput {
-    static constexpr int STAGES_PER_TILE = 0, EXTRA_ARRIVALS = 0;
+    static constexpr int STAGES_PER_TILE = 0;
+    static DEVICE int extra_arrivals(const Schedule&) { return 0; }
 
-    TensorMap d;
+    TensorMap d, d_in_short_slabs;  // The second is for a part's last columns, if they are fewer than 64.
+    int segment_blocks;             // K is summed in segments of this many blocks.
 
     DEVICE void prefetch(const Tile&, int) const {}
     DEVICE void load_addend(Ring&, const Tile&) const {}
@@ -23,8 +25,10 @@ struct RoundedOutput {
             for (int column = tile.column; column < tile.column + BLOCK_N; column += PART_N, parity ^= 1) {
                 mbarrier_wait(ring.outbox_written(), parity);
                 fence_async_proxy();
-                tma_store(d, column, tile.row, 0, ring.outbox());
-                tma_store(d, column + 64, tile.row, 0, ring.outbox() + SLAB_BYTES);
+#pragma unroll
+                for (int i = 0; i < PART_N; i += 64)
+                    tma_store(i + 64 <= PART_N ? d : d_in_short_slabs, column + i, tile.row, 0,
+                              ring.outbox() + i / 64 * SLAB_BYTES);
                 tma_commit_stores();
                 tma_wait_for_sources<0>();
                 mbarrier_arrive(ring.outbox_sent());

@@ -64,15 +64,16 @@ DEVICE void accumulate_range(Sums& sums, const Sources& sources, int k, int end)
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     prenorm_direct(const __grid_constant__ Operands operands, const __grid_constant__ Problem p) {
-    if (p.cluster_bits > 0) cluster_arrive_relaxed();
     const int warp = warp_index();
     const Work work(p);
+    const Inbox inbox{work.base + K_WARPS * RESULT_BYTES};
+    inbox.set_up(p, work);
     const Sources sources(operands, p, work.first_row + warp % ROW_WARPS * WARP_ROWS, work.first_column);
     wait_for_previous_grid();
     let_next_grid_start();
     Sums sums = {};
     accumulate_range(sums, sources, work.first_block * BLOCK_K + warp / ROW_WARPS * STEP_K,
                      (work.first_block + work.blocks) * BLOCK_K);
-    publish(sums, work.base + 4 * warp * WARP_ROWS * PITCH);
-    reduce<32 * WARPS>(p, work, work.base + 4 * K_WARPS * RESULTS);
+    publish(sums, work.base + warp * WARP_ROWS * PITCH_BYTES);
+    reduce<32 * WARPS>(p, work, inbox, warp);
 }

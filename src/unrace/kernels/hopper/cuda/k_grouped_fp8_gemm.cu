@@ -80,10 +80,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     k_grouped_fp8_gemm(const __grid_constant__ Operands operands, const __grid_constant__ Output output,
                        const __grid_constant__ Schedule schedule, const Scales a_scales, const Scales b_scales) {
     const int warp = warp_index();
-    Ring ring = Ring::set_up(operands, 1 + SCALE_ARRIVALS + Output::EXTRA_ARRIVALS);
+    Ring ring = Ring::set_up(operands, schedule, warp, 1 + SCALE_ARRIVALS + Output::extra_arrivals(schedule));
     TileWalk walk(schedule);
     if (warp < MATH_WARPS) {
         grow_registers<MATH_REGISTERS>();
+        clear_missing_rows<Output>(walk, ring, operands);
         for (Tile tile; walk.advance(tile);) {
             Accumulator sums = {};
             if (tile.k_blocks > 0) multiply_tile(sums, ring, tile.k_blocks, warp);
@@ -91,8 +92,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
         }
     } else {
         shrink_registers<MOVER_REGISTERS>();
-        if (warp == A_SCALES_WARP) load_scales<Output, false, 1>(walk, ring, a_scales, lane_index());
-        if (warp == B_SCALES_WARP) load_scales<Output, true, 1>(walk, ring, b_scales, place_of_column(lane_index()));
+        if (warp == A_SCALES_WARP) load_scales<Output, false>(walk, ring, a_scales, lane_index());
+        if (warp == B_SCALES_WARP) load_scales<Output, true>(walk, ring, b_scales, place_of_column(lane_index()));
         if (warp == LOADING_WARP && elect_one()) load_tiles<1, true>(walk, ring, operands, output);
         if (warp == STORING_WARP && elect_one()) output.store_tiles(walk, ring);
     }

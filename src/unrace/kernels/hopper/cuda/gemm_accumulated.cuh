@@ -6,14 +6,17 @@
 
 #include "gemm_ring.cuh"
 
-constexpr int PART_N = 64, PARTS = BLOCK_N / PART_N;
+constexpr int PART_N = 64;
+static_assert(PARTS * PART_N == BLOCK_N);
 constexpr int SLAB_BYTES = BLOCK_M * ROW_BYTES;  // 32 columns
 static_assert(2 * SLAB_BYTES <= STAGE_BYTES);
 
 struct AccumulatedOutput {
+    static constexpr int STAGES_PER_TILE = PARTS;
+
     // A CTA may release a stage to its peer only once the peer has begun the same round. Multicast sees to that for
     // operands. For c, the peer's loading warp arrives on `full`.
-    static constexpr int STAGES_PER_TILE = PARTS, EXTRA_ARRIVALS = CLUSTER_M - 1;
+    static DEVICE int extra_arrivals(const Schedule& schedule) { return schedule.is_paired; }
 
     TensorMap c, d;
     int has_c;
@@ -21,7 +24,7 @@ struct AccumulatedOutput {
     // Brings c into L2 during a tile's last K blocks.
     DEVICE void prefetch(const Tile& tile, int k_blocks_left) const {
         if (has_c && k_blocks_left < 2 * PARTS)
-            tma_prefetch(c, tile.column + BLOCK_N - 32 * (k_blocks_left + 1), tile.row, tile.group);
+            tma_prefetch(c, tile.column + BLOCK_N - 32 * (k_blocks_left + 1), tile.row, tile.matrix);
     }
 
     DEVICE void load_addend(Ring& ring, const Tile& tile) const {
@@ -29,11 +32,11 @@ struct AccumulatedOutput {
         for (int column = tile.column; column < tile.column + BLOCK_N; column += PART_N, ring.advance()) {
             ring.wait_until_empty();
             fence_async_proxy();
-            if (EXTRA_ARRIVALS) mbarrier_arrive_in_cta(ring.full(), cluster_rank() ^ 1);
+            if (ring.is_paired) mbarrier_arrive_in_cta(ring.full(), ~blockIdx.x & 1);
             mbarrier_arrive_expecting(ring.full(), has_c ? 2 * SLAB_BYTES : 0);
             if (!has_c) continue;
-            tma_load(ring.a(), c, column, tile.row, tile.group, ring.full());
-            tma_load(ring.a() + SLAB_BYTES, c, column + 32, tile.row, tile.group, ring.full());
+            tma_load(ring.a(), c, column, tile.row, tile.matrix, ring.full());
+            tma_load(ring.a() + SLAB_BYTES, c, column + 32, tile.row, tile.matrix, ring.full());
         }
     }
 
@@ -76,11 +79,12 @@ struct AccumulatedOutput {
                 mbarrier_wait(ring.written(), parities >> ring.stage & 1);
                 parities ^= 1 << ring.stage;
                 fence_async_proxy();
-                tma_store(d, column, tile.row, tile.group, ring.a());
-                tma_store(d, column + 32, tile.row, tile.group, ring.a() + SLAB_BYTES);
+                tma_store(d, column, tile.row, tile.matrix, ring.a());
+                tma_store(d, column + 32, tile.row, tile.matrix, ring.a() + SLAB_BYTES);
                 tma_commit_stores();
                 tma_wait_for_sources<0>();
-                for (int rank = 0; rank < CLUSTER_M; ++rank) mbarrier_arrive_in_cta(ring.empty(), rank, MATH_WARPS);
+                for (int rank = 0; rank <= ring.is_paired; ++rank)
+                    mbarrier_arrive_in_cta(ring.empty(), rank, MATH_WARPS);
             }
         }
     }

@@ -32,8 +32,10 @@ DEVICE int fresh_lane_index() {
     return lane;
 }
 
-// The shuffle tells the compiler that the value is uniform, so descriptors stay in uniform registers.
-DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// Called by a whole warp. The compiler then keeps the value in a uniform register, and does not compute it again.
+DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 DEVICE bool elect_one() {
     u32 elected;
@@ -106,36 +108,49 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
                  : "memory");
 }
 
+// For what other CTAs stored.
+DEVICE void mbarrier_wait_for_cluster(u32 barrier, u32 parity) {
+    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1;"
+                 " @!p bra AGAIN; }" ::"r"(barrier), "r"(parity)
+                 : "memory");
+}
+
 // ---- Asynchronous copies
 
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-DEVICE void tma_load(u32 target, const TensorMap& map, int x, int y, int z, u32 barrier) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-        ::"r"(target), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
-        : "memory");
-}
-
-// For data that is read once: its lines are the first to leave L2.
-DEVICE void tma_load_streaming(u32 target, const TensorMap& map, int x, int y, int z, u32 barrier) {
+// The lines of data that IS_STREAMED, as it is not needed again, are the first to leave L2.
+DEVICE u64 streaming_policy() {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-        ::"r"(target), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy)
-        : "memory");
+    return policy;
 }
 
+#define TMA_LOAD "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define BIND_TMA_LOAD "r"(target), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
+
+template <bool IS_STREAMED = false>
+DEVICE void tma_load(u32 target, const TensorMap& map, int x, int y, int z, u32 barrier) {
+    if constexpr (IS_STREAMED)
+        asm volatile(TMA_LOAD ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                     ::BIND_TMA_LOAD, "l"(streaming_policy())
+                     : "memory");
+    else
+        asm volatile(TMA_LOAD " [%0], [%1, {%2, %3, %4}], [%5];" ::BIND_TMA_LOAD : "memory");
+}
+
+template <bool IS_STREAMED = false>
 DEVICE void tma_multicast(u32 target, const TensorMap& map, int x, int y, int z, u32 barrier, unsigned short ranks) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-        ::"r"(target), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(ranks)
-        : "memory");
+    if constexpr (IS_STREAMED)
+        asm volatile(TMA_LOAD ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+                     ::BIND_TMA_LOAD, "h"(ranks), "l"(streaming_policy())
+                     : "memory");
+    else
+        asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                     ::BIND_TMA_LOAD, "h"(ranks)
+                     : "memory");
 }
 
 DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z) {
@@ -160,6 +175,18 @@ DEVICE void copy_float_async(u32 target, const float* source) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
+DEVICE void copy_float_or_zero_async(u32 target, const float* source, bool is_copied) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(4 * is_copied)
+                 : "memory");
+}
+
+// The FP32 scales of an FP8 operand, one for every 128 values of K.
+struct Scales {
+    const float* values;
+    i64 row_stride, k_block_stride;
+    int rows;
+};
+
 DEVICE void mbarrier_arrive_after_copies(u32 barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -171,7 +198,7 @@ DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
 // Call it once, from a whole warp: without the shuffle ptxas would read a slow special register at each use.
 DEVICE u32 shared_base() {
     extern __shared__ __align__(1024) unsigned char dynamic_shared[];
-    return __shfl_sync(~0u, static_cast<u32>(__cvta_generic_to_shared(dynamic_shared)), 0);
+    return uniform(static_cast<u32>(__cvta_generic_to_shared(dynamic_shared)));
 }
 
 // Where a 16-byte chunk lies in a tile of 128-byte rows under the 128-byte swizzle.
@@ -198,6 +225,27 @@ DEVICE uint4 load_shared_chunk(u32 address) {
     return chunk;
 }
 
+DEVICE float4 load_shared_quad(u32 address) {
+    float4 quad;
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(quad.x), "=f"(quad.y), "=f"(quad.z), "=f"(quad.w)
+                 : "r"(address)
+                 : "memory");
+    return quad;
+}
+
+// The sum, in order, of `count` quads that lie `stride_bytes` apart.
+template <int MOST>
+DEVICE float4 add_quads(u32 first, int count, int stride_bytes) {
+    float4 sum = {};
+#pragma unroll
+    for (int i = 0; i < MOST; ++i) {
+        const float4 part = i < count ? load_shared_quad(first + i * stride_bytes) : float4{};
+        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+    }
+    return sum;
+}
+
 DEVICE void store_shared(u32 address, float value) {
     asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
@@ -206,8 +254,12 @@ DEVICE void store_shared_pair(u32 address, float2 pair) {
     asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(pair.x), "f"(pair.y) : "memory");
 }
 
-DEVICE void store_shared_in_cta(u32 address, int rank, float value) {
-    asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address_in_cta(address, rank)), "f"(value) : "memory");
+// Its bytes count towards `barrier` in the same CTA.
+DEVICE void store_quad_async(u32 address, int rank, const float* quad, u32 barrier) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+                 ::"r"(address_in_cta(address, rank)), "f"(quad[0]), "f"(quad[1]), "f"(quad[2]), "f"(quad[3]),
+                 "r"(address_in_cta(barrier, rank))
+                 : "memory");
 }
 
 DEVICE void clear_shared_chunk(u32 address) {

@@ -1,34 +1,40 @@
-// The block-scale FP8 GEMM. B has one scale for each 128 rows, which are one chunk and one part of the output.
-// The two warpgroups take turns: one scales and adds while the tensor core works for the other.
+// The block-scale FP8 GEMM. The tensor core multiplies one part of the output at a time, and the two warpgroups take
+// turns: one scales and adds while the tensor core works for the other.
 #include "gemm_rounded.cuh"
 #include "gemm_scales.cuh"
 
 using Output = RoundedOutput;
 using Partial = float[PART_N / 2];
 
-// For each part, B's scale times those of this thread's two rows.
+// B has one scale for each 128 rows. Wherever a tile begins, each strip of STRIP_N columns lies under one scale.
+constexpr int STRIP_N = BLOCK_N % 128 == 0 ? 128 : BLOCK_N % 64 == 0 ? 64 : 32, STRIPS = BLOCK_N / STRIP_N;
+static_assert(BLOCK_N % STRIP_N == 0);
+
+// For each strip, B's scale times those of this thread's two rows.
 struct Factors {
-    float2 of_part[PARTS];
+    float2 of_strip[STRIPS];
 
     DEVICE Factors(const Ring& ring, int warp) {
         ring.wait_until_full();
         const float2 rows = read_row_scales(ring, warp);
 #pragma unroll
-        for (int part = 0; part < PARTS; ++part) {
-            const float columns = load_shared(b_scales_of(ring) + 4 * part);
-            of_part[part] = {rows.x * columns, rows.y * columns};
+        for (int strip = 0; strip < STRIPS; ++strip) {
+            const float columns = load_shared(b_scales_of(ring) + 4 * strip);
+            of_strip[strip] = {rows.x * columns, rows.y * columns};
         }
     }
 };
 
 // Row by row, so that the factor stays in the operand cache.
-DEVICE void add_scaled(Partial& sums, const Partial& partial, float2 factors) {
+DEVICE void add_scaled(Accumulator& all_sums, const Partial& partial, const Factors& factors, int part) {
+    Partial& sums = reinterpret_cast<Partial&>(all_sums[part * PART_N / 2]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
 #pragma unroll
         for (int column = 0; column < PART_N / 4; ++column) {
             const int i = column / 2 * 4 + 2 * row + column % 2;
-            sums[i] = fmaf(partial[i], row ? factors.y : factors.x, sums[i]);
+            const float2 factor = factors.of_strip[(part * PART_N + column / 2 * 8) / STRIP_N];
+            sums[i] = fmaf(partial[i], row ? factor.y : factor.x, sums[i]);
         }
     }
     pin(sums);
@@ -63,7 +69,7 @@ struct Multiplier {
             wgmma_wait<0>();
             pin(partial);
             if (part == PARTS - 1) __syncwarp(), ring.release();
-            add_scaled(reinterpret_cast<Partial&>(sums[part * PART_N / 2]), partial, factors.of_part[part]);
+            add_scaled(sums, partial, factors, part);
         }
     }
 
@@ -90,17 +96,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
                     const __grid_constant__ Schedule schedule, const Scales a_scales, const Scales b_scales) {
     static_assert(PARTS <= 2);
     const int warp = warp_index();
-    const Ring ring = Ring::set_up(operands, 1 + SCALE_ARRIVALS);
+    const Ring ring = Ring::set_up(operands, schedule, warp, 1 + SCALE_ARRIVALS);
     TileWalk walk(schedule);
     if (warp < MATH_WARPS) {
         grow_registers<MATH_REGISTERS>();
+        clear_missing_rows<Output>(walk, ring, operands);
         Multiplier multiplier{ring, warp};
         for (Tile tile; walk.advance(tile);) multiplier.multiply_tile(tile.k_blocks);
         multiplier.outbox.send(multiplier.held);
     } else {
         shrink_registers<MOVER_REGISTERS>();
-        if (warp == A_SCALES_WARP) load_scales<Output, false, 1>(walk, ring, a_scales, lane_index());
-        if (warp == B_SCALES_WARP) load_scales<Output, true, PART_N>(walk, ring, b_scales, lane_index());
+        if (warp == A_SCALES_WARP) load_scales<Output, false>(walk, ring, a_scales, lane_index());
+        if (warp == B_SCALES_WARP) load_scales<Output, true, 128, STRIP_N>(walk, ring, b_scales, lane_index());
         if (warp == LOADING_WARP && elect_one()) load_tiles<1, false>(walk, ring, operands, output);
         if (warp == STORING_WARP && elect_one()) output.store_tiles(walk, ring);
     }
