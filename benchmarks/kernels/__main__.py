@@ -1,16 +1,22 @@
 """Time each kernel beside its peer on a Hopper GPU, print the table and draw it."""
 
 import argparse
+from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from benchmarks.kernels import table
+from benchmarks.kernels.building import build_kernels
 from benchmarks.kernels.cases import Case, all_cases
-from benchmarks.kernels.timing import median_microseconds
+from benchmarks.kernels.peers import Call
+from benchmarks.kernels.timing import host_microseconds, median_microseconds
 
 # Dense 16-bit FLOPs of one Hopper SM in a microsecond, at the 1830 MHz of NVIDIA's data sheet.
 SM_FLOPS_PER_MICROSECOND = 4096 * 1830
+LONG_MICROSECONDS = 500  # Calls that must take longer are repeated less.
+OURS = "ours"
 
 
 def copy_bytes_per_microsecond() -> float:
@@ -22,18 +28,30 @@ def copy_bytes_per_microsecond() -> float:
 
 def measure(case: Case, bandwidth: float, sm_count: int) -> table.Row:
     problem = case.make()
-    try:
-        calls = {"ours": problem, "theirs": case.make_peer(problem)}
-    except ImportError:
-        calls = {"ours": problem}
-    times = median_microseconds(calls)
+    calls: dict[Hashable, Call] = {OURS: problem}
+    for name, make_peer in case.peers.items():
+        with suppress(ImportError):
+            calls[name] = make_peer(problem)
     limit = max(
-        (case.moved_bytes / bandwidth, "copy bandwidth"),
+        (case.moved_bytes / bandwidth, table.BANDWIDTH),
         (case.flops / (sm_count * SM_FLOPS_PER_MICROSECOND), "tensor peak"),
     )
-    return table.Row(
-        case.operation, case.shape, case.peer, case.floor, times["ours"], times.get("theirs"), *limit
+    is_long = limit[0] > LONG_MICROSECONDS
+    times = median_microseconds(calls, rounds=16, repeats=1 if is_long else 2)
+    hosts = {name: host_microseconds(call, *((4, 3) if is_long else (20, 5))) for name, call in calls.items()}
+    ours = (
+        case.operation,
+        case.shape,
+        case.is_held_out,
+        case.moved_bytes,
+        *limit,
+        times.pop(OURS),
+        hosts[OURS],
     )
+    if not times:
+        return table.Row(*ours)
+    peer = min(times, key=times.__getitem__)
+    return table.Row(*ours, str(peer), times[peer], hosts[peer])
 
 
 def main() -> None:
@@ -53,11 +71,11 @@ def main() -> None:
     card, bandwidth = torch.cuda.get_device_properties(), copy_bytes_per_microsecond()
     title = f"{card.name}, torch {torch.__version__}, copy bandwidth {bandwidth / 1e6:.2f} TB/s"
     print(title, table.HEADER, sep="\n\n")
-    rows = []
+    cases, rows = [case for case in cases if options.only in (None, case.operation)], []
+    build_kernels((case.make(device="meta") for case in cases), card.multi_processor_count)
     for case in cases:
-        if options.only in (None, case.operation):
-            rows.append(measure(case, bandwidth, card.multi_processor_count))
-            print(rows[-1], flush=True)
+        rows.append(measure(case, bandwidth, card.multi_processor_count))
+        print(rows[-1], flush=True)
     print("", table.summary(rows), sep="\n")
     table.draw(rows, title, options.chart)
 

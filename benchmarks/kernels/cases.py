@@ -1,107 +1,91 @@
-"""Each row: a call of ours, the same call of its peer, and the work that any kernel must do."""
+"""Each row: a call of ours, the same call of its peers, and the work that any kernel must do."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 
 import torch
 
-from benchmarks.kernels import problems
+from benchmarks.kernels import peers, problems, shapes
+from benchmarks.kernels.peers import Peer
 from benchmarks.kernels.problems import FP8, Problem
+from unrace.kernels.arguments import ceil_div
 
-Call = Callable[[], object]
+SWAPPED_BELOW = 32  # rows, under which FlashInfer swaps its operands
 
 
 @dataclass(frozen=True)
 class Case:
-    """`make_peer` imports the peer, and raises ImportError without it. `floor` is the least ratio wanted."""
-
     operation: str
     shape: str
-    peer: str
-    floor: float
-    make: Callable[[], Problem]
-    make_peer: Callable[[Problem], Call]
+    is_held_out: bool
+    make: Callable[..., Problem]
+    peers: Mapping[str, Peer]
     moved_bytes: int
     flops: float  # as 16-bit ones: FP8 counts half, and TF32 double
 
 
 def all_cases() -> list[Case]:
-    return [*_matmul(), *_k_grouped(), *_blockscale(), *_recurrence(), *_prenorm()]
-
-
-def _same_arguments(module: str, function: str) -> Callable[[Problem], Call]:
-    return lambda problem: partial(getattr(import_module(module), function), *problem.arguments)
+    return [*_matmul(), *_blockscale(), *_k_grouped(), *_recurrence(), *_prenorm()]
 
 
 def _matmul() -> Iterator[Case]:
-    m, n, k = 8192, 8192, 8200
-    make, peer = partial(problems.matmul, m, n, k), _same_arguments("torch", "matmul")
-    yield Case(
-        "matmul", f"{m}x{n}x{k}", "cuBLAS", 0.95, make, peer, 2 * (m * k + n * k + m * n), 2 * m * n * k
-    )
-
-
-def _k_grouped() -> Iterator[Case]:
-    ks = [8192] * 4
-    kinds = [("bf16", "tn", torch.bfloat16, 0.95), ("fp8", "nt", FP8, 0.9)]
-    for (name, layout, dtype, floor), (m, n) in itertools.product(kinds, [(4096, 7168), (7168, 2048)]):
-        assert m % 512 == 0, "DeepGEMM can hang the GPU unless each group has an even number of tiles"
-        make = partial(problems.k_grouped, m, n, ks, dtype, c="d")
-        peer = _same_arguments("deep_gemm", f"k_grouped_{name}_gemm_{layout}_contiguous")
-        moved = dtype.itemsize * (m + n) * sum(ks) + 8 * len(ks) * m * n
-        flops = dtype.itemsize * m * n * sum(ks)
-        yield Case(
-            f"k-grouped {name.upper()}", f"4 of {m}x{n}x8192", "DeepGEMM", floor, make, peer, moved, flops
+    for (m, n, k), options, is_held_out in shapes.matmul():
+        make = partial(problems.matmul, m, n, k, torch.float16 if k == 8200 else torch.bfloat16, **options)
+        label, rivals = (
+            f"{m}x{n}x{k} {options['layout']}",
+            {"cuBLAS": peers.same_arguments("torch", "matmul")},
         )
+        yield Case("matmul", label, is_held_out, make, rivals, 2 * (m * k + n * k + m * n), 2 * m * n * k)
 
 
 def _blockscale() -> Iterator[Case]:
-    def peer(m: int, n: int, k: int, _: Problem) -> Call:
-        """With its own layouts, so that it too launches a single kernel."""
-        x, w, x_scale, w_scale, dtype = problems.blockscale(m, n, k, shuffled=False).arguments
-        operands = (x, x_scale.T.contiguous().T), (w, w_scale), x.new_empty((m, n), dtype=dtype)
-        return partial(import_module("deep_gemm").fp8_gemm_nt, *operands, compiled_dims="nk")
-
-    for m, n, k in [(8192, 512, 4096), (4096, 7168, 2048)]:
-        make, moved = partial(problems.blockscale, m, n, k), (m + n) * k + 2 * m * n
-        yield Case(
-            "block-scale", f"{m}x{n}x{k}", "DeepGEMM", 0.9, make, partial(peer, m, n, k), moved, m * n * k
+    for (m, n, k), options, is_held_out in shapes.blockscale():
+        rivals = {"DeepGEMM": peers.deep_gemm_blockscale}
+        if m < SWAPPED_BELOW:
+            rivals["FlashInfer"] = peers.flashinfer_blockscale
+        label, make = (
+            f"{m}x{n}x{k}" + " shuffled" * options["shuffled"],
+            partial(problems.blockscale, m, n, k, **options),
         )
+        yield Case("block-scale", label, is_held_out, make, rivals, (m + n) * k + 2 * m * n, m * n * k)
+
+
+def _k_grouped() -> Iterator[Case]:
+    for name, layout, dtype in [("bf16", "tn", torch.bfloat16), ("fp8", "nt", FP8)]:
+        rivals = {"DeepGEMM": peers.same_arguments("deep_gemm", f"k_grouped_{name}_gemm_{layout}_contiguous")}
+        for (m, n, ks), _, is_held_out in shapes.k_grouped():
+            assert m % 512 == 0, "DeepGEMM can hang the GPU unless each group has an even number of tiles"
+            depths = f"{ks[0]}" if len(set(ks)) == 1 else f"({min(ks)} to {max(ks)})"
+            make = partial(problems.k_grouped, m, n, ks, dtype, c="d")
+            moved = dtype.itemsize * (m + n) * sum(ks) + 8 * sum(map(bool, ks)) * m * n
+            label, flops = f"{len(ks)} of {m}x{n}x{depths}", dtype.itemsize * m * n * sum(ks)
+            yield Case(f"k-grouped {name.upper()}", label, is_held_out, make, rivals, moved, flops)
 
 
 def _recurrence() -> Iterator[Case]:
-    def peer(problem: Problem) -> Call:
-        """Its autotuner would keep the first size's choice for all, so it is made to choose again."""
-        module = import_module("fla.ops.common.chunk_delta_h")
-        tuner = module.chunk_gated_delta_rule_fwd_kernel_h_blockdim64.fn
-        tuner.cache, tuner.cache_results = {}, False
-        return partial(module.chunk_gated_delta_rule_fwd_h, *problem.arguments)
-
-    for batch, length in [(4, 67856), (1, 16384)]:
-        make, values = (
-            partial(problems.recurrence, batch, length, 32, states=False),
-            batch * length * 32 * 128,
-        )
-        yield Case(
-            "recurrence", f"B={batch} T={length}", "fla-core", 1.1, make, peer, 12 * values, 4 * 128 * values
-        )
+    for sizes, options, is_held_out in shapes.recurrence():
+        batch, length, heads, key_dim, value_dim = (*sizes, 128, 128)[:5]
+        lengths = [length] * batch if isinstance(length, int) else length
+        chunks = sum(ceil_div(each, options.get("chunk_size", 64)) for each in lengths)
+        tokens, cells = sum(lengths), heads * key_dim * value_dim
+        moved = 2 * tokens * ((options.get("key_heads", heads) + heads) * key_dim + 2 * heads * value_dim)
+        moved += 2 * chunks * cells + 8 * len(lengths) * cells * options.get("states", True)
+        words = [
+            f"B={batch} T={length}" if isinstance(length, int) else f"{len(lengths)} joined T={tokens}",
+            f"{heads} of {key_dim}x{value_dim}",
+            *options.get("gates", ()),
+            *["v first"] * options.get("v_first", False),
+            *[f"chunk {options.get('chunk_size')}"] * ("chunk_size" in options),
+        ]
+        make, rivals = partial(problems.recurrence, *sizes, **options), {"fla-core": peers.fla_recurrence}
+        yield Case("recurrence", ", ".join(words), is_held_out, make, rivals, moved, 4 * tokens * cells)
 
 
 def _prenorm() -> Iterator[Case]:
-    n, peer = 24, _same_arguments("deep_gemm", "tf32_hc_prenorm_gemm")
-    for m, k, splits in itertools.product([13, 137, 4096, 8192], [7168, 7680, 28672], [None, 16]):
-        shape = f"m={m} k={k}" + (f", {splits} splits" if splits else "")
+    rivals = {"DeepGEMM": peers.same_arguments("deep_gemm", "tf32_hc_prenorm_gemm")}
+    for (m, n, k, splits), _, is_held_out in shapes.prenorm():
+        label = f"m={m} k={k}" + (f", {splits} splits" if splits else "")
         moved = 2 * m * k + 4 * n * k + 4 * (splits or 1) * m * (n + 1)
-        yield Case(
-            "pre-norm",
-            shape,
-            "DeepGEMM",
-            0.9,
-            partial(problems.prenorm, m, n, k, splits),
-            peer,
-            moved,
-            4 * m * n * k,
-        )
+        make = partial(problems.prenorm, m, n, k, splits)
+        yield Case("pre-norm", label, is_held_out, make, rivals, moved, 4 * m * n * k)

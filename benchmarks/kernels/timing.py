@@ -1,4 +1,4 @@
-"""GPU time of whole calls: the sum over every kernel and copy that a call makes, each call on a cold L2."""
+"""The time of whole calls: on the GPU, summed over every kernel and copy, on a cold L2; and on the host."""
 
 import random
 import statistics
@@ -52,3 +52,15 @@ def _between_flushes(profiler: profile) -> list[float]:
         else:
             totals[-1] += event.duration_ns() / 1000
     return totals
+
+
+def host_microseconds(call: Callable[[], object], calls: int = 20, rounds: int = 5) -> float:
+    """Until an eager call returns. Each result outlives the next call, so its address keeps changing."""
+    times = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            _result = call()
+        times.append((time.perf_counter() - start) / calls * 1e6)
+    return statistics.median(times)
