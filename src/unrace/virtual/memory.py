@@ -1,6 +1,7 @@
 """The absent GPU's allocations. Each is host memory, which kernels change in place."""
 
 import bisect
+import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +24,13 @@ def pages(size_bytes: int) -> mmap.mmap:
     Being shared, they do not count against `ulimit -d`.
     """
     return mmap.mmap(-1, size_bytes, flags=mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+
+
+def host_bytes(address: int, size_bytes: int) -> "Bytes":
+    """This process's own memory, in place."""
+    import numpy as np
+
+    return np.frombuffer(memoryview((ctypes.c_char * size_bytes).from_address(address)), np.uint8)
 
 
 class Allocation(Protocol):

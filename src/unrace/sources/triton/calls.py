@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -63,7 +63,7 @@ class Bound:
     """A call with the tensor behind each of its buffers, and the names of those that it may write."""
 
     call: Call
-    tensors: Mapping[str, Any]
+    tensors: Mapping[str, Any] = field(repr=False)
     written: frozenset[str]
     writes_indirectly: bool
 

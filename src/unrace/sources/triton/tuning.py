@@ -38,7 +38,7 @@ class Tuning:
         self.trying = _Trying()
 
     def install(self, patches: Patches, route: Route) -> None:
-        def adopt(subclass: type, **_: Any) -> None:
+        def adopt(subclass: Any, **_: Any) -> None:
             if own := vars(subclass).get("run"):
                 patches.set(
                     subclass, "run", route(lambda *args, **kwargs: self._run_own(own, *args, **kwargs), own)

@@ -25,7 +25,7 @@ class DeviceBuffers(Buffers):
             self.tensors[name] = None
             return Buffer(name)
         storage = getattr(allocation, "storage", None)
-        name = self._names.setdefault(allocation if storage is None else storage._cdata, name)
+        name = self._names.setdefault(allocation.address if storage is None else storage._cdata, name)
         self.tensors.setdefault(name, allocation)
         is_index = any(mark in str(getattr(tensor, "dtype", "")) for mark in ("int", "bool"))
         data = allocation.known_contents() if is_index else None

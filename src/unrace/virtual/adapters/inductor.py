@@ -1,8 +1,8 @@
 """`torch.compile` (torch 2.13): Inductor writes its CUDA kernels, and its wrapper calls them on CPU tensors.
 
-Tracing happens outside the shim, on fake CUDA tensors. Autograd refuses those, so a graph that needs
-gradients is differentiated as a CPU graph and moved back. A function that does not trace as one graph runs
-eagerly, and is reported.
+Tracing happens outside the shim, on fake CUDA tensors. Autograd refuses those in a build with no CUDA, so
+there a graph that needs gradients is differentiated as a CPU graph and moved back. A function that does not
+trace as one graph runs eagerly, and is reported.
 """
 
 import functools
@@ -18,7 +18,7 @@ from unrace.plumbing.patching import Patches
 from unrace.virtual.adapters import inductor_kernels
 from unrace.virtual.adapters.device import Device
 from unrace.virtual.shim.autocast import AutocastMode
-from unrace.virtual.shim.fake_devices import CPU, CUDA, faking, idle_device_guard, move_to_cuda
+from unrace.virtual.shim.fake_devices import CPU, CUDA, faking, has_runtime, idle_device_guard, move_to_cuda
 
 _SETTINGS = {
     "compile_threads": 1,
@@ -139,9 +139,10 @@ def _lower(graph: Any, inputs: list[Any], settings: dict[str, Any]) -> Callable[
             return compile_fx_inner(graph, inputs, **options)
 
     differentiates = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
+    on_cpu = differentiates and not has_runtime()
     with (
         autograd_config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False),
-        faking(CPU if differentiates else CUDA),
-        AutocastMode() if differentiates else nullcontext(),
+        faking(CPU if on_cpu else CUDA),
+        AutocastMode() if on_cpu else nullcontext(),
     ):
         return compile_fx(graph, inputs, inner_compile=generate, config_patches=settings)

@@ -1,14 +1,12 @@
 """Device, pinned and managed memory."""
 
-import ctypes
-
 import numpy as np
 
 from unrace.executor.memory import Bytes
 from unrace.streams.uses import View
 from unrace.virtual.cuda.calls import Int, Refusal, Status, answers, require
 from unrace.virtual.cuda.state import CONTEXT, Part, State
-from unrace.virtual.memory import STAND_IN_ADDRESS, Allocation, Block
+from unrace.virtual.memory import STAND_IN_ADDRESS, Allocation, Block, host_bytes
 
 _SPACING = 1 << 12
 _PITCH_BYTES = 512
@@ -26,7 +24,7 @@ class HostBlock(Block):
     ) -> None:
         self._is_shared = state.program.is_local and contents is None
         if self._is_shared:
-            contents = np.frombuffer((ctypes.c_char * size_bytes).from_address(address), np.uint8)
+            contents = host_bytes(address, size_bytes)
         super().__init__(size_bytes, address, contents)
         self._state, self.kind, self.is_blank = state, kind, False
         self._fetched: Bytes | None = None

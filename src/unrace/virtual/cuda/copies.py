@@ -25,20 +25,20 @@ _ON_HOST, _ARRAY = 1, 3  # CUmemorytype
 class Rows(NamedTuple):
     address: int
     width: int
-    count: int = 1
+    height: int = 1
     pitch: int = 0
 
     @property
     def extent(self) -> int:
-        return (self.count - 1) * self.pitch + self.width
+        return (self.height - 1) * self.pitch + self.width
 
     def pieces(self) -> Iterator[tuple[int, int]]:
-        for row in range(self.count):
+        for row in range(self.height):
             for start in range(0, self.width, _PIECE_BYTES):
                 yield self.address + row * self.pitch + start, min(_PIECE_BYTES, self.width - start)
 
     def view(self, allocation: Allocation) -> View:
-        return View(self.address - allocation.address, (self.count, self.width), (self.pitch, 1))
+        return View(self.address - allocation.address, (self.height, self.width), (self.pitch, 1))
 
 
 class Copies(Part):
@@ -150,7 +150,7 @@ class Copies(Part):
         return stream if "Async" in self._state.call else None
 
     def _copy(self, target: Rows, source: Rows, handle: int | None) -> None:
-        if not target.width * target.count:
+        if not target.width * target.height:
             return
         stream, (into, origin) = self._state.stream(handle or 0), map(self._holding, (target, source))
         self._gpu.queues.submit(stream, self.copying(target, source))
@@ -159,7 +159,7 @@ class Copies(Part):
             self._state.synchronize(stream)
 
     def _fill(self, target: Rows, value: int, width: int, stream: int) -> None:
-        if target.width * target.count:
+        if target.width * target.height:
             self._gpu.queues.submit(
                 self._state.stream(self._given(stream) or 0), self.filling(target, value, width)
             )
@@ -186,4 +186,4 @@ class Copies(Part):
 
 def _note_write(into: Allocation | None, rows: Rows, uncomputed: str | None) -> None:
     if into:
-        into.was_written(uncomputed, is_whole=rows.width * rows.count == into.size_bytes)
+        into.was_written(uncomputed, is_whole=rows.width * rows.height == into.size_bytes)

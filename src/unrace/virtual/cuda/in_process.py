@@ -58,7 +58,7 @@ def install(patches: Patches, gpu: Gpu) -> None:
     slot = ctypes.c_void_p.in_dll(forwarder, "unrace_handler")
     slot.value = ctypes.cast(handle, ctypes.c_void_p).value
     ctypes.c_int.in_dll(forwarder, "unrace_was_attached").value = 1
-    patches.callback(lambda: handle and setattr(slot, "value", None))
+    patches.callback(lambda _kept_alive: setattr(slot, "value", None), handle)
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from unrace.plumbing.patching import Patches
 from unrace.streams.torch_operators import has_kernel, tensors_in
 from unrace.virtual.gpu import Gpu
 from unrace.virtual.shim import storages
+from unrace.virtual.shim.fake_devices import has_runtime
 from unrace.virtual.shim.storages import TensorMemory, map_tensors, plain_torch, state_of
 
 _Key = torch._C.DispatchKey
@@ -65,9 +66,7 @@ class Extensions:
     @functools.cached_property
     def can_run(self) -> bool:
         """Not if torch has no CUDA, or had loaded NVIDIA's runtime before unrace started."""
-        if not (
-            self._gpu.has_libraries and torch.backends.cuda.is_built() and torch._C._cuda_getDeviceCount()
-        ):
+        if not (self._gpu.has_libraries and has_runtime()):
             return False
         with plain_torch():
             torch._C._cuda_init()

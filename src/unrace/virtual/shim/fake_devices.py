@@ -29,6 +29,10 @@ def is_tracing(types: Iterable[type]) -> bool:
     return is_faking or fake_tensor.FakeTensor in types
 
 
+def has_runtime() -> bool:
+    return torch.backends.cuda.is_built() and torch._C._cuda_getDeviceCount() > 0
+
+
 @cache
 def _guards() -> Any:
     library = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libc10.*"))))
@@ -37,7 +41,13 @@ def _guards() -> Any:
 
 @contextmanager
 def idle_device_guard() -> Iterator[None]:
-    """Even indexing a fake CUDA tensor switches devices, so CUDA borrows the meta device's guard."""
+    """Even indexing a fake CUDA tensor switches devices, so CUDA borrows the meta device's guard.
+
+    A CUDA build that runs on the stand-in for the runtime has a working guard of its own.
+    """
+    if has_runtime():
+        yield
+        return
     guards = _guards()
     previous, guards[_CUDA_SLOT] = guards[_CUDA_SLOT], guards[_META_SLOT]
     try:

@@ -149,7 +149,7 @@ class OperatorMode(TorchDispatchMode):
         layout = None if operator.written else self._values.layout(func, args, kwargs)
         if operator.reveals_values and layout is None:
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
-        kept = storages.map_tensors(torch.Tensor.detach, (args, kwargs))
+        kept_args, kept_kwargs = storages.map_tensors(torch.Tensor.detach, (args, kwargs))
         if operator.written:
             result = self._values.pretend_change(func, operator, args, kwargs)
         elif layout is None:
@@ -161,10 +161,10 @@ class OperatorMode(TorchDispatchMode):
 
         def replay(on: Stream) -> None:
             with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode():
-                fresh = self._compute(func, operator, *kept, on_device)
+                fresh = self._compute(func, operator, kept_args, kept_kwargs, on_device)
                 for pair in zip(outputs, tensors_in(fresh), strict=False):
                     self._values.change(copy, operator_of(copy), pair, {}, on_device)
-                self._order(operator, *kept, outputs, on, work)
+                self._order(operator, kept_args, kept_kwargs, outputs, on, work)
 
         self._queues.submit(stream, replay)
         return result

@@ -1,6 +1,5 @@
 """What the shim knows about each allocation. Every tensor really lives on the CPU."""
 
-import ctypes
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from unrace.sources.tensors import MAX_CONTENTS_BYTES
 from unrace.streams.timeline import History
 from unrace.streams.torch_operators import tensors_in
-from unrace.virtual.memory import pages
+from unrace.virtual.memory import host_bytes, pages
 from unrace.virtual.shim.allocator import Block
 
 CUDA = torch.device("cuda", 0)
@@ -44,7 +43,7 @@ class State:
         self.unknown, self.blank, self.recipe = unknown, False, None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # A storage spells out every byte.
 class TensorMemory:
     """A storage, as an allocation of the absent GPU. Its device address is its address on the host."""
 
@@ -65,7 +64,7 @@ class TensorMemory:
 
     def contents(self) -> NDArray[np.uint8]:
         _materialise(self.storage)
-        return np.frombuffer((ctypes.c_char * self.size_bytes).from_address(self.address), np.uint8)
+        return host_bytes(self.address, self.size_bytes)
 
     def known_contents(self) -> bytes | None:
         is_known = not self.uncomputed and not storage_state(self.storage).blank

@@ -20,10 +20,10 @@ class Event:
         self._event = graphs.Event()
 
     def record(self, stream: "Stream | None" = None) -> None:
-        self.queues.record(self._event, self.queues.stream(stream and stream.cuda_stream))
+        self.queues.record(self._event, self.queues.stream(stream.cuda_stream if stream else None))
 
     def wait(self, stream: "Stream | None" = None) -> None:
-        self.queues.wait(self.queues.stream(stream and stream.cuda_stream), self._event)
+        self.queues.wait(self.queues.stream(stream.cuda_stream if stream else None), self._event)
 
     def synchronize(self) -> None:
         self.queues.timeline.wait_on_host(self._event.clock)
@@ -138,6 +138,11 @@ class StreamContext:
             self._stream.__exit__()
 
 
+def _set_stream(stream: Stream | None) -> None:
+    if stream:
+        stream.queues.current.handle = stream.cuda_stream
+
+
 def members(queues: Queues) -> dict[str, Any]:
     """By their names in `torch.cuda`."""
     Event.queues = Stream.queues = Graph.queues = queues
@@ -151,7 +156,7 @@ def members(queues: Queues) -> dict[str, Any]:
         "stream": lambda stream: StreamContext(stream),
         "current_stream": lambda device=None: Stream(stream_id=queues.current.handle),
         "default_stream": lambda device=None: Stream(stream_id=0),
-        "set_stream": lambda stream: stream and setattr(queues.current, "handle", stream.cuda_stream),
+        "set_stream": _set_stream,
         "synchronize": lambda device=None: queues.timeline.synchronize(),
         "is_current_stream_capturing": lambda: queues.stream() in queues.captures,
     }
