@@ -98,3 +98,14 @@ def test_whether_a_counted_loop_ends_agrees_with_running_it(relation, sign, flag
         return getattr(operator, relation)(*pair[:: 1 if counter_is_first else -1]) == leaves_if
 
     assert bool(loop.ends(counter, bound, step)) == any(leaves(counter + at * step) for at in range(4096))
+
+
+@pytest.mark.parametrize(("again", "found"), [("%p2", set()), ("%p3", {"read-write-race"})])
+def test_a_poll_of_a_flag_can_give_up_before_another_warp_sets_it(again, found):
+    body = f"""setp.ne.u32 %p0, %t, 0; @!%p0 st.shared.u32 [tile], 0; bar.sync 0; @%p0 bra SET;
+    st.shared.u32 [tile+4], 7; st.release.cta.shared.u32 [tile], 1;
+    SET: setp.ne.u32 %p1, %t, 32; @%p1 ret; mov.u32 %r2, 0;
+    POLL: ld.acquire.cta.shared.u32 %r1, [tile]; setp.eq.u32 %p2, %r1, 0; add.u32 %r2, %r2, 1;
+    setp.lt.and.u32 %p3, %r2, 3, %p2; @{again} bra POLL;
+    ld.shared.u32 %r3, [tile+4]; st.global.u32 [%out], %r3;"""
+    assert errors(check(body)) == found

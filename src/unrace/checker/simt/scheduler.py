@@ -199,11 +199,11 @@ class Scheduler:
 
     def release_whole_warps(self) -> bool:
         """Warps do not wait for other warps at a join."""
-        joins = self._holding if len(self._holding) <= _MAX_JOINS_RELEASED else ()
-        apart = [j for j in joins if not any(rounded_out(g.lanes.mask, WARP) & j.awaited for g in j.arrived)]
-        for join in apart:
-            self._release(join)
-        return bool(apart)
+        for join in list(self._holding) if len(self._holding) <= _MAX_JOINS_RELEASED else ():
+            held = rounded_out(join.awaited, WARP)
+            if any(group.lanes.mask & ~held for group in join.arrived):
+                self._release(join, held)
+        return bool(self.ready)
 
     def _join(self, group: Group) -> bool:
         join = group.joins[-1]
@@ -224,12 +224,15 @@ class Scheduler:
             if join.arrived and not join.awaited:
                 self._release(join)
 
-    def _release(self, join: Join) -> None:
+    def _release(self, join: Join, held: int = 0) -> None:
         """Hardware does not have to reconverge, so threads at a join go on if the others cannot come."""
-        del self._holding[join]
         group = join.arrived.pop()
         while join.arrived:
             self.merge(group, join.arrived.pop(), join.segment)
+        if staying := group.lanes.mask & held:
+            join.arrived.append(self.split(group, staying))
+        else:
+            del self._holding[join]
         group.segment = join.segment
         self.ready.append(group)
 
