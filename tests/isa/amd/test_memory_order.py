@@ -144,3 +144,11 @@ PRODUCT = """
 @pytest.mark.parametrize(("mask", "expected"), [("0xfc", "clean"), ("0x1fc", ["write-write-race"])])
 def test_two_waves_may_store_one_product_but_not_two(mask, expected):
     assert outcome(checked(PRODUCT.format(mask))) == expected
+
+
+@pytest.mark.parametrize(("last", "is_same"), [("v5", True), ("v3", False)])
+def test_lanes_that_end_a_reduction_store_the_same_maximum(last, is_same):
+    body = f"""global_load_dword v3, v1, s[4:5]|s_waitcnt vmcnt(0)|v_xor_b32_e32 v2, 0x80, v1
+        ds_bpermute_b32 v5, v2, v3|s_waitcnt lgkmcnt(0)|v_max3_f32 v3, 1.0, v3, {last}
+        v_and_b32_e32 v2, 0x17c, v1|ds_write_b32 v2, v3"""
+    assert outcome(checked(body)) == ("clean" if is_same else ["write-write-race"])

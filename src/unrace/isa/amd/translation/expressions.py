@@ -206,11 +206,11 @@ class Expressions:
         return predicate if isinstance(predicate, int) else self.nonzero(self.ballot(predicate), 64)
 
     def from_lane(self, value: Scalar, lane: Scalar) -> Scalar:
-        return (
-            value
-            if isinstance(value, int)
-            else self.define(lambda to: ops.LaneRead(to, value, lane), value, lane)
-        )
+        if isinstance(value, int):
+            return value
+        name = self.define(lambda to: ops.LaneRead(to, value, lane), value, lane)
+        self.listing.made_by[name] = "moved", (value,)
+        return name
 
 
 @cache

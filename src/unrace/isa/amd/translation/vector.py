@@ -7,7 +7,7 @@ functions with no known value, which is enough to tell whether two threads store
 import operator
 import re
 from functools import partial, reduce
-from itertools import product
+from itertools import permutations, product
 
 from unrace.ir import ops
 from unrace.ir.operands import Scalar
@@ -76,7 +76,13 @@ def _median(e: Step, kind: str, a: Scalar, b: Scalar, c: Scalar) -> Scalar:
 
 
 def _of_three(formula: str) -> Formula:
-    return lambda e, a, b, c: e.do(formula, e.do(formula, a, b), c)
+    def combine(e: Step, *values: Scalar) -> Scalar:
+        """A value meets its copy from another lane first, so that both lanes are seen to compute the same."""
+        exchanged = (each for each in permutations(values) if e.formula(each[1]) == ("moved", each[:1]))
+        a, b, c = next(exchanged, values)
+        return e.do(formula, e.do(formula, a, b), c)
+
+    return combine
 
 
 def _two_halves(kind: str) -> Formula:
