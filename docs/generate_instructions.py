@@ -142,7 +142,8 @@ TREATMENTS = [
     (
         "call",
         "9.7.12.5",
-        """Inlined. `printf`, `malloc` and `free` have no effect, and an access through what `malloc` gives is
+        """Inlined; an indirect call as a choice among the functions whose addresses the module takes.
+        `printf`, `malloc` and `free` have no effect, and an access through what `malloc` gives is
         `incomplete`. A recursive function that touches only its own stack, and an external one from numbers
         to a number, give an unknown value under a stated assumption. Any other call is `incomplete`.""",
     ),

@@ -138,3 +138,22 @@ def test_only_the_releasing_one_way_proxy_fence_covers_a_store(form, found):
     cp.async.bulk.global.shared::cta.bulk_group [%out], [tile], 16; cp.async.bulk.commit_group;
     cp.async.bulk.wait_group 0;"""
     assert errors(check(body, threads=1)) == found
+
+
+def indirect(pointer):
+    return f"""{pointer} st.shared.u32 [%own], %t; {{ shape: .callprototype _ (); call %rd1, (), shape; }}
+    ld.shared.u32 %r2, [%other]; {OWN_WORD} st.global.u32 [%rd1], %r2;"""
+
+
+@pytest.mark.parametrize(
+    ("pointer", "verdict"),
+    [
+        ("mov.u64 %rd1, meets;", "clean"),
+        ("ld.global.u64 %rd1, [table];", "clean"),
+        ("ld.global.u64 %rd1, [table+8];", "hazard"),
+    ],
+)
+def test_an_indirect_call_runs_the_function_that_its_pointer_names(pointer, verdict):
+    functions = ".func meets() { bar.sync 0; ret; } .func passes() { ret; }"
+    table = ".global .align 8 .u64 table[2] = {meets, passes};"
+    assert check(indirect(pointer), prelude=functions + table).verdict == verdict

@@ -35,6 +35,8 @@ class Slice:
         for position, rule in table.effects(lowering):
             if flow.block_of[position] not in flow.trapping:
                 self._lower(rule, position, result=False)
+        if any(call.target == "indirect" for _, call in lowering.program.find(ops.Call)):
+            machine.assume("a function pointer names a function of this module")
         self._guarded(partial(follow_undefined_lanes, lowering))
         self._guarded(partial(lower_rising_loads, lowering))
         if machine.kernel.watcher:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any
 
@@ -16,6 +16,8 @@ from unrace.isa.ptx.syntax import Function, Instruction, Module
 
 MAX_INSTRUCTIONS = 2_000_000
 MAX_CALL_DEPTH = 32
+_MAX_INSTRUCTIONS_TO_DISPATCH = 20_000
+_FIRST_FUNCTION, _FUNCTION_BYTES = 0x1000, 16
 _ENDS_THE_KERNEL = ("__assertfail", "__assert_fail", "abort", "__trap")
 # Cooperative groups keep their barriers for wide tiles in shared memory that the driver reserves. They clear
 # each bit before they use it, so any first contents will do.
@@ -26,7 +28,7 @@ _OWN_SPACES = (ops.StateSpace.PARAM, ops.StateSpace.LOCAL, ops.StateSpace.CONST)
 
 @lru_cache(maxsize=1)  # the checker and the register rule ask in turn
 def inlined(module: Module, kernel: Function) -> Program:
-    """External, indirect and recursive calls stay as calls."""
+    """External and recursive calls stay as calls. An indirect one stays too, after a test for each target."""
     flat = _Inliner(module, kernel)
     body = _decoded(flat.body, flat.branch_tables, module.name)
     for op, instruction in zip(body, flat.body, strict=True) if flat.scalar_calls else ():
@@ -49,6 +51,16 @@ def as_written(module: Module, function: Function) -> Program:
     return Program(
         function.name, module.name, body, function.labels, function.params, variables, function.directives
     )
+
+
+def _pointed_at(module: Module) -> list[str]:
+    """The functions whose addresses are taken."""
+    moves = (
+        each for function in module.functions.values() for each in function.body if each.parts[0] == "mov"
+    )
+    named = {each.operands[-1] for each in moves if each.operands}
+    named.update(text for variable in module.variables.values() for text in variable.symbolic)
+    return [name for name, function in module.functions.items() if name in named and not function.is_kernel]
 
 
 def _target(module: Module, callee: str, body: list[ops.Op]) -> Any:
@@ -113,7 +125,30 @@ class _Inliner:
         self._passed: dict[str, str] = {}
         self._structs: set[str] = set()
         self.scalar_calls: dict[Instruction, bool] = {}
+        self._has_dispatched = False
         self._append(kernel, {}, (kernel.name,))
+        if self._has_dispatched:
+            self._place_functions()
+
+    @cached_property
+    def _addresses(self) -> dict[Operand, int]:
+        names = enumerate(_pointed_at(self.module))
+        return {name: _FIRST_FUNCTION + index * _FUNCTION_BYTES for index, name in names}
+
+    def _place_functions(self) -> None:
+        """Puts each function's address in place of its name, in the code and in tables."""
+        for position, each in enumerate(self.body):
+            if each.parts[0] == "mov" and each.operands and each.operands[-1] in self._addresses:
+                self.body[position] = replace(
+                    each, operands=(each.operands[0], self._addresses[each.operands[-1]])
+                )
+        for name, table in self.variables.items():
+            entries = [str(self._addresses.get(text, text)) for text in table.symbolic]
+            if entries and table.type in ("u64", "b64") and all(map(str.isdecimal, entries)):
+                contents = b"".join((int(entry) % 2**64).to_bytes(8, "little") for entry in entries)
+                self.variables[name] = replace(
+                    table, initial=contents.ljust(table.size_bytes, b"\0"), symbolic=()
+                )
 
     def _append(self, function: Function, names: dict[str, str], stack: tuple[str, ...]) -> None:
         """`names` renames a callee's registers and labels; it is empty for the kernel itself."""
@@ -150,6 +185,11 @@ class _Inliner:
         at = next((index for index, operand in enumerate(call.operands) if isinstance(operand, str)), 0)
         name = str(call.operands[at]) if call.operands else ""
         callee = self.module.functions.get(name)
+        returned = items_of(call.operands[0]) if at else ()
+        passed = next((each.items for each in call.operands[at + 1 :] if isinstance(each, Vector)), ())
+        done = f"#called@{len(self.body)}"
+        is_indirect = callee is None and len(call.operands) > at + 1 and isinstance(call.operands[-1], str)
+        is_covered = is_indirect and self._dispatch(call, name, passed, returned, stack, done)
         if (
             callee is None
             or name in stack
@@ -163,10 +203,44 @@ class _Inliner:
             )
             named = (name for operand in call.operands for name in names_in(operand))
             self.scalar_calls[self.body[-1]] = self._structs.isdisjoint(named)
+            if is_covered:
+                self.body.append(replace(_become(call, "trap"), guard=None, negated=False))
+            if is_indirect:
+                self.labels[done] = len(self.body)
         else:
-            returned = items_of(call.operands[0]) if at else ()
-            passed = items_of(call.operands[at + 1]) if len(call.operands) > at + 1 else ()
             self._inline(call, callee, passed, returned, (*stack, name))
+
+    def _dispatch(
+        self,
+        call: Instruction,
+        pointer: str,
+        passed: tuple[Operand, ...],
+        returned: tuple[Operand, ...],
+        stack: tuple[str, ...],
+        done: str,
+    ) -> bool:
+        """Tries in turn each function that the pointer could name, and says whether that left none out."""
+        if call.guard:
+            self.body.append(replace(_become(call, "bra", done), negated=not call.negated))
+        plain = replace(call, guard=None, negated=False)
+        functions = (self.module.functions[str(name)] for name in self._addresses)
+        fitting = [
+            each
+            for each in functions
+            if (len(each.params), len(each.returns)) == (len(passed), len(returned))
+        ]
+        for callee in fitting:
+            if callee.name in stack or len(self.body) > _MAX_INSTRUCTIONS_TO_DISPATCH:
+                return False
+            self._has_dispatched, other = True, f"#other@{len(self.body)}"
+            self.body.append(
+                _become(plain, "setp.ne.u64", "%is" + other, pointer, self._addresses[callee.name])
+            )
+            self.body.append(replace(_become(plain, "bra", other), guard="%is" + other))
+            self._inline(plain, callee, passed, returned, (*stack, callee.name))
+            self.body.append(_become(plain, "bra", done))
+            self.labels[other] = len(self.body)
+        return bool(fitting)
 
     def _in_registers(self, operand: Operand) -> Operand:
         if not isinstance(operand, Vector):
