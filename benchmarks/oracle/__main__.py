@@ -20,7 +20,7 @@ from tests.oracle.kernels import Kernel
 
 OUTCOMES = ("agreed", "tolerated", "incomplete", *WRONG)
 MAX_INCOMPLETE = 0.02
-LIMIT_SECONDS = 1.5
+LIMIT_SECONDS = 3
 
 
 @cache
@@ -133,6 +133,8 @@ def main() -> int:
         comparisons = pool.map(partial(_compare, options.cache), chosen, chunksize=20)
         for seed, comparison in zip(chosen, comparisons, strict=True):
             seeds[comparison].append(seed)
+            if comparison.outcome in WRONG or seed % 1000 == 999:
+                print("seed", seed, *comparison, file=sys.stderr, flush=True)
     print(f"{len(chosen)} kernels in {time.monotonic() - start:.0f} s")
     return 0 if _report(seeds, options.examples) else 1
 

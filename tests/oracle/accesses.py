@@ -40,7 +40,7 @@ def store(state, thread):
             state.world.program.value(thread.registers, source),
         )
         is_weak = site.scope is None
-        access = state.touch(thread, place, site, writes=True, stored=value if is_weak else None)
+        access = state.touch(thread, place, site, writes=True, stored=value)
         view = view.learn(Past.of(access.bit))
         if _releases(instruction.parts):
             view = view.release(site, place)
@@ -122,9 +122,10 @@ def _copy(state, thread, *, in_async_proxy):
     site, reads, writes = state.site_with(thread, None), 0, 0
     for offset in range(0, state.operand(thread, 2), WORD):
         to, source = state.place(thread, 0, offset), state.place(thread, 1, offset)
-        reads |= state.touch(thread, source, site, writes=False, in_async_proxy=in_async_proxy).bit
-        access = state.touch(thread, to, site, writes=True, in_async_proxy=in_async_proxy)
-        state.words[to] = state.word(to).written(Write(state.word(source).writes[-1].value, access))
+        taken, how = state.word(source).writes[-1], {"in_async_proxy": in_async_proxy, "is_copy": True}
+        reads |= state.touch(thread, source, site, writes=False, **how).bit
+        access = state.touch(thread, to, site, writes=True, stored=(source, taken.access.bit), **how)
+        state.words[to] = state.word(to).written(Write(taken.value, access))
         writes |= access.bit
     return reads, writes
 

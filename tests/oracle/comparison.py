@@ -6,16 +6,19 @@ from typing import NamedTuple
 import unrace
 from tests.oracle.kernels import BUFFER_BYTES, BUFFERS
 from tests.oracle.mbarriers import UNSEEN_PHASE
+from tests.oracle.memory_model import EQUAL_VALUES
 from tests.oracle.search import TooManyStates, first_fault
 
 WRONG = ("false clean", "false error")
+# These break the manual's letter and change no result, so unrace may report them or not.
+HARMLESS = (UNSEEN_PHASE, EQUAL_VALUES)
 
 
 class Comparison(NamedTuple):
     """`truth` is correct, faulty, or too large for the oracle.
 
-    `outcome` is agreed, incomplete, one of WRONG, or tolerated: the fault is of a kind that unrace documents
-    as a warning or a note, unrace gave one, and the oracle finds no other fault.
+    `outcome` is agreed, incomplete, one of WRONG, or tolerated: the fault is harmless, or unrace gave the
+    warning or note that it documents for it, and the oracle finds no other fault.
     """
 
     truth: str
@@ -49,8 +52,7 @@ def compare(kernel, oracle=fault_of, check=unrace.check):
     said = result.gaps[0].reason if result.verdict == "incomplete" else ", ".join(sorted(findings))
     try:
         fault = oracle(kernel, False)
-        # A phase that nothing waits for breaks the manual's letter, and can do no harm.
-        may_be_tolerated = fault and (said or fault == UNSEEN_PHASE)
+        may_be_tolerated = fault and (said or fault in HARMLESS)
         beyond_tolerance = result.verdict == "clean" and (oracle(kernel, True) if may_be_tolerated else fault)
     except TooManyStates:
         return Comparison("too large", "")

@@ -115,13 +115,13 @@ class State:
             raise Fault("peer may not have started", self.instruction(thread).line)
         return owner, address
 
-    def touch(self, thread, place, site, *, writes, in_async_proxy=False, stored=None):
+    def touch(self, thread, place, site, *, writes, **details):
         """Records an access, and raises if it races with an earlier one."""
         line = self.instruction(thread).line
         self.require_alive(place[0], line)
         bit = self.world.bit((thread.name, thread.position, thread.progress), place)
         self.world.reads |= 0 if writes else bit
-        access = Access(bit, line, site, writes, in_async_proxy, stored)
+        access = Access(bit, line, site, writes, **details)
         self.words[place] = self.word(place).touched(
             access, thread.view.past, is_global=place[0] == GLOBAL, lenient=self.world.lenient
         )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 CTA, CLUSTER, GPU = range(3)
 GLOBAL = -1  # the owner of a place in global memory; a CTA owns its shared memory
+EQUAL_VALUES = "race of strong stores or copies with one value"
 
 
 class Fault(Exception):
@@ -51,14 +52,15 @@ class Site(NamedTuple):
 
 
 class Access(NamedTuple):
-    """`stored` is the value of a plain store."""
+    """`stored` is the value of a store, or what a copy took its value from."""
 
     bit: int
     line: int
     site: Site
     writes: bool
     in_async_proxy: bool = False
-    stored: int | None = None
+    stored: object = None
+    is_copy: bool = False
 
 
 class Release(NamedTuple):
@@ -89,22 +91,21 @@ class Word(NamedTuple):
             if earlier.bit == access.bit or not (earlier.writes or access.writes):
                 continue
             if not earlier.bit & past.ordered:
-                is_same_store = access.stored is not None and access.stored == earlier.stored
-                if not (is_same_store or access.site.is_morally_strong_with(earlier.site)):
-                    raise Fault("race", earlier.line, access.line)
+                if kind := _race(earlier, access, lenient):
+                    raise Fault(kind, earlier.line, access.line)
             elif access.in_async_proxy > earlier.in_async_proxy:
                 is_excused = lenient and self._may_skip_proxy_fence(earlier, access)
                 is_excused |= is_global and not earlier.writes
                 if not (is_excused or earlier.bit & past.fenced):
                     raise Fault("missing proxy fence", earlier.line, access.line)
         # A copy's completion publishes only the copy, yet whoever sees it is past what it overwrote.
-        is_copy = access.writes and access.site.scope is None and access.stored is None
-        kept = (each for each in self.accesses if not (is_copy and each.bit & past.ordered))
+        covered = past.ordered if access.is_copy and access.writes else 0
+        kept = (each for each in self.accesses if not each.bit & covered)
         return Word(frozenset((*kept, access)), self.writes)
 
     def _may_skip_proxy_fence(self, earlier, access):
         """After a read or a cp.async, and over a store that has been read back."""
-        is_store = earlier.stored is not None or (earlier.writes and earlier.site.scope is not None)
+        is_store = earlier.writes and not earlier.is_copy
         was_read = any(not (each.writes or each.in_async_proxy) for each in self.accesses)
         return not is_store or (access.writes and was_read)
 
@@ -118,6 +119,16 @@ class Word(NamedTuple):
             return Word(self.accesses, (write,))
         others = (each for each in self.writes if each.access.bit != write.access.bit)
         return Word(self.accesses, (*others, write))
+
+
+def _race(first, second, lenient):
+    """The kind of race that two conflicting, unordered accesses have, if any."""
+    if first.site.is_morally_strong_with(second.site):
+        return None
+    if first.stored is None or first.stored != second.stored:
+        return "race"
+    are_plain = not first.is_copy and first.site.scope is None and second.site.scope is None
+    return None if are_plain or lenient else EQUAL_VALUES
 
 
 UNTOUCHED = Word(frozenset(), (Write(0, Access(0, 0, Site(GLOBAL, GLOBAL, None), True)),))

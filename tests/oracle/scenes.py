@@ -43,7 +43,7 @@ def pipeline(story):
 
 
 def lock(story):
-    cast = _cast(story, 2, 2, 2, 3)
+    cast = _cast(story, *[2] * 7, 3)
     cell, mutex = story.common_cell(cast, "data"), story.common_cell(cast, "flags", 16)
     for who in cast:
         scope, (space, address) = story.scope(*cast), _space_and_address(mutex, who)
