@@ -26,6 +26,8 @@ def assembly_seconds(launch) -> float:
     from triton._C.libtriton import llvm
     from triton.backends.amd.compiler import HIPBackend
 
+    if "amdgcn-amd-amdhsa--" not in launch.ptx:  # from a newer Triton, which this one cannot assemble
+        return 0.0
     llvm.init_targets()
     started = time.process_time()
     HIPBackend.make_hsaco(launch.ptx, {}, SimpleNamespace(arch=launch.arch))

@@ -49,11 +49,12 @@ def _lds(kernel: Description, is_given: bool) -> list[Variable]:
 
 class _Translation:
     def __init__(self, code: AmdProgram, kernel: Description, entry: Entry) -> None:
-        self.code, self.entry, self.definitions = code, entry, Definitions(code)
-        self.renaming = Renaming(self.definitions, self._translate)
         has_windows = any(
             "src_shared_base" in each.text or "src_private_base" in each.text for each in code.instructions
         )
+        stack_bytes = 0 if has_windows else kernel.settings.get("private_segment_fixed_size", 0)
+        self.code, self.entry, self.definitions = code, entry, Definitions(code, stack_bytes)
+        self.renaming = Renaming(self.definitions, self._translate)
         self.counters = Counters(self.definitions, has_windows)
         self.memory = Memory(entry, self.counters.queued, has_windows)
         self.reasons = code.open_end(PADDING) | code.lost_jumps()

@@ -10,8 +10,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from unrace.ir.graph import Graph
+from unrace.ir.machine_program import span
 from unrace.isa.amd import decode, statements
 from unrace.isa.amd.listing import AmdProgram
+from unrace.isa.amd.translation.spills import FIRST_SLOT, spill_slots
 from unrace.model.threads import ones
 
 ENTRY = -1  # the position of what the hardware sets up
@@ -39,7 +41,7 @@ class Place(NamedTuple):
 
     @property
     def is_vector(self) -> bool:
-        return self.register < FIRST_SGPR and self.view is not View.LANE
+        return not FIRST_SGPR <= self.register < FIRST_SLOT and self.view is not View.LANE
 
 
 CONDITION = Place(View.MASK, SCC)
@@ -49,11 +51,15 @@ ACTIVE = Place(View.MASK, EXEC)
 class Definitions:
     """`writes` holds each instruction's registers, those that it does not name too."""
 
-    def __init__(self, program: AmdProgram) -> None:
+    def __init__(self, program: AmdProgram, private_stack_bytes: int = 0) -> None:
         self.program, self.graph = program, program.graph
         self.block_of = [number for number, block in enumerate(program.blocks) for _ in block]
         self.reachable = self.graph.reach([0], lambda _: True)
         self.writes = [each.writes | _implied(each.opcode) for each in program.instructions]
+        self.spills = spill_slots(program, private_stack_bytes)
+        for position, slot in self.spills.items():
+            if "_store_" in program.instructions[position].opcode:
+                self.writes[position] |= span(slot.first, slot.size)
         self._words = _Reaching(self, map(_members, self.writes))
 
     def reaching(self, place: Place, position: int) -> frozenset[int]:

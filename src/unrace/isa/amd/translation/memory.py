@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from unrace.ir import ops
@@ -78,6 +79,11 @@ class Memory:
             return
         data = terms.pop(int(verb == "store" and unit in ("global", "flat", "scratch")))
         assert isinstance(data, Register)
+        if slot := step.renaming.definitions.spills.get(step.position):
+            to, source = (slot, data) if verb == "store" else (data, slot)
+            for index in range(slot.size):
+                step.give(to, partial(step.word, source, index), index=index)
+            return
         target = self._target(step, unit, terms)
         if verb == "store":
             self._store(step, target, width, step.words(data))

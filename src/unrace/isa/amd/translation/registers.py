@@ -96,7 +96,8 @@ class Renaming(Listing):
         if lanes is Lanes.ALL and not (place.is_vector and position in self.masked):
             wanted = position, place, Lanes.ACTIVE
         if wanted not in self._results:
-            if self._depth < _MAX_DEPTH[place.is_vector] or position == ENTRY:
+            is_ready = wanted[2] is Lanes.ACTIVE and self.step(position).has(place)
+            if self._depth < _MAX_DEPTH[place.is_vector] or position == ENTRY or is_ready:
                 self._depth += 1
                 self._results[wanted] = self.compute(*wanted)
                 self._depth -= 1
@@ -182,6 +183,10 @@ class Step(Expressions):
     def give_at(self, place: Place, value: Lazy) -> None:
         assert self._given is not None
         self._given[place] = value
+
+    def has(self, place: Place) -> bool:
+        """Whether this result is worked out already."""
+        return isinstance((self._given or {}).get(place), int | str)
 
     def translate(self) -> dict[Place, Lazy]:
         if self._given is None:
