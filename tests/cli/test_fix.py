@@ -101,6 +101,13 @@ def test_what_does_not_come_out_clean_is_not_written(cli, tmp_path, body, code, 
     assert outcome.code == code and reason in outcome.stdout and not (tmp_path / "out.ptx").exists()
 
 
+def test_with_no_grid_one_cta_is_repaired_and_it_says_so(cli, cases, tmp_path):
+    outcome = cli(
+        "fix", cases / "shared-operand-triton3.6.0.ptx", "-o", tmp_path / "k.ptx", *SHARED_OPERAND[2:]
+    )
+    assert outcome.code == 0 and "only one CTA was checked" in outcome.stdout
+
+
 def test_amd_code_is_refused():
     with pytest.raises(unrace.InputError, match="only check, run and scan take AMD code"):
         unrace.fix(unrace.Launch("k:\n s_endpgm\n", "k", "gfx950"))

@@ -55,6 +55,11 @@ def repair(
     only incomplete is kept. The search gives up after about `seconds`.
     """
     before = _judged(launches) if before is None else before
+    # A fault that one CTA shows can be repaired with no grid, and the result then speaks of one CTA.
+    notes = ("only one CTA was checked, since --grid was not given",) * any(
+        not each.has_grid for each in launches
+    )
+    launches = [each if each.has_grid else replace(each, grid=(1, 1, 1)) for each in launches]
     job = _Job(strict, math.inf if seconds is None else time.monotonic() + seconds)
     faulty = [
         (launch, job.checker_for(launch, result))
@@ -68,7 +73,7 @@ def repair(
     ptx, after = launches[0].ptx, before
     if steps:
         ptx = edited(parse(ptx).text, steps)
-        after = _judged([replace(launch, ptx=ptx) for launch in launches])
+        after = replace(_judged([replace(launch, ptx=ptx) for launch in launches]), notes=notes)
     changes = tuple(sorted((step.change for step in steps), key=lambda change: change.ptx_line))
     reason = next(filter(None, (_shortfall(result, strict, only_these) for result in after)), "")
     return Fix(None if reason else ptx, changes, before, after, reason)

@@ -34,7 +34,7 @@ def render_fix(fix: Fix, output: str) -> str:
         lines += [f"fix: PTX line {change.ptx_line}: {change.description}"]
         lines += [f"  {Sources().place(change.file, change.line)}: {change.advice}"]
     outcome = f"clean after {wording.count(len(fix.changes), 'change')}" if fix.changes else "clean as it is"
-    return _text([*lines, f"{outcome}; wrote {output}"])
+    return _text([*lines, *(f"note: {note}" for note in fix.after.notes), f"{outcome}; wrote {output}"])
 
 
 def render_stress(stress: Stress) -> str:
