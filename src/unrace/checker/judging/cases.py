@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from unrace.checker.judging.dataflow.comparing import Likeness
-from unrace.checker.judging.dataflow.operands import Dependences
-from unrace.checker.judging.dataflow.stores import Stores
+from unrace.checker.judging.dataflow.dependences import Dependences
+from unrace.checker.judging.equality.comparing import Likeness
+from unrace.checker.judging.equality.races import Race
+from unrace.checker.judging.equality.stores import Stores
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Run
 from unrace.model.codes import Severity
@@ -37,7 +38,7 @@ class Evidence:
         self.runs: list[Run] = []
         self.once = cache(lambda analysis, *arguments: analysis(self, *arguments))
         self.faults: tuple[Fault, ...] = ()
-        self.stores = Stores(kernel, self.dependences, self.runs)
+        self.stores = Stores(self.dependences, self.runs)
 
     def expect(self, faults: list[Fault]) -> None:
         """These are about to be judged. Their stores are compared together, which is far cheaper."""
@@ -73,4 +74,4 @@ class Case:
         """How the values of two stores compare."""
         if not (self.first.kind.writes and self.second.kind.writes):
             return Likeness.DIFFERENT
-        return self.evidence.stores.compare(self.fault, self.first, self.second, self.run)
+        return self.evidence.stores.compare(Race(self.fault, self.first, self.second, self.run))

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from itertools import islice
 
 from unrace.checker.judging.cases import Case, Ruling
-from unrace.checker.judging.dataflow.comparing import Likeness
 from unrace.checker.judging.doubts import doubt_about
+from unrace.checker.judging.equality.comparing import Likeness
 from unrace.checker.judging.tolerances import history
 from unrace.checker.judging.tolerances.table import first_that_holds
 from unrace.ir import ops

@@ -4,6 +4,8 @@ The layouts of matrices are those of `hardware/fragments.py`: lane 4g + t has a 
 8.
 """
 
+from functools import reduce
+
 import numpy as np
 
 from unrace.checker.judging.dataflow.domain import Array, Bytes, Domain, as_bytes, as_words
@@ -143,7 +145,9 @@ def _moved(op: ops.Move, arrays: list[Array]) -> list[Array]:
         return [array & mask_of(op.bits) if op.bits > 1 else array for array in arrays]
     width = op.bits // max(count, len(arrays))
     if count == 1:
-        return [sum((array & mask_of(width)) << at * width for at, array in enumerate(arrays))]  # type: ignore[list-item]
+        return [
+            reduce(np.bitwise_or, ((array & mask_of(width)) << at * width for at, array in enumerate(arrays)))
+        ]
     return [arrays[0] >> index * width & mask_of(width) for index in range(count)]
 
 

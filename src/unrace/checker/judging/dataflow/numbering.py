@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from unrace.checker.judging.dataflow.across_lanes import Lanewise
+from unrace.checker.judging.dataflow.dependences import BY_CTA, Dependences
 from unrace.checker.judging.dataflow.domain import Array, Bytes, as_bytes
 from unrace.checker.judging.dataflow.numbers import Numbers
-from unrace.checker.judging.dataflow.operands import BY_CTA, Dependences, destinations_of, operands_of
+from unrace.checker.judging.dataflow.operands import destinations_of, operands_of
 from unrace.checker.kernel import Kernel
 from unrace.checker.special_registers import is_special, special_register
 from unrace.checker.values import MASK64, Unknown, Value, Varying
@@ -197,7 +198,7 @@ def operand_numbers(kernel: Kernel, op: Op, operand: Operand) -> Array:
     """Threads that run the operation together, and have equal numbers, have the same in this operand."""
     numbering = Numbering(kernel, Dependences(kernel), Numbers(strict_only=True), {})
     found = numbering.of([op])
-    return (found[op].inputs[operands_of(op).index(operand)] if found else numbering.lanes.thread)[0]  # type: ignore[arg-type]
+    return (found[op].inputs[operands_of(op).index(str(operand))] if found else numbering.lanes.thread)[0]
 
 
 def guard_numbers(kernel: Kernel, position: int) -> Array:

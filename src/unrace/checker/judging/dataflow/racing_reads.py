@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from unrace.checker.judging.dataflow.dependences import Dependences
 from unrace.checker.judging.dataflow.domain import Array
 from unrace.checker.judging.dataflow.marks import EVERY_BYTE, SURE
-from unrace.checker.judging.dataflow.operands import Dependences
 from unrace.checker.judging.dataflow.replay import Step
 from unrace.checker.judging.dataflow.taint import Followed, Taint, follow
 from unrace.checker.outcomes import Party

@@ -105,16 +105,17 @@ def _lower_note(lowering: Lowering, op: Op, names: list[str], keeps_clusters: bo
         return known
 
     def note(lanes: Lanes, guard: Value, *values: Value) -> tuple[Ran, ...]:
-        if isinstance(op, ops.Branch | ops.Exit):
-            mask, is_open = lanes.mask, False
-        elif is_open := isinstance(guard, Unknown):
-            mask = machine.possibly(lanes, guard, not op.negated)  # type: ignore[arg-type]
+        steers, is_open = isinstance(op, ops.Branch | ops.Exit), isinstance(guard, Unknown)
+        if steers:
+            mask = lanes.mask
+        elif isinstance(guard, Unknown):
+            mask = machine.possibly(lanes, guard, not op.negated)
         else:
             mask = machine.true_in[guard, lanes] ^ lanes.mask * op.negated
         found: dict[Scalar, Value] = {
             name: example(name, value, lanes) for name, value in zip(names, values, strict=True)
         }
-        return (Ran(op, lanes.cta, mask, found, lanes.maybe, is_open),) if mask else ()
+        return (Ran(op, lanes.cta, mask, found, lanes.maybe, is_open and not steers),) if mask else ()
 
     reads = LANES, lowering.guard(), *map(lowering.read, names)
     is_warp_wide = isinstance(op, ops.WarpMma | ops.Transpose) or (

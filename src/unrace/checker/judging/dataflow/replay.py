@@ -14,12 +14,14 @@ import numpy as np
 from unrace.checker.arguments import WINDOW_SHIFT, WINDOWS
 from unrace.checker.bounds.guards import repeats_on_data
 from unrace.checker.judging.dataflow.across_lanes import Lanewise
+from unrace.checker.judging.dataflow.dependences import Dependences
 from unrace.checker.judging.dataflow.domain import Array, Bytes, Domain, as_bytes, as_words
 from unrace.checker.judging.dataflow.memories import Memories
-from unrace.checker.judging.dataflow.operands import Dependences, destinations_of, operands_of
+from unrace.checker.judging.dataflow.operands import destinations_of, operands_of
 from unrace.checker.judging.dataflow.recording import Ran
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Run
+from unrace.checker.special_registers import is_special
 from unrace.checker.values import MASK64, Unknown, Varying
 from unrace.ir import ops
 from unrace.ir.operands import Address, Scalar
@@ -149,19 +151,10 @@ class Replay:
                 ops.Operation("not", ("pred",), arity=1), [self.value(ran, name[1:])], [None]
             )[0]
         if (
-            name[0] == "%"
-            and name not in self.kernel.program.writers
-            and isinstance(ran.values.get(name), Unknown)
-        ):
-            return self.special(ran, name)
+            name not in self.kernel.program.writers and is_special(name) and name in ran.values
+        ):  # such as a clock
+            return self.unfollowed(ran, self.lanes.thread)
         return self.registers[ran.cta].get(name, self.nothing)
-
-    def special(self, ran: Ran, name: str) -> Array:
-        """A clock or the like. A register that nothing writes is padding."""
-        is_special = any(
-            source.description.endswith(name) for source in getattr(ran.values[name], "sources", ())
-        )
-        return self.unfollowed(ran, self.lanes.thread * ("clock" in name)) if is_special else self.nothing
 
     def assign(self, ran: Ran, name: str, value: Array) -> None:
         registers = self.registers[ran.cta]
@@ -182,7 +175,7 @@ class Replay:
             new = domain.choose(self.value(ran, "!" * op.negated + op.guard), new, old)
         if not ran.maybe:
             return new
-        block = self.kernel.flow.block_of[self.kernel.program.position_of[op]]
+        block = self.dependences.block_of(op)
         conditions = [self.value(ran, name) for name in self.dependences.conditions(block)]
         return domain.choose(domain.combine(self.nothing, *conditions), new, old)
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from unrace.checker.judging.dataflow.dependences import Dependences
 from unrace.checker.judging.dataflow.domain import Array, Bytes
 from unrace.checker.judging.dataflow.marks import SURE, Marks, greatest
-from unrace.checker.judging.dataflow.operands import Dependences, operands_of
+from unrace.checker.judging.dataflow.operands import operands_of
 from unrace.checker.judging.dataflow.recording import Ran, Recorder
 from unrace.checker.judging.dataflow.replay import Place, Step
 from unrace.checker.judging.dataflow.transfers import Transfers

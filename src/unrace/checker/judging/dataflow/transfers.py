@@ -15,7 +15,7 @@ from unrace.hardware.tensor_memory import LANES
 from unrace.ir import ops
 from unrace.ir.operands import Address, Vector
 from unrace.ir.ops import StateSpace
-from unrace.model.threads import WARP, Indices
+from unrace.model.threads import WARP, WARPGROUP, Indices
 from unrace.ordering.events import Access, Space
 
 _ROWS_PER_WARP = 16
@@ -46,7 +46,9 @@ class Transfers(Replay):
             case ops.Fill():
                 for access in step.accesses:
                     self.overwritten(access)
-            case ops.MatrixTransfer() | ops.FragmentTransfer() | ops.TensorTransfer() | ops.TensorCopy():
+            case ops.FragmentTransfer():
+                return self._fragments(step, op)
+            case ops.MatrixTransfer() | ops.TensorTransfer() | ops.TensorCopy():
                 return self._loosely(step, op)
             case _:
                 return super().touch_memory(step)
@@ -54,6 +56,9 @@ class Transfers(Replay):
 
     def left_chip(self, step: Step, data: Bytes, *, is_exact: bool) -> None:
         """Sees what a whole warp, or a copy by tensor map, stores to global memory."""
+
+    def tile_stored(self, step: Step, data: Bytes) -> None:
+        """Sees the registers that a whole warp stores to shared memory."""
 
     def _read(self, step: Step, access: Access) -> Bytes:
         return self.taken(step, self.memories.read(access))
@@ -220,41 +225,43 @@ class Transfers(Replay):
         by_lane = data.reshape(len(data), -1, LANES, CELL_BYTES).swapaxes(1, 2)
         return self.domain.fold(by_lane.reshape(len(data), LANES, -1))
 
+    def _fragments(self, step: Step, op: ops.FragmentTransfer) -> list[Array]:
+        """The manual does not say which lane has which element."""
+        is_global = not step.accesses and op.space is not StateSpace.SHARED
+        if op.writes:
+            data = as_bytes([self.lanes.full(each) for each in step.inputs[1:]], 4)[:, step.threads]
+            if is_global:
+                self.left_chip(step, data, is_exact=True)
+            else:
+                self.tile_stored(step, data)
+        elif is_global:
+            return self._shares(op, self.domain.fold(self.inputs_at(step, op.address, 8, 0)))
+        return self._loosely(step, op)
+
     def _loosely(self, step: Step, op: ops.Op) -> list[Array]:
         """Each warp's results may depend on all that it reads."""
-        domain, lanes, warps = self.domain, self.lanes, self.lanes.width // WARP
-        is_issued = isinstance(op, ops.TensorMma | ops.TensorCopy)
-        address = getattr(op, "address", None)
-        data = step.inputs[isinstance(address, Address) :]
+        domain, lanes = self.domain, self.lanes
+        data = step.inputs[isinstance(getattr(op, "address", None), Address) :]
         whole = lanes.over(WARP, domain.combine(self.nothing, *data))
-        if isinstance(op, ops.FragmentTransfer) and not step.accesses and op.space is not StateSpace.SHARED:
-            if op.writes:
-                self.left_chip(
-                    step, as_bytes([lanes.full(each) for each in data], 4)[:, step.threads], is_exact=True
-                )
-            else:
-                whole = domain.fold(self.inputs_at(step, op.address, 8, 0))
-        adds = isinstance(op, ops.TensorMma) and (
-            step.known[0] is None or step.known[0][0, step.threads[0]] & 1
-        )
-        for access in (access for access in step.accesses if adds or not access.kind.writes):
-            pieces, found = self._read(step, access), np.zeros((domain.rows, warps), np.uint64)
-            for warp in set((access.pattern.threads // WARP).tolist()):
-                mine = pieces[:, access.pattern.threads // WARP == warp]
-                found[:, warp] = self.wholly(mine.reshape(len(mine), 1, -1))[:, 0]
+        for access in (each for each in step.accesses if each.kind.updates or not each.kind.writes):
+            pieces, warps = self._read(step, access), access.pattern.threads // WARP
+            found = np.zeros((domain.rows, lanes.width // WARP), np.uint64)
+            for warp in set(warps.tolist()):
+                found[:, warp] = self.wholly(pieces[:, warps == warp].reshape(len(pieces), 1, -1))[:, 0]
             whole = domain.combine(whole, np.repeat(found, WARP, axis=1))
         for access in (access for access in step.accesses if access.kind.writes):
-            thread = int(access.pattern.threads[0])
+            theirs = domain.fold(whole[:, None, np.unique(access.pattern.threads)])
             self._fill(
-                access,
-                whole[:, thread : thread + 1]
-                if is_issued
-                else domain.loosen(lanes.over(lanes.width, whole)[:, :1])
-                if access.pattern.threads[-1] != thread
-                else domain.loosen(whole[:, thread : thread + 1]),
+                access, theirs if isinstance(op, ops.TensorMma | ops.TensorCopy) else domain.loosen(theirs)
             )
-        place = lanes.thread % (4 * WARP if isinstance(op, ops.WarpgroupMma) else WARP)
-        return [domain.combine(whole, salt=place + 4 * WARP * index) for index in range(len(op.results))]
+        return self._shares(op, whole)
+
+    def _shares(self, op: ops.Op, whole: Array) -> list[Array]:
+        """Each lane's own part of what its warp, or its warpgroup, gets."""
+        place = self.lanes.thread % (WARPGROUP if isinstance(op, ops.WarpgroupMma) else WARP)
+        return [
+            self.domain.combine(whole, salt=place + WARPGROUP * index) for index in range(len(op.results))
+        ]
 
     def wholly(self, data: Bytes) -> Array:
         """For bytes of which each result takes only some."""

@@ -12,9 +12,9 @@ from operator import itemgetter
 
 import numpy as np
 
+from unrace.checker.judging.dataflow.dependences import Dependences
 from unrace.checker.judging.dataflow.domain import Array, Bytes
 from unrace.checker.judging.dataflow.marks import SURE
-from unrace.checker.judging.dataflow.operands import Dependences
 from unrace.checker.judging.dataflow.recording import Ran
 from unrace.checker.judging.dataflow.replay import Place, Step
 from unrace.checker.judging.dataflow.taint import Followed, Taint, follow

@@ -6,7 +6,7 @@ promise. Those of the second sort can miss a fault on a later GPU, so they leave
 """
 
 from unrace.checker.judging.cases import Case
-from unrace.checker.judging.dataflow.comparing import Likeness
+from unrace.checker.judging.equality.comparing import Likeness
 from unrace.checker.judging.tolerances import history
 from unrace.checker.judging.tolerances.occurrences import wherever_they_race
 from unrace.checker.judging.tolerances.spare_reads import is_spare_read, only_seeds_a_swap

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unrace.checker.judging.dataflow.comparing import Likeness, Pairs, compare, compare_pairs
+from unrace.checker.judging.dataflow.dependences import Dependences
 from unrace.checker.judging.dataflow.domain import Array, Bytes, Domain
 from unrace.checker.judging.dataflow.marks import EVERY_BYTE, Marks
 from unrace.checker.judging.dataflow.numbers import STRICT, Numbers, mix
-from unrace.checker.judging.dataflow.operands import Dependences
 from unrace.checker.judging.dataflow.recording import Ran
 from unrace.checker.judging.dataflow.replay import Place, Step
 from unrace.checker.judging.dataflow.transfers import Transfers
+from unrace.checker.judging.equality.comparing import Likeness, compare, compare_pairs
+from unrace.checker.judging.equality.races import Pairs
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Run
 from unrace.ir import ops
@@ -64,6 +65,9 @@ class _Logger(Transfers):
             starts = np.zeros_like(place.threads) if place.starts is None else place.starts
             self.log[step.ran.origin, step.ran.cta].append(Stored(self.serial, place.threads, starts, data))
 
+    def tile_stored(self, step: Step, data: Bytes) -> None:
+        self.left_chip(step, data, is_exact=True)
+
     def left_chip(self, step: Step, data: Bytes, *, is_exact: bool) -> None:
         op, (_, pieces, size) = step.ran.origin, data.shape
         if op not in self.stores:
@@ -98,10 +102,39 @@ class _Doubts(_Logger):
         return np.full_like(like[:1], EVERY_BYTE)
 
 
-def compare_by_address(ours: list[Stored], theirs: list[Stored]) -> Likeness:
-    """Everything that one side writes to a byte, with everything that the other does."""
+def compare_logs(ours: list[Stored], theirs: list[Stored], coincide: bool) -> Likeness:
+    """Two tiles can be compared piece by piece only if they `coincide`."""
     if not ours or not theirs:
         return Likeness.UNMET
+    if ours[0].is_tile != theirs[0].is_tile:
+        return _compare_pieces(ours, theirs)
+    found = _compare_by_address(ours, theirs) if coincide or not ours[0].is_tile else Likeness.UNMET
+    return _compare_pieces(ours, theirs) if ours[0].is_tile and not found else found
+
+
+def _compare_pieces(ours: list[Stored], theirs: list[Stored]) -> Likeness:
+    """It is not known which words meet, but they differ if no unknown one is on both sides."""
+    left, right = (np.concatenate([_words_of(each.data) for each in log]) for log in (ours, theirs))
+    if (np.concatenate([left, right]) == left[0]).all():
+        return Likeness.SAME
+    unknown = left[left >> 32 != left & 0xFFFFFFFF]
+    if ours is theirs:
+        is_partly_alike = not len(unknown) or len(np.unique(unknown)) < len(unknown)
+    else:
+        is_partly_alike = bool(np.isin(left, right).all() or np.isin(unknown, right).any())
+    is_vague = any(each.vague.any() for each in (*ours, *theirs))
+    return Likeness.UNKNOWN if is_vague or is_partly_alike else Likeness.DIFFERENT
+
+
+def _words_of(data: Bytes) -> Array:
+    """The two strict rows of each 4 bytes, side by side. They are equal where the word is known."""
+    padded = np.pad(data[STRICT], ((0, 0), (0, 0), (0, -data.shape[2] % 4)))
+    low, high = np.ascontiguousarray(padded).view(np.uint32).reshape(2, -1).astype(np.uint64)
+    return low | high << 32
+
+
+def _compare_by_address(ours: list[Stored], theirs: list[Stored]) -> Likeness:
+    """Everything that one side writes to a byte, with everything that the other does."""
     grain = np.bitwise_or.reduce(
         [16, *(each.data.shape[2] | np.bitwise_or.reduce(each.starts) for each in (*ours, *theirs))]
     )
@@ -114,17 +147,7 @@ def compare_by_address(ours: list[Stored], theirs: list[Stored]) -> Likeness:
         found = max(
             found, compare(data[:, met], other_data[:, match[met]], vague[met] | other_vague[match[met]])
         )
-    if found or not (ours[0].is_tile and theirs[0].is_tile):
-        return found
-    # Tiles that overlap in part: it is not known which pieces meet, but they differ if no two are alike.
-    pieces = [
-        {piece.tobytes() for each in log for piece in each.data[STRICT].swapaxes(0, 1)}
-        for log in (ours, theirs)
-    ]
-    if len(pieces[0] | pieces[1]) == 1:
-        return Likeness.SAME
-    is_vague = any(vague.any() for _, _, vague in sides)
-    return Likeness.UNKNOWN if is_vague or pieces[0] & pieces[1] else Likeness.DIFFERENT
+    return found
 
 
 def _units_of(log: list[Stored], unit: int) -> tuple[Indices, Bytes, Array]:

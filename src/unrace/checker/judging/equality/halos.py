@@ -10,9 +10,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from unrace.checker.judging.dataflow.across_lanes import Lanewise
+from unrace.checker.judging.dataflow.dependences import Dependences
 from unrace.checker.judging.dataflow.domain import Array, as_bytes
 from unrace.checker.judging.dataflow.numbers import Numbers
-from unrace.checker.judging.dataflow.operands import Dependences, destinations_of, operands_of
+from unrace.checker.judging.dataflow.operands import destinations_of, operands_of
 from unrace.checker.judging.dataflow.recording import Ran, Recorder
 from unrace.checker.outcomes import Run
 from unrace.checker.special_registers import is_special

@@ -1,15 +1,12 @@
 """Compares the numbers of what two stores write, where they overlap."""
 
-from collections.abc import Iterator
 from enum import IntEnum
-from typing import NamedTuple
 
 import numpy as np
 
 from unrace.checker.judging.dataflow.domain import Array, Bytes
 from unrace.checker.judging.dataflow.numbers import REAL, SAMPLE, STRICT
-from unrace.model.threads import WARP, Indices, members, rounded_out
-from unrace.ordering.events import Access, Done
+from unrace.checker.judging.equality.races import Pairs
 
 _ROUNDING_ULPS = 256
 _HALF = 1 << 16
@@ -23,37 +20,6 @@ class Likeness(IntEnum):
     MIRRORED = 2  # lanes that end a butterfly reduction with the same result, by mirrored steps
     UNKNOWN = 3
     DIFFERENT = 4
-
-
-class Pairs(NamedTuple):
-    """Threads whose pieces overlap, the second's starting `distance` bytes after the first's."""
-
-    ours: Indices
-    theirs: Indices
-    distance: int
-
-
-def overlapping_threads(first: Access, second: Access, masks: tuple[int, int], size: int) -> Iterator[Pairs]:
-    """A thread is paired with itself only if the first is asynchronous. `size` is that of the first's data.
-
-    Where a piece is not one thread's data, as in a warp's tile, equal lanes are paired if the pieces
-    coincide.
-    """
-    ours, theirs = first.pattern.overlapping_pieces(second.pattern, second.base - first.base)
-    distances = second.pattern.starts[theirs] + second.base - first.pattern.starts[ours] - first.base
-    ours, theirs = first.pattern.threads[ours], second.pattern.threads[theirs]
-    keep = (
-        (ours != theirs)
-        | (first.cta != second.cta)
-        | (first.kind.done != Done.AT_ONCE and first is not second)
-    )
-    for threads, access, mask in zip((ours, theirs), (first, second), masks, strict=True):
-        if access.mask & ~mask:
-            keep &= np.isin(threads, members(rounded_out(mask, WARP) if access.kind.collective else mask))
-    distances = distances * (first.pattern.size == size or first.kind.collective)
-    for distance in set(distances[keep].tolist()):
-        some = keep & (distances == distance)
-        yield Pairs(ours[some], theirs[some], distance)
 
 
 def compare_pairs(ours: Bytes, theirs: Bytes, pairs: Pairs, vague: Array | bool, mirrors: int) -> Likeness:

@@ -160,4 +160,11 @@ __device__ void multiply(const float* from, float* to) {
 
 KERNEL(clean_ctas_and_warps_store_the_same_product) { multiply(in, out); }
 KERNEL(hazard_ctas_split_a_product) { multiply(in + 128 * CTA, out + 256 * (T / 32)); }
+KERNEL(hazard_warps_overlap_their_products) { multiply(in + 128 * (T / 32), out + 128 * (T / 32)); }
+KERNEL(hazard_warps_split_a_product_in_shared_memory) {
+  __shared__ __align__(32) float tile[256];
+  multiply(in + 128 * (T / 32), tile);
+  __syncthreads();
+  out[T] = tile[T];
+}
 KERNEL(hazard_warps_split_a_product) { multiply(in + 128 * (T / 32), out); }
