@@ -1,9 +1,11 @@
 """Checks many launches and gathers one report. A launch that fails costs the others nothing."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 
-from unrace.engine.result_cache import Checker
+from unrace.engine.result_cache import Checker, outcome
 from unrace.model.errors import UnraceError
 from unrace.model.launch import Launch
 from unrace.model.results import Gap, Report, Result
@@ -20,34 +22,35 @@ def check_all(
 
     With `or_raise` an interruption is raised, and so is a failure if nothing else was checked.
     """
-    errors, several = list(inputs.errors), len(inputs.launches) > 1
-    results: list[Result] = []
-    done, stopped = 0, None
+    futures, stopped = [checker.submit(launch) for launch, _ in inputs.launches], None
     try:
-        started = [(launch, source, checker.submit(launch)) for launch, source in inputs.launches]
-        for launch, source, future in started:
-            try:
-                results.append(replace(checker.wait_for(future), config=launch.config, source=source))
-            except UnraceError as error:
-                errors.append(_naming(launch, error) if several else error)
-            done += 1
-            if progress and several:
-                progress(done, len(started))
+        for done, future in enumerate(futures, 1):
+            with suppress(UnraceError):
+                checker.wait_for(future)
+            if progress and len(futures) > 1:
+                progress(done, len(futures))
     except KeyboardInterrupt as cause:
         if or_raise:
             raise
         checker.stop()
         stopped = cause
-        results += [_unchecked(launch, source) for launch, source in inputs.launches[done:]]
+    results, errors = [], list(inputs.errors)
+    for (launch, source), future in zip(inputs.launches, futures, strict=True):
+        try:
+            results.append(replace(_so_far(launch, future), config=launch.config, source=source))
+        except UnraceError as error:
+            errors.append(_naming(launch, error) if len(futures) > 1 else error)
     if or_raise and errors and not results:
         raise errors[0]
     report = Report(tuple(results), tuple(dict.fromkeys(map(str, errors))), tuple(inputs.notes))
     return as_partial(report, stopped) if stopped else report
 
 
-def _unchecked(launch: Launch, source: str) -> Result:
+def _so_far(launch: Launch, future: Future[Result]) -> Result:
+    if future.done() and not future.cancelled():
+        return outcome(future)
     gap = Gap("the run ended before this launch was checked")
-    return Result(launch.kernel or "", launch.arch or "", gaps=(gap,), config=launch.config, source=source)
+    return Result(launch.kernel or "", launch.arch or "", gaps=(gap,))
 
 
 def _naming(launch: Launch, error: UnraceError) -> UnraceError:
