@@ -1,7 +1,7 @@
 """A small ragged problem for every variant that the planners can choose, drawn from the planners' own tables.
 
 What is compiled in is covered in every combination, except that FP16 and BF16 take turns: they differ only in
-the type that instructions name. What is set at launch, such as a cluster's shape, takes turns too.
+arithmetic on registers. What is set at launch, such as a cluster's shape, takes turns too.
 """
 
 import itertools

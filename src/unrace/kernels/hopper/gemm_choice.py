@@ -24,6 +24,7 @@ GROUPED_TILINGS = {
 }
 SHARERS = 1, 2, 4  # of a tile of tokens
 MAX_CLUSTER = 8
+# The most n, the fewest K blocks, and the segments that they then get.
 _SEGMENTS = (256, 32, 8), (512, 192, 6), (768, 32, 4), (1536, 128, 4)  # Changing these changes results' bits.
 _MAX_SWAPPED_WAVES = 8  # Beyond, each tile's start and finish cost more than padding the tokens would.
 _MAX_WEIGHT_TILES = 65535  # the limit of a grid's second dimension
