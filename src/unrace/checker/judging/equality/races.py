@@ -43,7 +43,7 @@ class Race:
         is_level = (
             first.size == second.size and (first.starts[ours] == second.starts[theirs] + distance).all()
         )
-        return bool(is_level and (_ordinals(first.threads)[ours] == _ordinals(second.threads)[theirs]).all())
+        return bool(is_level and (_ordinals(self.first)[ours] == _ordinals(self.second)[theirs]).all())
 
     def pairs(self, size: int) -> list[Pairs]:
         """`size` is that of the first's data. In a warp's tile, equal lanes meet if the pieces coincide."""
@@ -51,9 +51,7 @@ class Race:
         tiles = [op for op in self.stores if isinstance(op, ops.TensorTransfer | ops.FragmentTransfer)]
         if not tiles:
             return found
-        is_alike = (
-            len(tiles) == 2 and _layout(tiles[0]) == _layout(tiles[1]) and not any(p.distance for p in found)
-        )
+        is_alike = len(tiles) == 2 and _layout(tiles[0]) == _layout(tiles[1]) and self.coincide
         warps = (np.unique(np.stack([each.ours, each.theirs]) // WARP * WARP, axis=1) for each in found)
         lanes = ((each[:, :, None] + np.arange(WARP)).reshape(2, -1) for each in warps)
         return [Pairs(ours, theirs, 0 if is_alike else _APART) for ours, theirs in lanes]
@@ -84,7 +82,8 @@ def _layout(op: ops.TensorTransfer | ops.FragmentTransfer) -> object:
     return op.shape, len(op.registers), op.packed if isinstance(op, ops.TensorTransfer) else op.row_major
 
 
-def _ordinals(threads: Indices) -> Indices:
-    """Each piece's place among those of its thread."""
+def _ordinals(access: Access) -> Indices:
+    """Each piece's place among those of its thread, or of its warp if that acts as one."""
+    threads = access.pattern.threads // (WARP if access.kind.collective else 1)
     _, firsts, which = np.unique(threads, return_index=True, return_inverse=True)
     return np.arange(len(threads)) - firsts[which]
