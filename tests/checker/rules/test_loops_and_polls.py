@@ -109,3 +109,8 @@ def test_a_poll_of_a_flag_can_give_up_before_another_warp_sets_it(again, found):
     setp.lt.and.u32 %p3, %r2, 3, %p2; @{again} bra POLL;
     ld.shared.u32 %r3, [tile+4]; st.global.u32 [%out], %r3;"""
     assert errors(check(body)) == found
+
+
+def test_a_counter_that_wraps_below_its_bound_is_a_hang():
+    step = "add.u32 %r1, %r1, 8; and.b32 %r1, %r1, 0xFFFF; setp.lt.u32 %p1, %r1, 70000;"
+    assert errors(check(f"mov.u32 %r1, 0; A: {step} @%p1 bra A;", threads=1)) == {"hang"}

@@ -104,7 +104,9 @@ def test_damaged_ptx_gets_a_verdict_or_a_clear_error(name):
     random, outcomes = Random(name), set()
     for _ in range(150 if len(text) < 30_000 else 25):
         try:
-            launch = Launch(damaged(random, text), args=dict.fromkeys([3 if "shared" in name else 6], 4))
+            launch = Launch(
+                damaged(random, text), grid=(1, 1, 1), args=dict.fromkeys([3 if "shared" in name else 6], 4)
+            )
             outcomes.add(check_launch(launch).verdict)
         except InputError:
             outcomes.add("refused")

@@ -20,6 +20,7 @@ MAX_ITERATIONS = 500_000
 _BATCHES_PER_CHUNK = 12
 _MAX_JOINS_RELEASED = 16
 _REPEAT_CHECK_PERIOD = 4096
+_LONG_LOOK = range(4 * _REPEAT_CHECK_PERIOD, 21 * _REPEAT_CHECK_PERIOD)  # covers a 16-bit counter's cycle
 ELEMENTS_PER_STEP = 16
 _VISITS_BEFORE_SHORTCUT = 32
 _STEPS_WORTH_A_SHORTCUT = 8
@@ -255,9 +256,10 @@ class Scheduler:
             self._charge(segment.op)
         if self.iterations > MAX_ITERATIONS:
             raise Undecided(segment.op, f"a loop is still running after {MAX_ITERATIONS:,} iterations")
-        if count % _REPEAT_CHECK_PERIOD == 16:
+        looks_far = count in _LONG_LOOK
+        if count % _REPEAT_CHECK_PERIOD == 16 and not looks_far:
             group.earlier = segment, group.registers.copy(), self.changes
-        elif (count % _REPEAT_CHECK_PERIOD < 48 or count // _REPEAT_CHECK_PERIOD == 4) and not self.ready:
+        elif (count % _REPEAT_CHECK_PERIOD < 48 or looks_far) and not self.ready:
             # Short cycles are looked for all along, and long ones once.
             self._check_for_repeat(group, segment)
 

@@ -1,7 +1,8 @@
 """setmaxnreg: warps trade registers through their CTA's pool (PTX ISA 9.7.19.5).
 
-An increase blocks until other warps have given up enough, so it can hang. It orders no memory. All the
-warps of a warpgroup must move together, and neither grow to fewer registers nor shrink to more.
+An increase blocks until other warps have given up enough, so it can hang. It orders no memory. All the warps
+of a warpgroup must move together, synchronise between two moves, and neither grow to fewer registers nor
+shrink to more.
 
 It can miss: the count at launch comes from the PTX's directives, not from an option given to ptxas. The
 warps of a warpgroup may run different setmaxnreg instructions, as FlashAttention-4's do.
@@ -14,6 +15,7 @@ from unrace.checker.simt.machine import Cta, Machine
 from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import Group, Segment
 from unrace.checker.slicing.lowering import Lowering
+from unrace.checker.values import Memo
 from unrace.hardware.register_pool import RegisterPool, registers_at_launch
 from unrace.ir import ops
 from unrace.model.threads import WARP, WARPGROUP
@@ -28,6 +30,7 @@ class RegisterMoves:
         self.at_launch = registers_at_launch(program.directives, largest)
         # DeepGEMM has one lane give up registers that no warp waits for.
         self.partial_code = MISUSE if largest > self.at_launch else "partial-register-move"
+        self._may_meet = Memo(self._has_barrier_between)
         machine.unit(Scheduler).exit_hooks.append(self._check_warpgroups)
 
     def reset(self) -> None:
@@ -42,9 +45,27 @@ class RegisterMoves:
             self.machine.misuse(MISUSE, problem, op, lanes)
         if not lanes.fills[WARP]:
             self.machine.misuse(self.partial_code, "only some lanes of a warp move its registers", op, lanes)
+        made = self._made[lanes.cta, warp]
+        if made and not self._may_meet[made[-1], op]:
+            problem = "a warpgroup moves its registers again without synchronising first"
+            self.machine.misuse("partial-register-move", problem, op, lanes)
         if moved := pool.move(warp, op.count, grows=op.increases):
-            self._made[lanes.cta, warp].append(op)
+            made.append(op)
         return moved
+
+    def _has_barrier_between(self, earlier: ops.Op, later: ops.Op) -> bool:
+        """On any path, and of any kind."""
+        program, flow = self.machine.kernel.program, self.machine.kernel.flow
+
+        def leads(start: int, end: int) -> bool:
+            home, goal = flow.block_of[start], flow.block_of[end]
+            return (home == goal and start < end) or goal in flow.reach(flow.successors[home], lambda _: True)
+
+        barriers = program.find(ops.NamedBarrier, ops.MbarrierWait, ops.ClusterWait)
+        return any(
+            leads(program.position_of[earlier], at) and leads(at, program.position_of[later])
+            for at, _ in barriers
+        )
 
     def _check_warpgroups(self, cta: Cta) -> None:
         everyone = self.machine.lanes.get(cta.index, self.machine.lanes.everyone)

@@ -41,7 +41,7 @@ class _Shadows:
         size = 0
         while size != len(self.shadowed):
             size = len(self.shadowed)
-            for _, op in lowering.program.find(ops.Compute, ops.Move):
+            for _, op in lowering.program.find(ops.Compute, ops.Move, ops.Load):
                 if not self.shadowed.isdisjoint(op.sources):
                     self.shadowed.update(op.results)
 
@@ -79,7 +79,7 @@ class _Shadows:
                 table = self.pool.memo("shadow of a choice", lambda: self._chosen)
                 define(table, self._cheap(condition), *self._slots(chosen), *self._slots(other))
             case _:
-                inputs = op.inputs if isinstance(op, ops.Compute | ops.Move) else ()
+                inputs = op.inputs if isinstance(op, ops.Compute | ops.Move | ops.Load) else ()
                 define(self.pool.memo("shadow", lambda: self._any), *self._slots(*inputs))
 
     def _lower_store(self, op: ops.Store | ops.Atomic | ops.RemoteStore) -> None:
