@@ -25,6 +25,7 @@ class Plan(NamedTuple):
     flips: tuple[bool, ...] = ()
     turns: tuple[Actor, ...] = ()
     policy: Policy = Policy.IN_TURN
+    is_reordered: bool = False  # it differs from an earlier plan only in its turns
 
 
 class Turn(NamedTuple):
@@ -53,8 +54,8 @@ class Plans:
         actors = tuple(turn.actor for turn in turns or ())
         self._taken.update((plan.flips, actors[:length]) for length in range(len(actors) + 1))
         prefixes = [(*actors[:at], rival) for at, rival in _reversals(turns or [])]
-        if plan == Plan(plan.flips) and (turns is None or prefixes):
-            yield from (plan._replace(policy=policy) for policy in Policy if policy is not plan.policy)
+        if not plan.is_reordered and (turns is None or prefixes):
+            yield from (Plan(plan.flips, (), each, True) for each in Policy if each is not plan.policy)
         self.is_exhaustive &= turns is not None
         for prefix in prefixes:
             if (plan.flips, prefix) not in self._taken:
@@ -63,7 +64,7 @@ class Plans:
                 if self._orders_left < 0:
                     self.is_exhaustive = False
                     return
-                yield Plan(plan.flips, prefix, Policy.FIRST_TO_LAST)
+                yield Plan(plan.flips, prefix, Policy.FIRST_TO_LAST, True)
 
 
 def _reversals(turns: list[Turn]) -> Iterator[tuple[int, Actor]]:

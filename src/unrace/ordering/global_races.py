@@ -50,12 +50,22 @@ def find_global_faults(trace: Trace, *, with_shared: bool) -> list[Fault]:
     if any(isinstance(event, FlagWrite) for event in events):
         stores = (access for access in accesses if access.kind.done == Done.BULK_WRITE)
         kept = {store: replace(store, pattern=_NO_BYTES, base=0) for store in stores} | kept
-    originals: dict[Event, Event] = {narrow: access for access, narrow in kept.items()}
     part_of = _connected(trace, events, accesses, cells)
-    if not with_shared:
-        wanted = {part_of[access.cta // trace.cluster_size] for access in kept}
-        part_of = {cluster: part for cluster, part in part_of.items() if part in wanted}
-    faults = list(_stale_reads(trace, accesses, cells))
+    contested = {part_of[access.cta // trace.cluster_size] for access in kept}
+    wanted = {cluster: part for cluster, part in part_of.items() if part in contested}
+    if with_shared:
+        # Flags between clusters only add order, so clusters that are right apart are right together.
+        apart = {cluster: cluster for cluster in part_of.keys() - wanted.keys()}
+        suspects = {fault.second.cta // trace.cluster_size for fault in _in_parts(trace, kept, apart, True)}
+        contested.update(part_of[cluster] for cluster in suspects)
+        wanted = {cluster: part for cluster, part in part_of.items() if part in contested}
+    return [*_stale_reads(trace, accesses, cells), *_in_parts(trace, kept, wanted, with_shared)]
+
+
+def _in_parts(
+    trace: Trace, kept: Mapping[Access, Access], part_of: Mapping[int, int], with_shared: bool
+) -> Iterator[Fault]:
+    originals: dict[Event, Event] = {narrow: access for access, narrow in kept.items()}
     for part, positions in _parts(trace, kept, part_of, with_shared):
         for fault in find_faults([part], shortcuts=False):
             if with_shared or fault.rule in _GLOBAL_RULES:
@@ -63,8 +73,7 @@ def find_global_faults(trace: Trace, *, with_shared: bool) -> list[Fault]:
                 fault.second, fault.trace = originals.get(fault.second, fault.second), trace
                 at_end = Position(len(trace.chunks), 0)
                 fault.position = at_end if fault.position.chunk else positions[fault.position.event]
-                faults.append(fault)
-    return faults
+                yield fault
 
 
 def _contested_cells(accesses: list[Access]) -> _Pieces:

@@ -56,7 +56,11 @@ class _Walk:
                 self._step(event)
 
     def _step(self, event: Event) -> None:
+        if not isinstance(event, FlagWrite | FlagRead | MemoryFence | Signal | Observe | Meet):
+            return
         views = [view for thread, view in self._threads[event.cta].items() if event.mask >> thread & 1]
+        for view in views[1:] if isinstance(event, Meet) else ():
+            views[0].learn(view)
         for view in views:
             match event:
                 case FlagWrite():
@@ -70,8 +74,7 @@ class _Walk:
                 case Observe():
                     view.learn(self._channels[event.channel])
                 case Meet():
-                    for other in views:
-                        view.learn(other)
+                    view.learn(views[0])
 
     def _write(self, event: FlagWrite, view: _View) -> None:
         write, flag = self._next_write, self._channels[event.channel]

@@ -81,9 +81,9 @@ KERNEL(clean_last_cta_adds_up_and_resets) {
 }
 
 KERNEL(clean_grid_sync) {
-  data[blockIdx.x * 64 + threadIdx.x] = threadIdx.x;
+  if (threadIdx.x == 1) data[blockIdx.x] = 1;
   cooperative_groups::this_grid().sync();
-  out[blockIdx.x * 64 + threadIdx.x] = data[(blockIdx.x + 1) % gridDim.x * 64 + threadIdx.x];
+  if (threadIdx.x == 2) out[blockIdx.x] = data[(blockIdx.x + 1) % gridDim.x];
 }
 KERNEL(hazard_a_cta_skips_the_grid_sync) {
   if (blockIdx.x == 0) cooperative_groups::this_grid().sync();

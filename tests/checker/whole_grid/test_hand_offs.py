@@ -21,10 +21,10 @@ def test_each_kernel_gets_the_verdict_in_its_name(name):
     assert result.errors or not result.findings
 
 
-@pytest.mark.parametrize(("ctas", "expected"), [(8, set()), (9, {"hang"})])
+@pytest.mark.parametrize(("ctas", "expected"), [(4, set()), (5, {"hang"})])
 def test_a_grid_barrier_needs_every_cta_resident(ctas, expected):
-    result = check_cuda(SOURCE, "clean_grid_sync", threads=1024, ctas=ctas, sm_count=4)
-    assert errors(result) - {"global-race"} == expected
+    result = check_cuda(SOURCE, "clean_grid_sync", threads=1024, ctas=ctas, sm_count=2)
+    assert errors(result) == expected
 
 
 @pytest.mark.parametrize(("ctas", "expected"), [(8, set()), (9, {"hang"})])

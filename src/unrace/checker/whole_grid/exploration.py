@@ -145,13 +145,12 @@ class _Explorer:
         queue = deque((group.alive, plan) for plan in _others(plans, Plan(), runs[0]))
         while queue and guessed < self.most_paths and not isinstance(self.runner.stop, OutOfSteps):
             alive, plan = queue.popleft()
-            is_reordered = plan != Plan(plan.flips)
-            if is_reordered and budget - self.runner.scheduler.budget > _STEPS_FOR_ORDERS:
+            if plan.is_reordered and budget - self.runner.scheduler.budget > _STEPS_FOR_ORDERS:
                 plans.is_exhaustive = False
                 continue
             some = Class(self.kernel.pool, group.clusters, alive)
             runs.append(self._run(some, plan))
-            guessed += not is_reordered
+            guessed += not plan.is_reordered
             queue += [(some.alive, other) for other in _others(plans, plan, runs[-1])]
             if (rest := alive & ~some.alive).any():
                 queue.append((rest, plan))
@@ -167,11 +166,9 @@ class _Explorer:
         return 0 if any(run.gaps for run in runs) else int(group.alive.sum())
 
     def _run(self, group: Class, plan: Plan) -> Run:
-        self.runner.scheduler.budget -= (
-            _STEPS_TO_START_A_RUN if plan == Plan(plan.flips) else STEPS_TO_REORDER
-        )
+        self.runner.scheduler.budget -= STEPS_TO_REORDER if plan.is_reordered else _STEPS_TO_START_A_RUN
         run = self.runner.run(group, plan)
-        run.clusters = int(group.alive.sum()) * self.weight * (plan == Plan(plan.flips))
+        run.clusters = int(group.alive.sum()) * self.weight * (not plan.is_reordered)
         self.found.is_cut_short |= bool(run.gaps) and not run.trace.finished
         return run
 

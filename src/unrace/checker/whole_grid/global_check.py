@@ -30,6 +30,7 @@ from unrace.ordering.faults import Fault
 
 # Once there is an error the verdict stands, and only this many more examples are run to name other lines.
 _EXAMPLES_AFTER_AN_ERROR = 6
+_ORDERS_WITH_FAULTS = 2
 _TABLES_FIT = "an index from unknown data stays inside a table that the module initialises and never writes"
 
 
@@ -80,6 +81,10 @@ class GlobalCheck:
             outcomes.append(outcome)
             if outcome[0].misuses:
                 break
+            if outcome[1] and sum(bool(faults) for _, faults in outcomes) == _ORDERS_WITH_FAULTS:
+                self._add_outcomes(so_far := Collector(kernel), outcomes)
+                if so_far.has_errors:
+                    break
         runs = [run for run, _ in outcomes]
         self._add_outcomes(found, outcomes)
         self._add_strays(found, [each for each in self.strays if each.placement.op not in focus.followed])

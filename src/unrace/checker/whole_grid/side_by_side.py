@@ -8,7 +8,7 @@ import numpy as np
 from unrace.checker.classes import Class
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import OutOfSteps, Run, Widen
-from unrace.checker.plans import Plan, Plans
+from unrace.checker.plans import Plan, Plans, Policy
 from unrace.checker.runner import Runner
 from unrace.checker.simt.machine import Focus
 from unrace.checker.whole_grid.exploration import (
@@ -23,9 +23,9 @@ from unrace.ordering.faults import Fault, TooLarge
 from unrace.ordering.global_races import find_global_faults
 
 MAX_STEPS = 40_000_000
-# No further order of the flags is begun once the orders so far have taken this many steps.
-_STEPS_FOR_ORDERS = 2_500_000
-_STEPS_TO_ORDER_AN_EVENT = 30
+_STEPS_FOR_ORDERS = 2_000_000  # of the flags, after the first
+_STEPS_TO_ORDER_AN_EVENT, _STEPS_TO_COMPARE_A_THREAD = 30, 4
+_FEW_CLUSTERS = 16
 
 
 class SideBySide:
@@ -48,25 +48,40 @@ class SideBySide:
         self, clusters: Sequence[int], at_once: int | None = None
     ) -> Iterator[tuple[Run, list[Fault]]]:
         """For each guess, and each order of the flags. At most `at_once` clusters are resident."""
-        plans, queue, seen = Plans(MOST_ORDERS), deque([Plan()]), set()
-        start, guessed = self.runner.scheduler.budget, 0
+        # In a large grid, the order of the index keeps waits and look-backs shortest.
+        first = Plan(policy=Policy.FIRST_TO_LAST if len(clusters) > _FEW_CLUSTERS else Policy.IN_TURN)
+        plans, queue, seen, guessed = Plans(MOST_ORDERS), deque([first]), set(), 0
+        for_orders = _STEPS_FOR_ORDERS
         while queue:
-            plan = queue.popleft()
-            is_reordered = plan != Plan(plan.flips)
-            if is_reordered and start - self.runner.scheduler.budget > _STEPS_FOR_ORDERS:
-                plans.is_exhaustive = False
-                continue
-            run = self._run(clusters, plan, at_once)
-            guessed += not is_reordered
-            queue += [*plans.other_guesses(plan, run.guessed), *plans.other_orders(plan, run.turns)]
-            if guessed >= MAX_GUESSED_PATHS and any(each == Plan(each.flips) for each in queue):
-                run.gaps[run.last_guess] = f"unknown data steers the threads down more than {guessed} paths"
-            if run.history is None or run.history not in seen:
-                seen.add(run.history)
-                yield run, self._faults(run)
-            if run.gaps or isinstance(self.runner.stop, OutOfSteps):
-                break
+            plan, start = queue.popleft(), self.runner.scheduler.budget
+            if plan.is_reordered:
+                run = self._run_within(for_orders, clusters, plan, at_once) if for_orders > 0 else None
+            else:
+                run, guessed = self._run(clusters, plan, at_once), guessed + 1
+                # Enough for the other fixed orders, unless they are much longer.
+                for_orders += min(3 * (start - self.runner.scheduler.budget), MAX_STEPS // 8) * (guessed == 1)
+            if run:
+                queue += [*plans.other_guesses(plan, run.guessed), *plans.other_orders(plan, run.turns)]
+                if guessed >= MAX_GUESSED_PATHS and not all(each.is_reordered for each in queue):
+                    run.gaps[run.last_guess] = (
+                        f"unknown data steers the threads down more than {guessed} paths"
+                    )
+                if run.history is None or run.history not in seen:
+                    seen.add(run.history)
+                    yield run, self._faults(run)
+                if run.gaps or isinstance(self.runner.stop, OutOfSteps):
+                    break
+            plans.is_exhaustive &= run is not None
+            for_orders -= (start - self.runner.scheduler.budget) * plan.is_reordered
         self.assumptions += [*self.runner.machine.assumptions, *orders_assumption(plans)]
+
+    def _run_within(self, steps: int, clusters: Sequence[int], plan: Plan, at_once: int | None) -> Run | None:
+        """None if it takes longer."""
+        kept = max(self.runner.scheduler.budget - steps, 0)
+        self.runner.scheduler.budget -= kept
+        run = self._run(clusters, plan, at_once)
+        self.runner.scheduler.budget += kept
+        return None if isinstance(self.runner.stop, OutOfSteps) else run
 
     def _start(self, tracked: frozenset[Op], budget: int) -> None:
         self.runner = Runner(self.kernel, tracked, budget, self.focus)
@@ -83,7 +98,10 @@ class SideBySide:
 
     def _faults(self, run: Run) -> list[Fault]:
         events = sum(len(chunk.events) for chunk in run.trace.chunks)
-        self.runner.scheduler.budget -= _STEPS_TO_ORDER_AN_EVENT * events
+        threads = self.kernel.threads * len(run.cta_numbers)
+        self.runner.scheduler.budget -= (
+            _STEPS_TO_ORDER_AN_EVENT * events + _STEPS_TO_COMPARE_A_THREAD * threads
+        )
         try:
             faults = find_global_faults(run.trace, with_shared=not self.focus.skips_shared)
         except (TooLarge, TooManyRuns):

@@ -28,6 +28,7 @@ from unrace.ordering.events import Access, Space
 Strong = ops.Load | ops.Store | ops.Atomic
 # Up to this many threads of different warps take their turns apart.
 _MAX_THREADS_APART = 4
+_STEPS_FOR_A_WORD = 120
 
 
 class Flags:
@@ -209,6 +210,7 @@ class _Operation:
         results: dict[Lanes, list[Value]] = {}
         for word in self.words.of(op, space, lanes, address):
             self._take_note(group, word)
+            self.lowering.scheduler.budget -= _STEPS_FOR_A_WORD
             if isinstance(op, ops.Load):
                 results[word.lanes] = self.words.load(op, word, address, is_valued)
             elif isinstance(op, ops.Atomic):

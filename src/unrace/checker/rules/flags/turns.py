@@ -103,12 +103,12 @@ class Turns:
         self._retries = 0
         self.scheduler.changes += 1
         is_in_turn = self.machine.plan.policy is Policy.IN_TURN
+        is_crowd = len(self._queue) + len(self._asleep) > _MAX_RIVALS
         for group in self._watchers.pop(word, ()):
             if self._asleep.pop(group, None) is not None:
-                self._wakes[word] += 1
-                self._enqueue(
-                    group, _LAST if self._wakes[word] > _PROMPT_WAKES else _SOON if is_in_turn else _USUAL
-                )
+                self._wakes.update((word, group.lanes))
+                is_late = self._wakes[word] > _PROMPT_WAKES or (is_crowd and self._wakes[group.lanes] > 1)
+                self._enqueue(group, _LAST if is_late else _SOON if is_in_turn else _USUAL)
 
     def _enqueue(self, group: Group, urgency: int) -> None:
         sign = {Policy.IN_TURN: 0, Policy.FIRST_TO_LAST: 1, Policy.LAST_TO_FIRST: -1}[

@@ -24,6 +24,7 @@ class GlobalMemory:
 
     def __init__(self, machine: Machine) -> None:
         self.machine, self.kernel = machine, machine.kernel
+        self._first_values: dict[tuple[int, int], Value] = {}
 
     def reset(self) -> None:
         self.cells = Cells(self.machine.pool)
@@ -64,8 +65,9 @@ class GlobalMemory:
             return stored
         if any(start < address + size and address < end for start, end in self._plain_writes):
             return Source("a flag that a plain store may have changed", op).unknown(Sameness.CTA)
-        value = self.contents(op, lanes, address, 0, size)
-        if not isinstance(value, Unknown):
+        if (address, size) not in self._first_values:
+            self._first_values[address, size] = self.contents(op, lanes, address, 0, size)
+        if not isinstance(value := self._first_values[address, size], Unknown):
             return value
         if assumes:
             self.machine.assume("a flag in global memory starts at zero unless its contents are given")
