@@ -179,7 +179,7 @@ class _Check:
 
     def _compare_clusters(self, check: GlobalCheck, explored: Exploration) -> None:
         is_doubtful = bool(self.found.has_errors or self.found.gaps)
-        if any(run.shares_a_counter or (is_doubtful and run.has_unknown_flags) for run in explored.runs):
+        if any(run.needs_real_counters or (is_doubtful and run.has_unknown_flags) for run in explored.runs):
             # A global flag may order shared memory too, or steer the threads; the classes cannot know.
             everything = Collector(self.kernel)
             if check.all_together(everything, with_shared=True):

@@ -59,7 +59,8 @@ class Run:
     missing: str = ""  # an argument that would have made one of them certain
     took_turns: bool = False  # at flags
     has_merged_branches: bool = False
-    shares_a_counter: bool = False  # several of its own threads took numbers from one global counter
+    needs_real_counters: bool = False  # dealing their numbers in turn is not enough
+    may_be_overtaken: bool = False  # threads came to a flag after standing by at another
     has_unknown_flags: bool = False  # it read a global flag without the other clusters
     may_wait: bool = False  # and did so in a loop
     unfollowed_flag: Op | None = None  # a flag of unknown value, which may order more than the trace shows

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unrace.footprints.patterns import Pattern
+from unrace.footprints.runs import distinct_sorted
 from unrace.ir.ops import Op
 from unrace.model.threads import Indices
 from unrace.ordering.events import Kind
@@ -22,7 +23,7 @@ class Spread:
 
     @cached_property
     def distinct_bases(self) -> Indices:
-        return np.unique(self.bases)
+        return distinct_sorted(self.bases)
 
 
 @dataclass(eq=False, slots=True)

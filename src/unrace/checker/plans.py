@@ -26,6 +26,7 @@ class Plan(NamedTuple):
     turns: tuple[Actor, ...] = ()
     policy: Policy = Policy.IN_TURN
     is_reordered: bool = False  # it differs from an earlier plan only in its turns
+    overtakes: bool = False  # threads that skip a flag operation do not wait for those that make it
 
 
 class Turn(NamedTuple):
@@ -43,28 +44,33 @@ class Plans:
     def __init__(self, most_orders: int) -> None:
         self.is_exhaustive = True
         self._orders_left = most_orders
-        self._taken: set[tuple[tuple[bool, ...], tuple[Actor, ...]]] = set()
+        self._overtaken: set[tuple[bool, ...]] = set()
+        self._taken: set[tuple[object, tuple[Actor, ...]]] = set()
 
     def other_guesses(self, plan: Plan, guessed: list[bool]) -> Iterator[Plan]:
         for index in range(len(plan.flips), len(guessed)):
             yield plan._replace(flips=(*guessed[:index], True))
 
-    def other_orders(self, plan: Plan, turns: list[Turn] | None) -> Iterator[Plan]:
+    def other_orders(self, plan: Plan, turns: list[Turn] | None, may_be_overtaken: bool) -> Iterator[Plan]:
         """`turns` is None if there were too many to keep."""
         actors = tuple(turn.actor for turn in turns or ())
-        self._taken.update((plan.flips, actors[:length]) for length in range(len(actors) + 1))
+        family = plan.flips, plan.overtakes
+        if may_be_overtaken and plan.flips not in self._overtaken:
+            self._overtaken.add(plan.flips)
+            yield Plan(plan.flips, is_reordered=True, overtakes=True)
+        self._taken.update((family, actors[:length]) for length in range(len(actors) + 1))
         prefixes = [(*actors[:at], rival) for at, rival in _reversals(turns or [])]
         if not plan.is_reordered and (turns is None or prefixes):
             yield from (Plan(plan.flips, (), each, True) for each in Policy if each is not plan.policy)
         self.is_exhaustive &= turns is not None
         for prefix in prefixes:
-            if (plan.flips, prefix) not in self._taken:
-                self._taken.add((plan.flips, prefix))
+            if (family, prefix) not in self._taken:
+                self._taken.add((family, prefix))
                 self._orders_left -= 1
                 if self._orders_left < 0:
                     self.is_exhaustive = False
                     return
-                yield Plan(plan.flips, prefix, Policy.FIRST_TO_LAST, True)
+                yield Plan(plan.flips, prefix, Policy.FIRST_TO_LAST, True, plan.overtakes)
 
 
 def _reversals(turns: list[Turn]) -> Iterator[tuple[int, Actor]]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from unrace.footprints.runs import Runs, TooManyRuns
+from unrace.footprints.runs import Runs, TooManyRuns, distinct_sorted
 from unrace.model.threads import Indices
 
 MAX_PIECES = 12_000_000
@@ -64,7 +64,7 @@ def overlaps(entries: Sequence[Copies], conflict: Callable[[int, int], bool]) ->
     if not pairs:
         return
     a, b = (np.concatenate(side) for side in zip(*pairs, strict=True))
-    a, b = np.divmod(np.unique(np.minimum(a, b) * len(owner) + np.maximum(a, b)), len(owner))
+    a, b = np.divmod(distinct_sorted(np.minimum(a, b) * len(owner) + np.maximum(a, b)), len(owner))
     codes = entry_of[a] * len(entries) + entry_of[b]
     order = np.argsort(codes, kind="stable")
     found, begins = np.unique(codes[order], return_index=True)
@@ -125,7 +125,7 @@ def _in_kept_rows(start: Indices, length: Indices, count: Indices, copy: Indices
         for top, end, left, right, who in rectangles
     ]
     top, end, left, right, copy = map(np.concatenate, zip(*kept, strict=True))
-    edges = np.unique(np.concatenate([top, end]))
+    edges = distinct_sorted(np.concatenate([top, end]))
     first = np.searchsorted(edges, top)
     rows, source = expanded(first, np.searchsorted(edges, end) - first)
     return _Pieces(rows * pitch + left[source], rows * pitch + right[source], copy[source])
@@ -138,7 +138,7 @@ def _shared(pieces: _Pieces, owner: Indices) -> _Pieces:
 
 def _cut(pieces: _Pieces) -> _Pieces:
     """Cuts at every piece's ends. A cell's `start` is then just its number."""
-    edges = np.unique(np.concatenate([pieces.start, pieces.end]))
+    edges = distinct_sorted(np.concatenate([pieces.start, pieces.end]))
     first = np.searchsorted(edges, pieces.start)
     cells, source = expanded(first, np.searchsorted(edges, pieces.end) - first)
     return _Pieces(cells, cells + 1, pieces.copy[source])

@@ -96,3 +96,9 @@ def of_view(
         else:
             runs = runs.at_each(np.sort(np.arange(size) * stride), limit)
     return runs
+
+
+def distinct_sorted(numbers: Indices) -> Indices:
+    """`np.unique` hashes first, which is far slower on numbers that are nearly in order."""
+    numbers = np.sort(numbers, kind="stable")
+    return numbers[np.r_[True, numbers[1:] != numbers[:-1]][: len(numbers)]]

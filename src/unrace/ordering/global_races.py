@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from unrace.footprints.overlap import MAX_PIECES, expanded, in_shared_runs
 from unrace.footprints.patterns import Pattern
-from unrace.footprints.runs import TooManyRuns
+from unrace.footprints.runs import TooManyRuns, distinct_sorted
 from unrace.model.targets import MAX_THREADS
 from unrace.model.threads import Indices
 from unrace.ordering.events import Access, Done, Event, FlagRead, FlagWrite, Observe, Signal, Space
@@ -95,7 +95,7 @@ def _contested_cells(accesses: list[Access]) -> _Pieces:
         )
 
     pieces = shared(_all_pieces(accesses))
-    edges = np.unique(np.concatenate([pieces.start, pieces.end]))
+    edges = distinct_sorted(np.concatenate([pieces.start, pieces.end]))
     first = np.searchsorted(edges, pieces.start)
     numbers, source = expanded(first, np.searchsorted(edges, pieces.end) - first)
     cells = shared(_Pieces(pieces.access[source], pieces.thread[source], numbers, numbers + 1))

@@ -110,7 +110,7 @@ def test_a_border_test_does_not_make_a_class_of_each_cta():
     setp.lt.u32 %p1, %r2, 3; @%p1 bra SKIP;
     ld.shared.u32 %r3, [tile]; st.global.u32 [%rd1], %r3; SKIP: {{}}"""
     result = check(body.format(""), ctas=500)
-    assert (result.verdict, result.coverage.classes) == ("clean", 4)
+    assert (result.verdict, result.coverage.classes) == ("clean", 3)
     assert errors(check(body.format("st.shared.u32 [%own], 0;"), ctas=500)) == {"read-write-race"}
 
 

@@ -50,3 +50,16 @@ def test_two_ctas_may_meet_on_each_others_mbarriers():
     pair = {"threads": 1, "ctas": 2, "cluster": (2, 1, 1)}
     assert not check(body.format(own + peer), **pair).findings
     assert "early-phase" in errors(check(body.format(peer + own), **pair))
+
+
+def test_a_lane_may_overtake_its_neighbour_at_a_lock():
+    body = """setp.eq.u32 %p1, %t, 1; @%p1 st.shared.u32 [tile], 7; @%p1 st.release.cta.global.u32 [%data], 0;
+    @%p1 ret; SPIN: atom.acquire.cta.global.cas.b32 %r1, [%data], 0, 1; setp.ne.u32 %p2, %r1, 0;
+    @%p2 bra SPIN; ld.shared.u32 %r2, [tile]; st.global.u32 [%out], %r2;"""
+    assert "read-write-race" in errors(check(body, threads=2))
+
+
+def test_any_cta_may_draw_any_number():
+    body = """atom.global.add.u32 %r1, [%data], 1; setp.eq.u32 %p1, %cta, 1; @%p1 st.global.u32 [%out], 7;
+    setp.eq.and.u32 %p2, %r1, 1, !%p1; @%p2 ld.global.u32 %r2, [%out]; @%p2 st.shared.u32 [tile], %r2;"""
+    assert errors(check(body, threads=1, ctas=2)) == {"global-race"}

@@ -119,6 +119,13 @@ class Machine:
             unit.reset()
         return self.run
 
+    def take_as_example(self, row: int) -> None:
+        """Another cluster of the class, which so far has done the same."""
+        self.group.row, number = row, int(self.group.clusters[row])
+        for cta in self.ctas:
+            self.run.cta_numbers[cta.index] = self.kernel.cta_number(number, cta.rank)
+            self.run.cluster_of[cta.index] = number
+
     def unit(self, kind: Callable[["Machine"], Unit]) -> Unit:
         """The one object that holds a kind of hardware's state. It has a `reset` method."""
         assert isinstance(kind, type)

@@ -198,10 +198,10 @@ class Scheduler:
         for hook in self.exit_hooks:
             hook(group.cta)
 
-    def release_whole_warps(self) -> bool:
-        """Warps do not wait for other warps at a join."""
+    def release_joins(self, width: int) -> bool:
+        """Warps do not wait for other warps at a join, and lanes need not wait for other lanes."""
         for join in list(self._holding) if len(self._holding) <= _MAX_JOINS_RELEASED else ():
-            held = rounded_out(join.awaited, WARP)
+            held = rounded_out(join.awaited, width)
             if any(group.lanes.mask & ~held for group in join.arrived):
                 self._release(join, held)
         return bool(self.ready)

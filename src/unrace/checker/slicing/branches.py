@@ -13,7 +13,7 @@ from unrace.ir import ops
 
 _MAX_NESTED_GUESSES = 40
 _REPEATS_THAT_SETTLE = 2
-_SPLITS_BEFORE_MERGING = 3
+_SPLITS_BEFORE_MERGING = 2
 LOOPS_END = "loops whose length depends on unknown data come to an end"
 Sides = list[tuple[int, Segment]]
 
@@ -30,6 +30,7 @@ class Branch:
         self.key = itemgetter(*self.reads)
         self.plans = self.machine.memo(self._plan)
         self._exploring = self._classes_split = 0
+        self._last_split: object = None
         self._visits = self.machine.memo(lambda *_: [0], stateful=True)
 
     def finish(self, group: Group, _: Segment) -> Segment | None:
@@ -71,9 +72,8 @@ class Branch:
             if self.flow.block_of[at] in region
         )
         return (
-            self.machine.focus.merges_branches
-            and self.index is None
-            and not (self._holds_loops or self.converges or any(item.finish for item in self._items))
+            self.index is None
+            and not (self._holds_loops or self.converges or any(item.may_block() for item in self._items))
             and all(
                 isinstance(op, ops.Load) or (effect == Effect.GLOBAL and isinstance(op, ops.MemoryOp))
                 for op, effect in inside
@@ -84,13 +84,14 @@ class Branch:
     def _plan(self, lanes: Lanes, guard: Value, index: Value) -> Segment | Sides | Unknown | Varying:
         """A branch that keeps dividing the grid, as a border test does, is run for all clusters at once."""
         machine = self.machine
-        if not isinstance(guard, Varying) or not guard.by_cluster or not self._can_merge:
+        if not isinstance(guard, Varying) or not guard.by_cluster or not machine.focus.merges_branches:
             return self._sides(lanes, guard, index)
-        if self._classes_split >= _SPLITS_BEFORE_MERGING or machine.clusters_guard != 1:
+        if self._can_merge and (self._classes_split >= _SPLITS_BEFORE_MERGING or machine.clusters_guard != 1):
             return guard
         alive = machine.group.alive.sum()
         plan = self._sides(lanes, guard, index)
-        self._classes_split += bool(machine.group.alive.sum() < alive)
+        if machine.group.alive.sum() < alive and self._last_split is not machine.run:
+            self._classes_split, self._last_split = self._classes_split + 1, machine.run
         return plan
 
     def _run_for_all_clusters(self, group: Group, guard: Varying) -> Segment:

@@ -7,12 +7,15 @@ takes every value of one residue class and no other, so whether the loop ends ca
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from unrace.checker.rules.functions import comparison_function
 from unrace.checker.rules.registers import is_cheap
 from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.branches import Branch
 from unrace.checker.slicing.lowering import Effect, Lowering
-from unrace.checker.values import Unknown, where
+from unrace.checker.slicing.trip_counts import Leavers, is_repeatable
+from unrace.checker.values import Unknown, Value, Varying, where
 from unrace.ir import ops
 from unrace.ir.flow import Flow
 from unrace.ir.integers import INTEGER_BITS, mask_of
@@ -20,6 +23,7 @@ from unrace.ir.operands import Operand, Scalar
 
 _MAX_COPIES = 8
 _PASSES_BETWEEN_TESTS = 4096
+_SPLITS_BEFORE_CARRYING, _FAILURES_TO_CARRY, _TRIPS_WORTH_CARRYING = 12, 2, 40
 
 
 class CountedLoop(NamedTuple):
@@ -64,10 +68,12 @@ class CountedBranch(Branch):
         self, lowering: Lowering, block: int, entries: dict[int, Segment], loop: CountedLoop
     ) -> None:
         super().__init__(lowering, block, entries)
+        self.loop = loop
         self.slots = [lowering.read(operand) for operand in (loop.counter, loop.bound, loop.step)]
         self.reads += tuple(self.slots)
         self._ends = self.machine.memo(partial(lowering.pool.apply, loop.ends))
-        self._passes = 0
+        self._passes = self._failures = 0
+        self._stay = self.machine.memo(lambda _: [None], stateful=True)
 
     def finish(self, group: Group, segment: Segment) -> Segment | None:
         self._passes += 1
@@ -82,7 +88,51 @@ class CountedBranch(Branch):
                     self.machine.fail("hang", problem, self.op, lanes.only(stuck))
                 if self._only_counts:
                     return self.join
-        return Branch.finish(self, group, segment)
+        guard, stay = group.registers[self.reads[1]], self._stay[group.cta.index]
+        if (
+            stay[0] is None
+            and self._classes_split >= _SPLITS_BEFORE_CARRYING
+            and self._can_carry(group, guard)
+        ):
+            stay[0] = Leavers(self.machine, self.scheduler.live[self._ways[0]])
+        if stay[0] is None:
+            return Branch.finish(self, group, segment)
+        return self._carry(group, segment, guard, stay)
+
+    def _carry(self, group: Group, segment: Segment, guard: Value, stay: list[Any]) -> Segment | None:
+        """Goes round as long as any cluster of the class does."""
+        leavers: Leavers = stay[0]
+        if isinstance(guard, Unknown) or getattr(guard, "by_thread", False) or not group.lanes.is_everyone:
+            leavers.give_up()
+            stay[0], self._failures = None, self._failures + 1
+            return Branch.finish(self, group, segment)
+        holds = np.asarray(guard if isinstance(guard, int) else guard.array[:, 0]) & 1 == 1
+        if leavers.go_round(group.registers, holds != self.loop.leaves_if):
+            return self._ways[1]
+        is_long = len(leavers.trip_ends) > _TRIPS_WORTH_CARRYING
+        stay[0], self._failures = None, self._failures + (not leavers.leave(group.registers) and is_long)
+        return self._ways[0]
+
+    def _can_carry(self, group: Group, guard: Value) -> bool:
+        machine = self.machine
+        is_by_cluster = isinstance(guard, Varying) and guard.by_cluster and not guard.by_thread
+        is_alone = group.lanes.is_everyone and not group.lanes.maybe and machine.kernel.cluster_size == 1
+        is_worth_it = self._failures < _FAILURES_TO_CARRY and machine.clusters_guard == 1
+        return is_by_cluster and is_alone and is_worth_it and self._is_repeatable
+
+    @cached_property
+    def _is_repeatable(self) -> bool:
+        flow = self.flow
+        inside = (
+            flow.program.body[at] for block in _Loop(flow, self.block).blocks for at in flow.positions(block)
+        )
+        return all(is_repeatable(self.lowering, op) for op in inside)
+
+    @cached_property
+    def _ways(self) -> list[Segment]:
+        """Out of the loop, and round it."""
+        ways = [self.entries[target] for target in self.flow.targets[self.block]]
+        return ways[::-1] if self.loop.leaves_if != self.op.negated else ways
 
     @cached_property
     def _only_counts(self) -> bool:

@@ -50,6 +50,10 @@ class Item:
     meets: bool = False
     overwrites: bool = False
     converges: bool = False  # it checks that lanes are together, so no branch around it may be skipped
+    goes_on: Callable[[], bool] = bool  # whether its `finish` always does, once the slice is complete
+
+    def may_block(self) -> bool:
+        return self.finish is not None and not self.goes_on()
 
 
 class Lowering:

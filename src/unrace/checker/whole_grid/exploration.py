@@ -174,7 +174,10 @@ class _Explorer:
 
 
 def _others(plans: Plans, plan: Plan, run: Run) -> list[Plan]:
-    return [*plans.other_guesses(plan, run.guessed), *plans.other_orders(plan, run.turns)]
+    return [
+        *plans.other_guesses(plan, run.guessed),
+        *plans.other_orders(plan, run.turns, run.may_be_overtaken),
+    ]
 
 
 def orders_assumption(plans: Plans) -> list[str]:

@@ -100,7 +100,8 @@ class GlobalCheck:
     def _unsettled(self) -> frozenset[Op]:
         """The accesses to every buffer about which the classes leave a question."""
         kernel = self.kernel
-        if self.explored.is_cut_short or self.is_too_scattered:
+        was_dealt = any(run.needs_real_counters for run in self.explored.runs)
+        if self.explored.is_cut_short or self.is_too_scattered or was_dealt:
             return kernel.followed
         contests = [contest for contests in self.contests for contest in contests]
         open_ops = {each.op for contest in contests for each in (*contest.first, *contest.second)}

@@ -61,7 +61,10 @@ class SideBySide:
                 # Enough for the other fixed orders, unless they are much longer.
                 for_orders += min(3 * (start - self.runner.scheduler.budget), MAX_STEPS // 8) * (guessed == 1)
             if run:
-                queue += [*plans.other_guesses(plan, run.guessed), *plans.other_orders(plan, run.turns)]
+                queue += [
+                    *plans.other_guesses(plan, run.guessed),
+                    *plans.other_orders(plan, run.turns, run.may_be_overtaken),
+                ]
                 if guessed >= MAX_GUESSED_PATHS and not all(each.is_reordered for each in queue):
                     run.gaps[run.last_guess] = (
                         f"unknown data steers the threads down more than {guessed} paths"

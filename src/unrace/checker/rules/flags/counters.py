@@ -20,6 +20,7 @@ from unrace.ir import ops
 from unrace.ir.integers import mask_of
 
 _MOST_TICKETS = (1 << 31) - 1
+_CTAS_TRIED_IN_ANY_ORDER = 8
 
 
 class Counters:
@@ -69,9 +70,9 @@ class Counters:
             turns[order] = np.arange(len(order)) - (np.cumsum(counted) - counted)[which[order]]
         example = machine.group.example(place)
         assert isinstance(example, int)
-        machine.run.shares_a_counter |= (
-            self._takers.setdefault(example + op.address.offset, lanes) is not lanes
-        )
+        is_shared = self._takers.setdefault(example + op.address.offset, lanes) is not lanes
+        is_small = machine.kernel.clusters * machine.kernel.cluster_size <= _CTAS_TRIED_IN_ANY_ORDER
+        machine.run.needs_real_counters |= is_shared or is_small
         start = self._next.get(example + op.address.offset)
         if start is None:
             start = self.globals.contents(op, lanes, place, op.address.offset, size)

@@ -126,7 +126,7 @@ class _Operation:
         self.active = lowering.active(Effect.LOCAL)
         kept = self.targets if op.guard else ()
         reads = (LANES, self.guard, self.address, *self.values, *self.accesses, *kept)
-        lowering.stop(self.finish, reads, Effect.LOCAL)
+        lowering.stop(self.finish, reads, Effect.LOCAL, goes_on=lambda: self.is_table)
 
     def finish(self, group: Group, segment: Segment) -> Segment | None:
         registers, op = group.registers, self.op
@@ -138,6 +138,10 @@ class _Operation:
         if is_run and not running.maybe and not self.is_table:
             if not running.in_one_warp and running.count <= _MAX_THREADS_APART:
                 return self._part_warps(group, segment)
+            if self.machine.plan.overtakes and running is not group.lanes:
+                sides = [(running.mask, segment.again), (group.lanes.mask ^ running.mask, segment.next)]
+                return self.lowering.scheduler.diverge(group, sides, segment.next)
+            self.turns.note_bystanders(group, running)
             if not self.turns.may_go(
                 group, segment.again, op, self.polls, partial(self._obstacle, parts[0][0])
             ):

@@ -18,7 +18,7 @@ from unrace.checker.simt.scheduler import Obstacle, Scheduler
 from unrace.checker.simt.segments import LANES, Group, Segment, deciding_registers
 from unrace.checker.values import Memo, Unknown
 from unrace.ir.ops import Op
-from unrace.model.threads import ones
+from unrace.model.threads import WARP, ones, rounded_out
 
 _MAX_RIVALS, _MAX_TURNS_KEPT = 12, 400
 # The first few that a word wakes see it at once. Later ones go last, or a crowd would poll at every change.
@@ -59,6 +59,12 @@ class Turns:
         self._watchers: dict[Hashable, list[Group]] = defaultdict(list)
         self._asleep: dict[Group, bool] = {}  # whether each is patient
         self._retries = 0
+        self._bystanders: Counter[int] = Counter()  # a mask for each CTA
+
+    def note_bystanders(self, group: Group, running: Lanes) -> None:
+        """Those in the group or the warp of the running threads cannot go first in this run."""
+        self.machine.run.may_be_overtaken |= bool(self._bystanders[running.cta] & running.mask)
+        self._bystanders[running.cta] |= (group.lanes.mask | rounded_out(running.mask, WARP)) & ~running.mask
 
     def may_go(
         self, group: Group, resume: Segment, op: Op, only_polls: bool, why: Callable[[], Obstacle]
@@ -120,7 +126,7 @@ class Turns:
     def _next(self) -> bool:
         if not self._queue:
             return False
-        if self.scheduler.release_whole_warps():
+        if self.scheduler.release_joins(1 if self.machine.plan.overtakes else WARP):
             return True
         run, planned = self.machine.run, self.machine.plan.turns[self._taken : self._taken + 1]
         chosen = (
