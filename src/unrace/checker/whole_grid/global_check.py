@@ -24,7 +24,7 @@ from unrace.footprints.runs import TooManyRuns
 from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.model.results import Finding
-from unrace.model.threads import Indices
+from unrace.model.threads import WARP, Indices
 from unrace.ordering.events import Done
 from unrace.ordering.faults import Fault
 
@@ -209,7 +209,9 @@ class GlobalCheck:
             elif placement.maybe:
                 found.gap(placement.op, f"unknown data decides whether {message}")
             else:
-                access = named(placement.op, f"first by thread {thread} of CTA {cta}", 1 << thread, (cta,))
+                access = named(
+                    placement.op, f"first by thread {thread} of CTA {cta}", (thread // WARP,), (cta,)
+                )
                 found.add(Finding.of(code, access, message=message))
 
     def _add_float_sums(self, found: Collector, contest: Contest) -> None:
@@ -218,7 +220,7 @@ class GlobalCheck:
             (contest.first[0], contest.second[0]), contest.pairs[0].tolist(), strict=True
         ):
             cta = self.kernel.cta_number(cluster, placement.rank)
-            accesses.append(named(placement.op, f"CTA {cta} adds to the same floats", 0, (cta,)))
+            accesses.append(named(placement.op, f"CTA {cta} adds to the same floats", (), (cta,)))
         found.add(Finding.of("unordered-float-reduction", *accesses))
 
     def _add_open_sums(self, found: Collector, runs: Sequence[Run] | None = None) -> None:
