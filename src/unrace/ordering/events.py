@@ -180,6 +180,7 @@ class FlagRead(Event):
     reach: Reach
     acquires: bool
     observes: bool = True
+    is_atomic: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
-from unrace.ir import ops
 from unrace.model.threads import lowest
 from unrace.ordering.events import Channel, Event, FlagRead, FlagWrite, Meet, MemoryFence, Observe, Signal
 from unrace.ordering.trace import Trace, distinct_events
@@ -32,7 +32,8 @@ class _View:
         self.known |= other.known
 
 
-def doubtful_loads(traces: Iterable[Trace]) -> set[ops.Op]:
+def doubtful_loads(traces: Iterable[Trace]) -> set[Any]:
+    """The `origin` of each."""
     walks = [_Walk(trace) for trace in traces]
     return {op for walk in walks for op in walk.may_miss} & {
         op for walk in walks for op in walk.last_saw_nothing.values()
@@ -41,8 +42,8 @@ def doubtful_loads(traces: Iterable[Trace]) -> set[ops.Op]:
 
 class _Walk:
     def __init__(self, trace: Trace) -> None:
-        self.may_miss: set[ops.Op] = set()
-        self.last_saw_nothing: dict[tuple[int, int, Channel], ops.Op] = {}
+        self.may_miss: set[Any] = set()
+        self.last_saw_nothing: dict[tuple[int, int, Channel], Any] = {}
         self._threads: dict[int, dict[int, _View]] = defaultdict(dict)
         self._channels: dict[Channel, _View] = defaultdict(_View)
         self._touched: dict[Channel, int] = defaultdict(int)
@@ -110,4 +111,4 @@ class _Walk:
 
 def _is_a_look(event: FlagRead | FlagWrite) -> bool:
     """An atomic always reads the latest write."""
-    return isinstance(event, FlagRead) and event.observes and isinstance(event.origin, ops.Load)
+    return isinstance(event, FlagRead) and event.observes and not event.is_atomic

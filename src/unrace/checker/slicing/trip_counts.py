@@ -61,7 +61,8 @@ class Leavers:
             self.left_after[leaves] = len(self.trip_ends)
             leaving = pool.of(leaves[:, None])
             for slot in self.slots:
-                self.kept[slot] = pool.choose(leaving, registers[slot], self.kept.get(slot, registers[slot]))
+                value: Value = registers[slot]
+                self.kept[slot] = pool.choose(leaving, value, self.kept.get(slot, value))
             machine.clusters_guard = pool.of(self.left_after[:, None] == 0)
             if leaves[group.row]:
                 machine.take_as_example(int((inside & stays).argmax()))

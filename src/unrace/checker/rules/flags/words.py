@@ -199,7 +199,14 @@ class Words:
 
     def _reading(self, op: ops.MemoryOp, word: Word, lanes: Lanes, observes: bool) -> Event:
         return self.machine.event(
-            FlagRead, op, lanes, word.channel, reach_of(op.scope), op.order.acquires, observes
+            FlagRead,
+            op,
+            lanes,
+            word.channel,
+            reach_of(op.scope),
+            op.order.acquires,
+            observes,
+            isinstance(op, ops.Atomic),
         )
 
     def _writing(self, op: ops.MemoryOp, word: Word, lanes: Lanes, accesses: tuple[Access, ...]) -> Event:

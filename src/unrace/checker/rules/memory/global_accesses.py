@@ -214,7 +214,7 @@ class GlobalAccesses:
         spreads_of = Memo(spreads)
         for entry, offsets in self._log.items():
             guard, size = self.pool.lift(entry.guard), self.pool.lift(entry.size)
-            parts = entry.kinds, guard.base, guard.kinds, size.base, size.kinds
+            parts: tuple[Part, ...] = entry.kinds, guard.base, guard.kinds, size.base, size.kinds
             if len(sorted_by[parts]) > _MASKS_WORTH_MERGING and self._is_harmless(entry, offsets, size.high):
                 entry, parts = entry._replace(maybe=True), (entry.kinds, ZERO)
                 guard, size = self.pool.lift(1), self.pool.lift(size.high)
