@@ -154,6 +154,8 @@ class _Explorer:
             queue += [(some.alive, other) for other in _others(plans, plan, runs[-1])]
             if (rest := alive & ~some.alive).any():
                 queue.append((rest, plan))
+            if guessed + sum(each == Plan(each.flips) for _, each in queue) > self.most_paths:
+                break
         if queue and not any(run.gaps for run in runs):
             reason = f"unknown data steers the synchronisation down more than {MAX_GUESSED_PATHS} paths"
             runs[0].gaps[runs[-1].last_guess] = reason
