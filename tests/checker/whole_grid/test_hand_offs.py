@@ -6,7 +6,7 @@ import pytest
 
 from tests.checker.cuda_files import check_cuda, kernels_in
 from tests.checker.support import check, errors
-from unrace import Launch
+from unrace import Buffer, Launch
 from unrace.checker.launch_check import check_launch
 from unrace.sources.nvcc import compile_cuda
 
@@ -63,3 +63,11 @@ def test_any_cta_may_draw_any_number():
     body = """atom.global.add.u32 %r1, [%data], 1; setp.eq.u32 %p1, %cta, 1; @%p1 st.global.u32 [%out], 7;
     setp.eq.and.u32 %p2, %r1, 1, !%p1; @%p2 ld.global.u32 %r2, [%out]; @%p2 st.shared.u32 [tile], %r2;"""
     assert errors(check(body, threads=1, ctas=2)) == {"global-race"}
+
+
+def test_a_read_behind_a_flag_that_stays_down_never_runs():
+    body = """setp.eq.u32 %p1, %t, 32; @%p1 st.global.u32 [%out], 7; setp.ne.u32 %p1, %t, 0; @%p1 ret;
+    ld.acquire.gpu.global.u32 %r1, [%data]; setp.eq.u32 %p2, %r1, 0; @%p2 ret;
+    ld.global.u32 %r2, [%out]; st.shared.u32 [tile], %r2;"""
+    assert check(body, args={0: Buffer(data=bytes(4))}).verdict == "clean"
+    assert check(body, args={0: Buffer(data=b"\1\0\0\0")}).verdict == "hazard"

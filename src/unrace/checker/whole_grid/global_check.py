@@ -56,7 +56,11 @@ class GlobalCheck:
         """Whether the values of global flags can decide something that one class cannot see."""
         if not self.explored.reads_global_flags:
             return False
-        meets = any(len(contest.example) > 1 for contests in self.contests for contest in contests)
+        meets = any(
+            len(contest.example) > 1 or any(each.maybe for each in (*contest.first, *contest.second))
+            for contests in self.contests
+            for contest in contests
+        )
         is_open = (
             self.explored.is_cut_short or self.unplaced or any(each.placement.maybe for each in self.strays)
         )
