@@ -152,3 +152,12 @@ def test_lanes_that_end_a_reduction_store_the_same_maximum(last, is_same):
         ds_bpermute_b32 v5, v2, v3|s_waitcnt lgkmcnt(0)|v_max3_f32 v3, 1.0, v3, {last}
         v_and_b32_e32 v2, 0x17c, v1|ds_write_b32 v2, v3"""
     assert outcome(checked(body)) == ("clean" if is_same else ["write-write-race"])
+
+
+@pytest.mark.parametrize(
+    ("offset", "ctas", "expected"), [(0, 1, "clean"), (0, 2, "clean"), (4, 1, ["out-of-bounds"])]
+)
+def test_a_device_variable_is_a_buffer_of_its_size(offset, ctas, expected):
+    body = f""".size table, 512|s_getpc_b64 s[8:9]|s_add_u32 s8, s8, table@rel32@lo+{4 + offset}
+        s_addc_u32 s9, s9, table@rel32@hi+{12 + offset}|global_atomic_add v1, v0, s[8:9]"""
+    assert outcome(checked(body, ctas=ctas)) == expected

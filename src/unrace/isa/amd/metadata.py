@@ -14,6 +14,7 @@ from unrace.model.errors import InputError
 
 _DESCRIPTOR = re.compile(r"^\s*\.amdhsa_kernel\s+(\S+)(.*?)\.end_amdhsa_kernel", re.MULTILINE | re.DOTALL)
 _SETTING = re.compile(r"\.amdhsa_(\w+)\s+(0x[0-9a-fA-F]+|\d+)\s*(?:$|;|//)", re.MULTILINE)
+_VARIABLE_SIZE = re.compile(r"\.(?:size|comm)\s+([\w.$]+),\s*(\d+)\b")
 _METADATA = re.compile(r"\.amdgpu_metadata\b(.*?)\.end_amdgpu_metadata", re.DOTALL)
 # The user SGPRs in the order in which they are loaded, which is also that of their bits in a descriptor.
 USER_SGPRS = {
@@ -47,6 +48,7 @@ class Description(NamedTuple):
     arguments: tuple[Argument, ...]
     max_threads: int
     required_block: tuple[int, ...]
+    variables: Mapping[str, int]  # the sizes of those in global memory
 
     @property
     def given(self) -> list[Argument]:
@@ -71,12 +73,14 @@ def describe(listing: str, kernel: str, source: str) -> Description:
         entry = next((each for each in _kernels(listing) if each[".name"] == kernel), None)
         if entry is None and settings.get("user_sgpr_kernarg_segment_ptr"):
             raise InputError(f"{source} has no .amdgpu_metadata for {kernel}, so its arguments are not known")
-        return _description(kernel, settings, entry or {})
+        return _description(kernel, settings, entry or {}, _variables(listing))
     except (KeyError, TypeError, ValueError, AttributeError):
         raise InputError(f"the .amdgpu_metadata of {source} is damaged") from None
 
 
-def _description(kernel: str, settings: dict[str, int], entry: Mapping[str, Any]) -> Description:
+def _description(
+    kernel: str, settings: dict[str, int], entry: Mapping[str, Any], variables: dict[str, int]
+) -> Description:
     arguments = tuple(
         Argument(
             str(each.get(".name", "")), int(each[".offset"]), int(each[".size"]), str(each[".value_kind"])
@@ -86,8 +90,18 @@ def _description(kernel: str, settings: dict[str, int], entry: Mapping[str, Any]
     sizes = {name: int(entry[f".{name}"]) for name in _SIZES if f".{name}" in entry}
     required = tuple(map(int, entry.get(".reqd_workgroup_size") or ()))
     return Description(
-        kernel, settings | sizes, arguments, int(entry.get(".max_flat_workgroup_size", 0)), required
+        kernel,
+        settings | sizes,
+        arguments,
+        int(entry.get(".max_flat_workgroup_size", 0)),
+        required,
+        variables,
     )
+
+
+def _variables(listing: str) -> dict[str, int]:
+    sizes = _VARIABLE_SIZE.findall(listing) if "@rel32@" in listing else []
+    return {name: int(size) for name, size in sizes if f"{name}@rel32@" in listing}
 
 
 @lru_cache(maxsize=2)

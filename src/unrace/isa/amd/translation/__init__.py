@@ -34,7 +34,10 @@ def translate(code: AmdProgram, kernel: Description, *, has_dynamic_lds: bool) -
     entry = Entry(kernel)
     body, labels = _Translation(code, kernel, entry).operations()
     stack = Variable("<stack>", "local", "b8", kernel.settings.get("private_segment_fixed_size", 0), 1, True)
-    variables = {each.name: each for each in (*entry.params, *_lds(kernel, has_dynamic_lds), stack)}
+    variables = {
+        each.name: each
+        for each in (*entry.params, *entry.variables.values(), *_lds(kernel, has_dynamic_lds), stack)
+    }
     return Program(kernel.name, code.file, body, labels, entry.params, variables, splits_pointers=True)
 
 
@@ -115,7 +118,8 @@ class _Translation:
         elif step.name in ("buffer_wbl2", "buffer_inv"):
             self.counters.fence(step)
         elif kind & Kind.SALU:
-            scalar.translate(step)
+            if not self.entry.gives_address(step):
+                scalar.translate(step)
         elif _HARMLESS.fullmatch(step.name):
             return
         elif kind & Kind.CONTROL:

@@ -97,7 +97,7 @@ class Definitions:
             _, source, lane = statements.parse(each.text).terms
             read[getattr(source, "first", None)].add(lane)
 
-        def written(each: decode.AmdInstruction) -> list[tuple[int, object]]:
+        def written(each: decode.AmdInstruction) -> list[Hashable]:
             lane = statements.parse(each.text).terms[-1] if each.opcode.startswith("v_writelane") else None
             registers = read.keys() & _members(each.writes)
             return [(one, at) for one in registers for at in ([lane] if type(lane) is int else read[one])]

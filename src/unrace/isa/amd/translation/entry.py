@@ -3,6 +3,7 @@
 The layouts are those of LLVM's AMDGPU guide ("Initial Kernel Execution State") and of HSA's dispatch packet.
 """
 
+import re
 from functools import partial
 from typing import NamedTuple
 
@@ -10,10 +11,11 @@ from unrace.ir import ops
 from unrace.ir.operands import Address, Scalar, Variable
 from unrace.isa.amd.metadata import SYSTEM_SGPRS, USER_SGPRS, Argument, Description
 from unrace.isa.amd.translation.definitions import ACTIVE, FIRST_SGPR, Place, View
-from unrace.isa.amd.translation.expressions import Expressions
+from unrace.isa.amd.translation.expressions import PAIR, Expressions
 from unrace.isa.amd.translation.registers import Step
 
 UNDEFINED = "undefined"  # a register that nothing writes
+_RELATIVE = re.compile(r"([\w.$]+)@rel32@(lo|hi)([-+]\d+)")
 _AXES = "xyz"
 _HIDDEN: dict[str, Scalar] = {
     **{f"hidden_block_count_{axis}": f"%nctaid.{axis}" for axis in _AXES},
@@ -46,6 +48,10 @@ class Entry:
         }
         self.params = [_variable(each) for each in renamed.values()]
         self._arguments = tuple(renamed.get(each, each) for each in kernel.arguments)
+        self.variables = {
+            name: Variable(f"::{name}", "global", "b8", size, 1, is_array=True)
+            for name, size in kernel.variables.items()
+        }
         self._bases: dict[Scalar, Segment] = {}
 
     def translate(self, step: Step) -> None:
@@ -71,6 +77,16 @@ class Entry:
             if setting(f"system_sgpr_{name}", name.endswith("x")):
                 step.give_at(Place(View.WORD, number), f"%ctaid.{name[-1]}")
                 number += 1
+
+    def gives_address(self, step: Step) -> bool:
+        """Compilers add each half of a variable's distance to the program counter."""
+        found = _RELATIVE.fullmatch(str(step.terms[-1])) if step.name in ("s_add_u32", "s_addc_u32") else None
+        if not found or found[1] not in self.variables:
+            return False
+        is_upper = found[2] == "hi"
+        offset = int(found[3]) - (12 if is_upper else 4) & PAIR
+        step.give(step.terms[0], step.halves(step.add_wide(self.variables[found[1]].name, offset))[is_upper])
+        return True
 
     def segment(self, e: Expressions, address: Scalar, offset: Scalar) -> Segment | None:
         """Where an address points, if it is a constant way into the arguments or the packet."""
