@@ -98,25 +98,8 @@ def _from_byte(number: int) -> Formula:
 
 
 _WORDS: dict[str, Formula] = {
-    **scalar.WORDS,
-    **_for_each(("accvgpr_read_b32", "accvgpr_write_b32", "accvgpr_mov_b32"), scalar.WORDS["mov_b32"]),
-    **_for_each(("add_u32", "add_i32", "add_u16", "add_i16"), Step.add),
-    **_for_each(("sub_u32", "sub_i32", "sub_u16", "sub_i16"), Step.sub),
-    **_for_each(("subrev_u32", "subrev_u16"), lambda e, a, b: e.sub(b, a)),
-    **_for_each(("mul_lo_u32", "mul_lo_u16"), Step.mul),
-    **{
-        f"{n}_{k}": as_in_ptx(f"{n}.{k.replace('i', 's')}")
-        for n in ("min", "max")
-        for k in ("i32", "u32", "i16", "u16", "f32")
-    },
-    **{
-        f"{n}3_{k}": _of_three(f"{n}.{k.replace('i', 's')}")
-        for n in ("min", "max")
-        for k in ("i32", "u32", "f32")
-    },
-    "max_f32": lambda e, a, b: a if a == b else e.do("max.f32", a, b),  # LLVM quiets a NaN so
-    "med3_i32": lambda e, *three: _median(e, "s32", *three),
-    "med3_u32": lambda e, *three: _median(e, "u32", *three),
+    "med3_i32": lambda e, a, b, c: _median(e, "s32", a, b, c),
+    "med3_u32": lambda e, a, b, c: _median(e, "u32", a, b, c),
     "lshlrev_b32": lambda e, by, a: e.shl(a, by),
     "lshrrev_b32": lambda e, by, a: e.shr(a, by),
     "ashrrev_i32": lambda e, by, a: e.shr(a, by, "s"),
@@ -131,9 +114,6 @@ _WORDS: dict[str, Formula] = {
     "mad_i32_i24": lambda e, a, b, c: e.add(e.do("mul24.lo.s32", a, b), c),
     "mad_u32_u16": lambda e, a, b, c: e.add(e.mul(e.field(a, 0, 16), e.field(b, 0, 16)), c),
     "mad_i32_i16": lambda e, a, b, c: e.add(e.mul(e.field(a, 0, 16, "s"), e.field(b, 0, 16, "s")), c),
-    **_for_each(
-        ("mad_legacy_u16", "mad_legacy_i16", "mad_u16", "mad_i16"), lambda e, a, b, c: e.add(e.mul(a, b), c)
-    ),
     "add3_u32": lambda e, a, b, c: e.add(e.add(a, b), c),
     "or3_b32": lambda e, a, b, c: e.or_(e.or_(a, b), c),
     "and_or_b32": lambda e, a, b, c: e.or_(e.and_(a, b), c),
@@ -144,7 +124,6 @@ _WORDS: dict[str, Formula] = {
     "bfe_u32": lambda e, a, start, bits: e.field(a, start, e.and_(bits, 31)),
     "bfe_i32": lambda e, a, start, bits: e.field(a, start, e.and_(bits, 31), "s"),
     "bfi_b32": lambda e, mask, a, b: e.or_(e.and_(mask, a), e.and_(e.not_(mask), b)),
-    **_for_each(("bitop3_b32", "bitop3_b16"), _by_truth_table),
     "alignbit_b32": lambda e, high, low, by: e.do("shf.r.wrap.b32", low, high, by),
     "alignbyte_b32": lambda e, high, low, by: e.do("shf.r.wrap.b32", low, high, e.shl(by, 3)),
     "perm_b32": _permute,
@@ -157,16 +136,7 @@ _WORDS: dict[str, Formula] = {
     "mbcnt_lo_u32_b32": lambda e, mask, base: _lanes_below(e, mask, base, 0),
     "mbcnt_hi_u32_b32": lambda e, mask, base: _lanes_below(e, mask, base, 1),
     "pack_b32_f16": lambda e, a, b: e.insert(b, a, 16, 16),
-    **{f"{name}_f32": as_in_ptx(f"{name}.rn.f32") for name in ("add", "sub", "mul", "fma")},
-    **_for_each(("fmac_f32", "fmamk_f32", "fmaak_f32"), as_in_ptx("fma.rn.f32")),
     "subrev_f32": lambda e, a, b: e.do("sub.rn.f32", b, a),
-    # The hardware's is within 1 ulp, and the divisions that are built on it correct for that.
-    **_for_each(("rcp_f32", "rcp_iflag_f32"), as_in_ptx("rcp.rn.f32")),
-    **{
-        f"{n}_f32": as_in_ptx(f"cvt.{r}.f32.f32")
-        for n, r in (("trunc", "rzi"), ("floor", "rmi"), ("ceil", "rpi"), ("rndne", "rni"))
-    },
-    **{f"cvt_f32_ubyte{n}": _from_byte(n) for n in range(4)},
     "cvt_f32_u32": as_in_ptx("cvt.rn.f32.u32"),
     "cvt_f32_i32": as_in_ptx("cvt.rn.f32.s32"),
     "cvt_u32_f32": as_in_ptx("cvt.rzi.u32.f32"),
@@ -176,6 +146,36 @@ _WORDS: dict[str, Formula] = {
     "cvt_pk_f16_f32": _two_halves("f16"),
     "cvt_pk_bf16_f32": _two_halves("bf16"),
 }
+_WORDS |= scalar.WORDS
+_WORDS |= _for_each(("accvgpr_read_b32", "accvgpr_write_b32", "accvgpr_mov_b32"), scalar.WORDS["mov_b32"])
+_WORDS |= _for_each(("add_u32", "add_i32", "add_u16", "add_i16"), Step.add)
+_WORDS |= _for_each(("sub_u32", "sub_i32", "sub_u16", "sub_i16"), Step.sub)
+_WORDS |= _for_each(("subrev_u32", "subrev_u16"), lambda e, a, b: e.sub(b, a))
+_WORDS |= _for_each(("mul_lo_u32", "mul_lo_u16"), Step.mul)
+_WORDS |= {
+    f"{n}_{k}": as_in_ptx(f"{n}.{k.replace('i', 's')}")
+    for n in ("min", "max")
+    for k in ("i32", "u32", "i16", "u16", "f32")
+}
+_WORDS |= {
+    f"{n}3_{k}": _of_three(f"{n}.{k.replace('i', 's')}")
+    for n in ("min", "max")
+    for k in ("i32", "u32", "f32")
+}
+_WORDS |= _for_each(
+    ("mad_legacy_u16", "mad_legacy_i16", "mad_u16", "mad_i16"), lambda e, a, b, c: e.add(e.mul(a, b), c)
+)
+_WORDS |= _for_each(("bitop3_b32", "bitop3_b16"), _by_truth_table)
+_WORDS |= {f"{name}_f32": as_in_ptx(f"{name}.rn.f32") for name in ("add", "sub", "mul", "fma")}
+_WORDS |= _for_each(("fmac_f32", "fmamk_f32", "fmaak_f32"), as_in_ptx("fma.rn.f32"))
+# The hardware's is within 1 ulp, and the divisions that are built on it correct for that.
+_WORDS |= _for_each(("rcp_f32", "rcp_iflag_f32"), as_in_ptx("rcp.rn.f32"))
+_WORDS |= {
+    f"{n}_f32": as_in_ptx(f"cvt.{r}.f32.f32")
+    for n, r in (("trunc", "rzi"), ("floor", "rmi"), ("ceil", "rpi"), ("rndne", "rni"))
+}
+_WORDS |= {f"cvt_f32_ubyte{n}": _from_byte(n) for n in range(4)}
+_WORDS["max_f32"] = lambda e, a, b: a if a == b else e.do("max.f32", a, b)  # LLVM quiets a NaN so
 _PAIRS: dict[str, Formula] = {
     "mov_b64": lambda e, a: e.pair(a),
     "lshl_add_u64": lambda e, a, by, c: e.add_wide(
