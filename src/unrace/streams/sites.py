@@ -18,11 +18,13 @@ _TOOLS = {
     "tvm_ffi",
     "wrapt",
 }
-_PASS_THROUGH = {*_TOOLS, "unrace", "_pytest", "pluggy", "xdist", *sys.stdlib_module_names}
+_PASS_THROUGH = {*_TOOLS, "unrace", "_pytest", "pytest", "pluggy", "xdist", *sys.stdlib_module_names}
 
 
 def package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+    """What `python -m` runs is known by its own name."""
+    spec = frame.f_globals.get("__spec__")
+    return str(spec.name if spec else frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def program_frame() -> FrameType | None:

@@ -20,6 +20,7 @@ from unrace.streams.timeline import Touch
 from unrace.streams.uses import Meeting
 from unrace.virtual.memory import Allocation, Memory
 from unrace.virtual.reads import NotComputed, is_explaining_failure
+from unrace.virtual.repeats import Repeats
 
 if TYPE_CHECKING:
     from unrace.executor import Fault
@@ -89,6 +90,7 @@ class Gpu:
         self.output: Callable[[str], object] = lambda text: sys.stdout.write(text)
         self.has_libraries = False  # whether this process has the stand-ins for CUDA's
         self._trust_reads = trust_reads
+        self._repeats = Repeats()
         self._too_long: dict[str, str] = {}
 
     def run(self, start: Start, stream: Stream) -> None:
@@ -149,25 +151,12 @@ class Gpu:
         """Says why the launch did not finish. `found` gains what it reached through stored pointers."""
         from unrace import executor
 
-        def find(address: int) -> "tuple[int, Bytes] | None":
-            if (allocation := self.memory.at(address)) is None:
-                return None
-            found.append(allocation)
-            return allocation.address, allocation.contents()
-
-        memory = executor.DeviceMemory(find)
-        for name, allocation in start.buffers.items():
-            if allocation:
-                memory.add(name, allocation.contents(), allocation.address)
+        given = [each for each in (*start.buffers.values(), *start.variables.values()) if each]
+        before, began = self._repeats.state(identity, given), time.monotonic()
+        if self._repeats.changes_nothing(identity, before):
+            return ""
         try:
-            executor.execute(
-                replace(start.launch, ptx=start.ptx) if start.ptx else start.launch,
-                memory,
-                variables={name: allocation.contents() for name, allocation in start.variables.items()},
-                limit_seconds=self.limit_seconds,
-                progress=_Progress(start.kernel),
-                output=self.output,
-            )
+            printed = self._call_executor(start, found)
         except executor.Trapped as trap:
             raise KernelTrap(f"CUDA error: device-side assert triggered in {start.kernel}: {trap}") from None
         except executor.TooLong as error:
@@ -177,7 +166,35 @@ class Gpu:
             if isinstance(error, executor.Fault) and not any(each.uncomputed for each in found):
                 self.observer.faulted(start.launch, error)
             return str(error)
+        if not found and not printed:
+            self._repeats.executed(
+                identity, time.monotonic() - began, before, self._repeats.state(identity, given)
+            )
         return ""
+
+    def _call_executor(self, start: Start, found: list[Allocation]) -> bool:
+        """Says whether the kernel printed."""
+        from unrace import executor
+
+        def find(address: int) -> "tuple[int, Bytes] | None":
+            if (allocation := self.memory.at(address)) is None:
+                return None
+            found.append(allocation)
+            return allocation.address, allocation.contents()
+
+        memory, outcomes = executor.DeviceMemory(find), []
+        for name, allocation in start.buffers.items():
+            if allocation:
+                memory.add(name, allocation.contents(), allocation.address)
+        executor.execute(
+            replace(start.launch, ptx=start.ptx) if start.ptx else start.launch,
+            memory,
+            variables={name: allocation.contents() for name, allocation in start.variables.items()},
+            limit_seconds=self.limit_seconds,
+            progress=_Progress(start.kernel),
+            output=lambda text: outcomes.append(self.output(text)),
+        )
+        return bool(outcomes)
 
 
 _DERIVED = "a value made from "

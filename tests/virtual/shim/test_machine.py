@@ -191,6 +191,8 @@ def test_untouched_tensors_are_known_and_are_not_data_to_the_kernel(machine):
 def test_half_products_are_summed_in_single_precision(machine):
     ones = torch.ones(1, 3000, device="cuda", dtype=torch.bfloat16)
     assert torch.mm(ones, ones.T, out_dtype=torch.float32).item() == 3000
+    total = torch.ones(1, 1, device="cuda")
+    assert torch.addmm(total, ones, ones.T, out_dtype=torch.float32, out=total).item() == 3001
     assert (ones @ ones.T).dtype == torch.bfloat16
 
 

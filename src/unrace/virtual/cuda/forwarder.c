@@ -17,7 +17,7 @@
 
 typedef uint64_t Word;
 enum Order { FINISH, READ, WRITE, MEASURE, MAP, UNMAP, RESOLVE, LIBRARY, CALL, PRINT, EXIT };
-enum { ARGUMENTS = 20, UNLOADING = 4, NO_DEVICE = 100, SERVER_DESCRIPTOR = 9 };
+enum { ARGUMENTS = 20, NO_DEVICE = 100, SERVER_DESCRIPTOR = 9 };
 struct Call {
   Word name, thread, caller, arguments[ARGUMENTS];
 };
@@ -70,7 +70,8 @@ Word unrace_obey(const Word *order) {
     case READ:
     case WRITE: transfer(order[0] == READ, address, order[2]); return 0;
     case MEASURE: return strlen(address);
-    case MAP: return (Word)mmap(NULL, order[1], PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    case MAP:
+      return (Word)mmap(NULL, order[1], PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     case UNMAP: return munmap(address, order[2]);
     case RESOLVE: dladdr(&channel, &library); return (Word)dlsym(dlopen(library.dli_fname, RTLD_LAZY), address);
     case LIBRARY: dladdr(address, &library); return (Word)library.dli_fname;
@@ -95,6 +96,12 @@ static Word ask_python(struct Call *call) {
   return result;
 }
 
+// With no GPU behind it, as when destructors run after Python has gone.
+static Word answer_alone(const char *name) {
+  if (!strncmp(name, "cudaGetError", strlen("cudaGetError"))) return (Word) "the virtual GPU has stopped";
+  return strstr(name, "Unload") || strstr(name, "Destroy") || strstr(name, "Free") ? 0 : NO_DEVICE;
+}
+
 // Integers, pointers and a dim3's two halves are passed as words, in order: first in registers, then on the
 // stack. Those that a function does not take hold rubbish, which nobody looks at.
 #if defined(__x86_64__)
@@ -116,13 +123,11 @@ __asm__(".text\n.balign 4\nenter: stp x29, x30, [sp, -80]!\n"
 
 __attribute__((used)) static Word forward(Word name, const Word *registers, const Word *stack, Word caller) {
   struct Call call = {name, (Word)pthread_self(), caller};
-  for (int at = 0; at < ARGUMENTS; ++at) call.arguments[at] = at < REGISTERS ? registers[at] : stack[at - REGISTERS];
+  for (int at = 0; at < ARGUMENTS; ++at)
+    call.arguments[at] = at < REGISTERS ? registers[at] : stack[at - REGISTERS];
   if (unrace_handler) return ask_python(&call);
   char *server = getenv("_UNRACE_SERVER");
-  const char *text = (const char *)name;
-  if (unrace_was_attached)
-    return strstr(text, "Unload") || strstr(text, "Destroy") || strstr(text, "Free") ? 0 : UNLOADING;
-  if (channel < 0 && !server) return NO_DEVICE;
+  if (unrace_was_attached || (channel < 0 && !server)) return answer_alone((const char *)name);
   pthread_mutex_lock(&lock);
   if (channel < 0) start_server(server);
   transfer(1, &call, sizeof call);
@@ -136,7 +141,7 @@ __attribute__((used)) static Word forward(Word name, const Word *registers, cons
 }
 
 // Thousands of these are made for each run, and in assembly that takes no time.
-#define FORWARD(name)                                                                                          \
-  __asm__(".text\n.balign 4\n.globl " #name "\n.type " #name ", %function\n" #name ": " ENTRY "1: .asciz \"" #name \
-          "\"\n.balign 4\n");
+#define FORWARD(name)                                                                 \
+  __asm__(".text\n.balign 4\n.globl " #name "\n.type " #name ", %function\n" #name ": " \
+          ENTRY "1: .asciz \"" #name "\"\n.balign 4\n");
 #include "names.h"

@@ -78,7 +78,7 @@ class Functions(Part):
         if smem_of:
             raise NotImplementedError("give the shared memory as a number")
         kernel = self._state.find(handle, Kernel)
-        threads = min(_most_threads(kernel), limit or MAX_THREADS)
+        threads = min(_fitting_threads(self._card, kernel), limit or MAX_THREADS)
         self._program.store(
             "i", grid, _resident(self._card, kernel, Shape((1, 1, 1), (threads, 1, 1), smem)).ctas
         )
@@ -87,9 +87,9 @@ class Functions(Part):
     def _attributes(self, kernel: Kernel) -> dict[int, int]:
         target = self._card.sm_number
         fixed = {
-            0: _most_threads(kernel),
+            0: _fitting_threads(self._card, kernel),
             1: kernel.static_smem_bytes,
-            4: REGISTERS_UNKNOWN,
+            4: kernel.registers or REGISTERS_UNKNOWN,
             5: target,
             6: target,
         }
@@ -127,6 +127,11 @@ def _most_threads(kernel: Kernel) -> int:
     return prod(directives.get("reqntid") or directives.get("maxntid") or (MAX_THREADS,))
 
 
+def _fitting_threads(card: Card, kernel: Kernel) -> int:
+    sizes = range(_most_threads(kernel), 0, -card.warp_size)
+    return next(size for size in sizes if occupancy(card, size, registers=kernel.registers).ctas)
+
+
 def _most_dynamic_smem(kernel: Kernel) -> int:
     return kernel.settings.get(_DYNAMIC_SMEM, max(0, _SMEM_WITHOUT_OPT_IN - kernel.static_smem_bytes))
 
@@ -136,6 +141,11 @@ def _largest_cluster(kernel: Kernel) -> int:
 
 
 def _resident(card: Card, kernel: Kernel, shape: Shape) -> Occupancy:
-    """Registers are left out, since only ptxas knows them."""
     size = max(1, prod(shape.cluster or ()))
-    return occupancy(card, prod(shape.block), shape.smem + kernel.static_smem_bytes, cluster_size=size)
+    return occupancy(
+        card,
+        prod(shape.block),
+        shape.smem + kernel.static_smem_bytes,
+        registers=kernel.registers,
+        cluster_size=size,
+    )

@@ -51,7 +51,7 @@ def install(patches: Patches, gpu: Gpu) -> None:
         return Status.UNKNOWN
 
     gpu.has_libraries = True
-    for name, value in {**WITH_LINE_INFO, **library.SHARED_RUNTIME}.items():
+    for name, value in {**WITH_LINE_INFO, "NVCC_APPEND_FLAGS": library.NVCC_FLAGS}.items():
         if name not in os.environ:
             os.environ[name] = value
             patches.callback(os.environ.pop, name, None)

@@ -14,7 +14,8 @@ from unrace.binaries import tools
 
 DRIVER = "libcuda.so.1"
 RUNTIMES = ("libcudart.so.12", "libcudart.so.13")
-SHARED_RUNTIME = {"NVCC_APPEND_FLAGS": "-cudart shared"}
+# What is built meanwhile gets the shared runtime, and line info, with which even a cubin carries its PTX.
+NVCC_FLAGS = "-cudart shared -lineinfo"
 SPARE, SPARES = "unrace_spare_", 2048  # for the functions that a program asks for by name
 _SUFFIXES = [version + stream for version in ("", "_v2", "_v3", "_v4") for stream in ("", "_ptsz", "_ptds")]
 _CUDA_NAME = re.compile(r"(__cuda|cuda|cublas|cu)[A-Z]\w*", re.ASCII)
@@ -61,12 +62,12 @@ def build(folder: Path, imports: Iterable[str] = ()) -> None:
 
 
 def environment(folder: Path) -> dict[str, str]:
-    """In which programs find the libraries, and those that are built get the shared runtime."""
+    """In which programs find the libraries."""
 
     def with_folder(name: str) -> str:
         return os.pathsep.join(filter(None, (str(folder), os.environ.get(name))))
 
-    flags = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -cudart shared".lstrip()
+    flags = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} {NVCC_FLAGS}".lstrip()
     return {
         "LD_LIBRARY_PATH": with_folder("LD_LIBRARY_PATH"),
         "LIBRARY_PATH": with_folder("LIBRARY_PATH"),

@@ -5,13 +5,16 @@ The runtime's handles are addresses in the program: a kernel's is its host stub,
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from unrace.binaries import ptxas
 from unrace.executor import module_variables
 from unrace.isa.ptx.parser import parse
 from unrace.isa.ptx.syntax import Function
+from unrace.model.errors import ToolError
 from unrace.sources.cuda.arguments import holds_integers
 from unrace.sources.cuda.images import Code, image_at, ptx_name
 from unrace.virtual.cuda.allocations import MANAGED, HostBlock
@@ -71,6 +74,12 @@ class Kernel:
     @cached_property
     def function(self) -> Function | None:
         return parse(self.ptx, ptx_name(self.ptx)).functions[self.name] if self.ptx else None
+
+    @cached_property
+    def registers(self) -> int | None:
+        with suppress(ToolError):
+            return ptxas.registers_of(self.ptx, self.name, self.arch) if self.ptx else None
+        return None
 
     @property
     def static_smem_bytes(self) -> int:

@@ -69,7 +69,9 @@ class Values:
             unknown = TOO_LARGE
         if unknown:
             result = self._skip_change(func, operator, args, kwargs, unknown)
-        elif on_device and func._overloadname == "dtype_out":  # a product that only a GPU has
+        elif (
+            on_device and func._overloadname == "dtype_out" and operator.name in _PRODUCTS
+        ):  # a product that only a GPU has
             options = {name: value for name, value in kwargs.items() if name != "out"}
             result = targets[0].copy_(_as_on_card(func.overloadpacket.dtype, args, options, None))
         else:
@@ -148,14 +150,16 @@ def _as_on_card(func: Any, args: Any, kwargs: Any, unknown: str | None) -> Any:
     """A product of 16-bit floats goes through float32, as does whatever the CPU lacks for them."""
     kinds = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()}
     narrow = kinds.pop() if len(kinds) == 1 and kinds <= {*_HALVES} else None
-    if narrow is None or func.overloadpacket.__name__ not in _PRODUCTS:
+    if (
+        func._overloadname == "dtype" and func.overloadpacket.__name__ in _PRODUCTS
+    ):  # the form with `out_dtype`
+        func, (*args, narrow) = func.overloadpacket.default, args
+    elif narrow is None or func.overloadpacket.__name__ not in _PRODUCTS:
         try:
             return compute(func, args, kwargs, unknown)
         except NotImplementedError:
             if narrow is None:
                 raise
-    if func._overloadname == "dtype":  # the form with `out_dtype`
-        func, (*args, narrow) = func.overloadpacket.default, args
 
     def cast(source: Any, target: Any) -> Callable[[Any], Any]:
         return lambda tensor: tensor.to(target) if tensor.dtype == source else tensor
