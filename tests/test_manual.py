@@ -14,7 +14,17 @@ from unrace.programs.policy import settings
 from unrace.sources.saved import read_entries
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/**/*.md"))]
-TASK_AND_REFERENCE_PAGES = ("check", "running", "ci", "findings", "repair", "commands", "api", "launches")
+TASK_AND_REFERENCE_PAGES = (
+    "architecture",
+    "check",
+    "running",
+    "ci",
+    "findings",
+    "repair",
+    "commands",
+    "api",
+    "launches",
+)
 RUNNABLE = [page for page in PAGES if page.parent.name != "docs" or page.stem in TASK_AND_REFERENCE_PAGES]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 

@@ -9,6 +9,7 @@ from itertools import zip_longest
 
 import numpy as np
 
+from unrace.checker.judging import words
 from unrace.checker.judging.collector import Collector
 from unrace.checker.judging.descriptions import named
 from unrace.checker.kernel import Kernel
@@ -24,7 +25,7 @@ from unrace.footprints.runs import TooManyRuns
 from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.model.results import Finding
-from unrace.model.threads import WARP, Indices
+from unrace.model.threads import Indices
 from unrace.ordering.events import Done
 from unrace.ordering.faults import Fault
 
@@ -214,7 +215,10 @@ class GlobalCheck:
                 found.gap(placement.op, f"unknown data decides whether {message}")
             else:
                 access = named(
-                    placement.op, f"first by thread {thread} of CTA {cta}", (thread // WARP,), (cta,)
+                    placement.op,
+                    f"first by thread {thread} of CTA {cta}",
+                    words.warps(self.kernel, 1 << thread),
+                    (cta,),
                 )
                 found.add(Finding.of(code, access, message=message))
 
