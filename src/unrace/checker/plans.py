@@ -7,6 +7,7 @@ reduction (Flanagan and Godefroid, 2005), unless there are too many; then three 
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -29,13 +30,15 @@ class Plan(NamedTuple):
     overtakes: bool = False  # threads that skip a flag operation do not wait for those that make it
 
 
-class Turn(NamedTuple):
+@dataclass(slots=True)
+class Turn:
     """`actor` went when `rivals` could have, and read or wrote these words."""
 
     actor: Actor
     rivals: tuple[Actor, ...]
     read: list[Hashable]
     written: list[Hashable]
+    was_in_vain: bool = False  # a poll that changed nothing, and that is made again after any later write
 
 
 class Plans:
@@ -79,11 +82,13 @@ def _reversals(turns: list[Turn]) -> Iterator[tuple[int, Actor]]:
     reads_since: dict[Hashable, list[int]] = defaultdict(list)
     for later, turn in enumerate(turns):
         conflicts = {at for word in (*turn.read, *turn.written) for at in last_write[word]}
-        conflicts.update(at for word in turn.written for at in reads_since[word])
+        conflicts.update(at for word in turn.written for at in reads_since[word] if not turn.was_in_vain)
         for at in sorted(conflicts):
             if not _overlap(turns[at].actor, turn.actor):
                 own = [rival for rival in turns[at].rivals if _overlap(rival, turn.actor)]
                 yield from ((at, rival) for rival in own or turns[at].rivals)
+        if turn.was_in_vain:
+            continue
         for word in turn.read:
             reads_since[word].append(later)
         for word in turn.written:

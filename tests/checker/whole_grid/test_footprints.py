@@ -126,3 +126,12 @@ def test_one_cta_does_not_stand_for_a_grid_that_was_not_given():
     with pytest.raises(InputError, match="--grid"):
         with_no_grid(f"{INDEX(60)} st.global.u32 [%rd1], %t;")
     assert with_no_grid("st.shared.u32 [tile], %t;").verdict == "hazard"
+
+
+@pytest.mark.parametrize(("index", "verdict"), [("%t", "clean"), ("%warp", "hazard")])
+def test_an_index_may_pass_through_matrix_instructions(index, verdict):
+    body = f"""mad.lo.u32 %r1, %warp, 128, %tile; and.b32 %r2, %t, 7; mad.lo.u32 %r3, %r2, 16, %r1;
+    stmatrix.sync.aligned.m8n8.x1.shared.b16 [%r3], {{{index}}}; bar.sync 0; xor.b32 %r3, %r3, 16;
+    ldmatrix.sync.aligned.m8n8.x1.shared.b16 {{%r4}}, [%r3];
+    mul.wide.u32 %rd1, %r4, 4; add.u64 %rd1, %rd1, %out; st.global.u32 [%rd1], %t;"""
+    assert check(body).verdict == verdict

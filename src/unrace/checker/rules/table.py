@@ -102,6 +102,7 @@ EFFECTS: dict[type[ops.Op], Rule | None] = {
 RESULTS: dict[type[ops.Op], Rule] = {
     ops.Load: loads.lower_loaded_value,
     ops.Atomic: stores.lower_atomic_value,
+    ops.MatrixTransfer: matrices.lower_matrix_value,
     ops.Ballot: waves.lower_ballot,
     ops.Shadow: waves.lower_shadow,
     ops.Unshadow: waves.lower_unshadow,

@@ -36,6 +36,7 @@ class _Visit:
     def __init__(self, state: object, tries: int) -> None:
         self.state, self.tries = state, tries
         self.seen: dict[Hashable, int] = {}
+        self.turns: list[Turn] = []
 
 
 class Turns:
@@ -85,6 +86,8 @@ class Turns:
         if last and is_stale and last.state == state:
             self.scheduler.block(group, resume, op, why)
             self._asleep[group], visit.tries = not only_polls, 0
+            for turn in last.turns if only_polls else ():
+                turn.was_in_vain = True
             for word in last.seen:
                 self._watchers[word].append(group)
             return False
@@ -103,6 +106,8 @@ class Turns:
             visit.seen.setdefault(word, self._versions[word])
         if turns := self.machine.run.turns:
             (turns[-1].written if writes else turns[-1].read).append(word)
+            for visit in self._visits[lanes].values():
+                visit.turns.append(turns[-1])
 
     def changed(self, word: Hashable) -> None:
         self._versions[word] += 1

@@ -252,7 +252,9 @@ class SharedMemory:
             for access in self._writes
             if access.owner == owner
             and access.base - size < offset < access.base + access.pattern.span
-            and isinstance(access.origin, ops.Store | ops.Atomic | ops.RemoteStore | ops.Fill)
+            and isinstance(
+                access.origin, ops.Store | ops.Atomic | ops.RemoteStore | ops.Fill | ops.MatrixTransfer
+            )
             and access.origin not in self.machine.tracked
             and access.pattern.bits << 8 >> offset - access.base + 8 & mask_of(size)
         )

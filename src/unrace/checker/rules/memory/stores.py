@@ -12,6 +12,7 @@ from unrace.checker.rules.memory.global_accesses import lower_global_access
 from unrace.checker.rules.memory.global_memory import NOBODY
 from unrace.checker.rules.memory.loads import steers
 from unrace.checker.rules.memory.local_memory import LocalMemory, lower_local_access
+from unrace.checker.rules.memory.matrices import follow_matrix_stores
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.rules.memory.stored_pointers import lower_pointer_store
 from unrace.checker.rules.registers import is_cheap, lower_opaque
@@ -70,7 +71,9 @@ def follow_stores(lowering: Lowering, space: str) -> None:
     """Tracks the values that are stored in a state space, where they are needed or cheap."""
     machine, program = lowering.machine, lowering.program
     shared, flags = machine.unit(SharedMemory), machine.unit(Flags)
-    shared.is_read |= space == "shared"
+    if space == "shared":
+        shared.is_read = True
+        follow_matrix_stores(lowering)
     for position, op in program.find(ops.MemoryOp):
         is_reached = lowering.flow.block_of[position] not in lowering.flow.trapping
         if not isinstance(op, Write) or not may_use(lowering, op, space) or not is_reached:
