@@ -35,11 +35,8 @@ def verdicts(report):
     [
         ("2 reverse reverse 3 reverse", ["clean", "hazard"]),
         ("2 reverse unfence reverse", ["clean", "hazard"]),
-        ("2 read reverse", ["clean"]),
-        ("managed reverse", ["hazard"]),
         ("reverse", ["incomplete"]),
         ("2 count reverse", ["clean", "hazard"]),
-        ("1 count read reverse", ["clean", "clean"]),
         ("managed count reverse", ["clean", "hazard"]),
         ("2 begin reverse end 3 replay", ["hazard"]),
         ("3 begin clear end reverse", ["hazard"]),

@@ -4,6 +4,7 @@ import tracemalloc
 from hypothesis import given
 from hypothesis import strategies as st
 
+from unrace.streams.clocks import Stream
 from unrace.streams.timeline import History, Timeline, Touch
 from unrace.streams.uses import Operation, View
 
@@ -42,7 +43,7 @@ def expected_pairs(steps):
 def test_exactly_the_unordered_conflicting_pairs_meet(steps):
     met, history, event = [], History(), {}
     timeline = Timeline(met.append)
-    streams = [timeline.legacy, *(timeline.new_stream(str(each), is_blocking=each < 3) for each in (1, 2, 3))]
+    streams = [timeline.legacy, *(Stream(str(each), is_blocking=each < 3) for each in (1, 2, 3))]
     for number, (step, index) in enumerate(steps):
         stream = streams[index]
         if step in ("read", "write"):
@@ -60,7 +61,7 @@ def test_exactly_the_unordered_conflicting_pairs_meet(steps):
 
 def test_ten_thousand_launches_take_no_more_memory_than_a_hundred():
     timeline, history = Timeline(print), History()
-    one, other = timeline.legacy, timeline.new_stream("side")
+    one, other = timeline.legacy, Stream("side")
 
     def held_after(launches):
         for number in range(launches):

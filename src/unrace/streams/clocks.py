@@ -8,7 +8,6 @@ The host counts as one thread, so a wait by one of its threads orders work that 
 """
 
 import itertools
-import weakref
 from dataclasses import dataclass, field
 
 Clock = dict[int, int]  # by a stream's number, how many of its operations have finished
@@ -31,14 +30,7 @@ class Clocks:
     def __init__(self) -> None:
         self.legacy = Stream("the default stream")
         self._host: Clock = {}
-        self._blocking: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._busy: set[Stream] = set()
-
-    def new_stream(self, name: str, *, is_blocking: bool = False) -> Stream:
-        stream = Stream(name, is_blocking)
-        if is_blocking:
-            self._blocking.add(stream)
-        return stream
 
     def tick(self, stream: Stream) -> int:
         """Queue an operation, and return its time on that stream."""
@@ -71,7 +63,7 @@ class Clocks:
         return max(self._host.get(number, 0), seen_from.waited.get(number, 0) if seen_from else 0)
 
     def _apply_legacy_rule(self, stream: Stream) -> None:
-        others = self._busy & {*self._blocking} if stream is self.legacy else ()
+        others = [each for each in self._busy if each.is_blocking] if stream is self.legacy else ()
         for other in (self.legacy,) if stream.is_blocking else others:
             stream.waited = self._joined(stream.waited, _now(other))
 

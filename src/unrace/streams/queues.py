@@ -41,9 +41,7 @@ class Queues:
 
     def adopt(self, handle: int, *, is_blocking: bool = False) -> None:
         """Reports number the streams in the order in which they are met."""
-        self.by_handle[handle] = self.timeline.new_stream(
-            f"stream {next(self._numbers)}", is_blocking=is_blocking
-        )
+        self.by_handle[handle] = Stream(f"stream {next(self._numbers)}", is_blocking=is_blocking)
 
     def submit(self, stream: Stream, work: Work, *, is_edge: bool = False) -> None:
         if graph := self.captures.get(stream):
