@@ -20,6 +20,9 @@ KERNEL(clean_clamped_histogram) { HISTOGRAM(100, atomicAdd(bins + min(max(ints[i
 KERNEL(clean_float_histogram) { HISTOGRAM(64, atomicAdd(bins + int(fminf(fmaxf(floats[i], 0), 1) * 63), 1)) }
 KERNEL(clean_guarded_histogram) { HISTOGRAM(100, int k = ints[i]; if (k >= 0 && k < 100) atomicAdd(bins + k, 1)) }
 KERNEL(clean_letter_histogram) { HISTOGRAM(7, int k = bytes[i] - 'a'; if (k >= 0 && k < 26) atomicAdd(bins + k / 4, 1)) }
+KERNEL(clean_grey_histogram) { HISTOGRAM(256, atomicAdd(bins + ((77 * bytes[3 * i] + 150 * bytes[3 * i + 1] + 29 * bytes[3 * i + 2]) >> 8), 1)) }
+KERNEL(clean_scaled_histogram) { HISTOGRAM(128, atomicAdd(bins + int(bytes[i] * 0.5f), 1)) }
+KERNEL(incomplete_scaled_too_little) { HISTOGRAM(128, atomicAdd(bins + int(bytes[i] * 0.51f), 1)) }
 KERNEL(clean_packed_histogram) {
   HISTOGRAM(256, uchar4 v = reinterpret_cast<const uchar4*>(bytes)[i]; atomicAdd(bins + v.x, 1); atomicAdd(bins + v.w, 1))
 }
@@ -57,6 +60,18 @@ KERNEL(clean_table_of_indices) {
   if (T < 64) table[T] = T * T;
   __syncthreads();
   out[T] = table[order[255 - T]];
+}
+
+KERNEL(clean_argmax_through_indices) {
+  __shared__ float values[256];
+  __shared__ int best[256];
+  values[T] = floats[T], best[T] = T;
+  __syncthreads();
+  for (int half = 128; half; half /= 2) {
+    if (T < half && values[best[T + half]] > values[best[T]]) best[T] = best[T + half];
+    __syncthreads();
+  }
+  out[T] = values[best[0]];
 }
 
 KERNEL(clean_binary_search) {

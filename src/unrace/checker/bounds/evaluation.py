@@ -7,6 +7,7 @@ of its type, so a span is never too narrow. It can be too wide, as nothing relat
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from unrace.checker.arguments import WINDOW_SHIFT, WINDOWS
@@ -33,6 +34,11 @@ def span_of(value: Value, type_name: str, pool: Pool, threads: Indices) -> Span:
     return Evaluation(pool, threads).typed(value, type_name)
 
 
+def _in_any_thread(pool: Pool, value: Value, type_name: str) -> Span:
+    everyone = Evaluation(pool, formulas.ALL_THREADS)
+    return everyone.math.flat(everyone.span(value, type_name))
+
+
 class Evaluation:
     def __init__(self, pool: Pool, threads: Indices) -> None:
         self.math = Arithmetic(pool, threads)
@@ -54,6 +60,10 @@ class Evaluation:
                     span = (within if bits == key[1] else congruent)(span, low, high, min(bits, key[1]))
             self._spans[key] = span
         return self._spans[key]
+
+    def _ends(self, value: Value, type_name: str) -> tuple[int, int]:
+        span = self.typed(value, type_name)
+        return span.low, span.high
 
     def _computed(self, formula: Formula, type_name: str) -> Span | None:
         name, types, modifiers = formula.operation[:3]
@@ -89,8 +99,8 @@ class Evaluation:
             case Formula(("and", *_), (Unknown() as inner, int(mask))) if (
                 not mask & mask + 1 and mask >> limit.bits == 0
             ):
-                low, high = congruent(between(0, mask), *limit)[4:6]
-                self._learn(inner, _Limit(low, high, mask.bit_length()))
+                field = congruent(between(0, mask), *limit)
+                self._learn(inner, _Limit(field.low, field.high, mask.bit_length()))
             case Formula(("cvt", (to, kind), (), *_), (Unknown() as inner,)) if {to, kind} <= {*INTEGER_BITS}:
                 if INTEGER_BITS[kind] <= INTEGER_BITS[to]:
                     narrow = congruent(whole(kind), *limit)
@@ -112,11 +122,13 @@ class Evaluation:
         return self.math.join(*spans)
 
     def _any_threads(self, formula: Formula, type_name: str) -> Span:
-        everyone = Evaluation(self.math.pool, formulas.ALL_THREADS)
-        span, *others = (everyone.math.flat(everyone.span(value, type_name)) for value in formula.operands)
+        pool = self.math.pool
+        spans = pool.memo(formulas.ANY_THREADS, lambda: partial(_in_any_thread, pool))
+        span, *others = (spans[value, type_name] for value in formula.operands)
         for other in others:
             span = self.math.join(span, other)
-        return span._replace(free=False, counter=None)
+        found: Span = span._replace(free=False, counter=None)
+        return found
 
     def _stated(self, formula: Formula, _: str) -> Span:
         assert formula.span
@@ -127,9 +139,9 @@ class Evaluation:
         if to not in INTEGER_BITS or len(formula.operands) > 1:
             return None
         if source not in INTEGER_BITS:
-            ends = rounded(float_range(value, source), formula.operation)
+            ends = rounded(float_range(value, source, self._ends), formula.operation)
         elif formula.operation.has("sat"):
-            ends = self.typed(value, source)[4:6]
+            ends = self._ends(value, source)
         else:
             return fitted(self.typed(value, source), to)
         limits = whole(to)
@@ -151,8 +163,16 @@ class Evaluation:
             product = self.math.add(product, self.span(addend, f"s{bits * (1 + operation.has('wide'))}"))
         return self._remainder(formula, kind) or product
 
+    def _dot_product(self, formula: Formula, _: str) -> Span | None:
+        """dp4a with constant weights, as in a weighted sum of three colours."""
+        weights = next((each for each in formula.operands[:2] if isinstance(each, int)), None)
+        if weights is None or formula.operation.types != ("u32", "u32"):
+            return None
+        most = 0xFF * sum((weights & 0xFFFFFFFF).to_bytes(4))
+        return self.math.add(between(0, most), self.span(formula.operands[2], "u32"))
+
     def _remainder(self, formula: Formula, kind: str) -> Span | None:
-        divisor = remainder_of(formula, lambda value, as_type: self.typed(value, as_type)[4:6])
+        divisor = remainder_of(formula, self._ends)
         return between(0, divisor - 1) if divisor else None
 
     def _negated(self, formula: Formula, kind: str) -> Span:
@@ -260,6 +280,7 @@ _ON_INTEGERS: dict[str, _Case] = {
     **dict.fromkeys(("or", "xor"), Evaluation._merged),
     **dict.fromkeys(("popc", "clz", "bfind"), Evaluation._counted),
     "shl": Evaluation._shifted_left,
+    "dp4a": Evaluation._dot_product,
     "abs": Evaluation._magnitude,
     "and": Evaluation._masked,
     "bfe": Evaluation._field,

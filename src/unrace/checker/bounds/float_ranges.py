@@ -4,10 +4,14 @@ import math
 
 import numpy as np
 
+from unrace.checker.bounds.remainders import Range
 from unrace.checker.values import Unknown, Value
+from unrace.ir.integers import INTEGER_BITS
 from unrace.ir.ops import Operation
 
 _ANY = (-math.inf, math.inf)
+_MAX_DEPTH = 8
+_EXACT_INTEGERS = 1 << 24
 _ROUNDINGS = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
 
@@ -16,9 +20,12 @@ def rounded(ends: tuple[float, float], conversion: Operation) -> tuple[float, fl
     return low, high
 
 
-def float_range(value: Value, type_name: str) -> tuple[float, float]:
+def float_range(value: Value, type_name: str, range_of: Range, depth: int = 0) -> tuple[float, float]:
     """A float with no bound on either side may also be NaN, which `min` and `max` pass over."""
-    if type_name != "f32":
+    if type_name in INTEGER_BITS:
+        low, high = range_of(value, type_name)
+        return (low, high) if max(-low, high) < _EXACT_INTEGERS else _ANY
+    if type_name != "f32" or depth > _MAX_DEPTH:
         return _ANY
     if isinstance(value, int):
         number = float(np.uint32(value & 0xFFFFFFFF).view(np.float32))
@@ -28,11 +35,12 @@ def float_range(value: Value, type_name: str) -> tuple[float, float]:
     operation = value.formula.operation
     if operation.has("sat"):
         return 0.0, 1.0
-    if operation.name == "cvt" and operation.choice(*_ROUNDINGS):
-        return rounded(float_range(value.formula.operands[0], operation.types[1]), operation)
+    if operation.name == "cvt":
+        ends = float_range(value.formula.operands[0], operation.types[1], range_of, depth + 1)
+        return rounded(ends, operation) if operation.choice(*_ROUNDINGS) else ends
     if len(value.formula.operands) < 2 or not set(operation.modifiers) <= {"rn", "ftz"}:
         return _ANY
-    ranges = [float_range(operand, type_name) for operand in value.formula.operands]
+    ranges = [float_range(operand, type_name, range_of, depth + 1) for operand in value.formula.operands]
     lows, highs = zip(*ranges, strict=True)
     if operation.name in ("min", "max"):
         pick = min if operation.name == "min" else max

@@ -6,10 +6,12 @@ that its address was made from, and at a multiple of its size (6.4.1). `arrays` 
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache, partial
 
 import numpy as np
 
 from unrace.checker.bounds.formulas import ANY_THREADS, from_any_thread
+from unrace.checker.bounds.guards import repeats_on_data
 from unrace.checker.bounds.spans import Span
 from unrace.checker.cells import Cells
 from unrace.checker.rules.memory.arrays import Array, Arrays, first_stray
@@ -50,6 +52,7 @@ class SharedMemory:
         self.is_read = False
         self.followed_stores: set[Op] = set()
         self._placed = Memo(self._place)
+        self._repeats = cache(partial(repeats_on_data, self.kernel))
         self._scatters = Memo(Scatter)
         self._scattered_atomics: set[Access] = set()
         whole = Array("shared memory", SHARED_START, self.kernel.arguments.shared_end)
@@ -175,7 +178,9 @@ class SharedMemory:
             is_wanted = access.origin in self.machine.tracked
             starts = dict(zip(access.pattern.starts.tolist(), access.pattern.threads.tolist(), strict=True))
             is_bounded = all(not isinstance(value, Unknown) or value.formula for value in values)
-            if access.maybe or (len(starts) > _MAX_FOLLOWED_THREADS and not (is_wanted and is_bounded)):
+            may_join = is_wanted and is_bounded and not isinstance(access.pattern, Scatter)
+            is_lost = access.maybe and not (may_join and not self._repeats(access.origin))
+            if is_lost or (len(starts) > _MAX_FOLLOWED_THREADS and not (is_wanted and is_bounded)):
                 self.overwrite(access)
                 continue
             cells = self.cells[access.owner]
@@ -183,11 +188,17 @@ class SharedMemory:
                 if not isinstance(value, Unknown):
                     value = pool.apply(lambda bits: bits & mask_of(8 * element_bytes), value)
                 for start, thread in starts.items():
-                    cells.write(
-                        access.base + start + index * element_bytes,
-                        element_bytes,
-                        self.of_thread(value, thread),
-                    )
+                    place, new = access.base + start + index * element_bytes, self.of_thread(value, thread)
+                    if access.maybe:
+                        new = self._either(
+                            access, self._load_one(access.origin, access.owner, place, element_bytes), new
+                        )
+                    cells.write(place, element_bytes, new)
+
+    def _either(self, store: Access, old: Value, new: Value) -> Value:
+        """What a cell holds after a store that unknown data may prevent. It is bounded if both are."""
+        doubt = Source("data in shared memory", store.origin).unknown(Sameness.CTA)
+        return with_formula(unknown_from([doubt, old, new]), ANY_THREADS, (old, new))
 
     def of_thread(self, value: Value, thread: int) -> Value:
         if isinstance(value, Unknown):
