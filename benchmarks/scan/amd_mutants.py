@@ -67,6 +67,7 @@ def touches(trace) -> list[Touch]:
                 while len(queue) - 1 > event.keep:
                     for touch in queue.pop(0):
                         touch.finished = now
+                queue += [] if queue else [[]]
             elif isinstance(event, events.Access) and event.kind.space == events.Space.SHARED:
                 found.append(touch := Touch(event, wave, _bytes(event, wave), now))
                 if event.kind.done == events.Done.AT_ONCE:

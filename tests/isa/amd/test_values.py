@@ -61,6 +61,9 @@ CASES = {
     dpp("row_mirror", "row_mask:0xf bank_mask:0x5"): np.where(T & 4, 7, T ^ 15),
     "scratch_store_dwordx2 off, v[0:1], off offset:4|scratch_load_dword v9, off, off offset:8": 4 * T,
     "s_mov_b32 s8, 4|scratch_store_dwordx2 off, v[0:1], s8|scratch_load_dword v9, off, off offset:8": 4 * T,
+    UNKNOWN.format(2)
+    + "|v_mov_b32 v3, v2|v_mov_b32 v2, 5|v_mad_u64_u32 v[4:5], s[8:9], v0, 3, v[2:3]|v_mov_b32 v9, v4": 3 * T
+    + 5,
     # An SGPR is spilled to a lane of a register that holds data.
     UNKNOWN.format(3)
     + "|v_writelane_b32 v3, 11, 2|s_nop 0|v_readlane_b32 s8, v3, 2|s_nop 1|v_mov_b32_e32 v9, s8": 11,

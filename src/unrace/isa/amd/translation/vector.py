@@ -187,6 +187,10 @@ _PAIRS: dict[str, Formula] = {
     "mad_u64_u32": lambda e, _, a, b, c: e.add_wide(e.do("mul.wide.u32", e.word(a), e.word(b)), e.pair(c)),
     "mad_i64_i32": lambda e, _, a, b, c: e.add_wide(e.do("mul.wide.s32", e.word(a), e.word(b)), e.pair(c)),
 }
+# Where a compiler wants only these, it leaves whatever was there in the operands' upper halves.
+_LOW_HALVES = _for_each(
+    ("mad_u64_u32", "mad_i64_i32"), lambda e, _, a, b, c: e.add(e.mul(e.word(a), e.word(b)), e.word(c))
+)
 
 
 def translate(step: Step) -> None:
@@ -203,7 +207,7 @@ def translate(step: Step) -> None:
     elif compared := _COMPARISON.fullmatch(step.name):
         _compare(step, *compared.groups())
     elif name in _PAIRS and not is_adjusted and not lanes.is_dpp(step):
-        step.give(step.terms[0], _PAIRS[name](step, *step.terms[1:]), View.PAIR)
+        _give_pair(step, name)
     elif (summed := _WITH_CARRY.fullmatch(step.name)) and not is_adjusted:
         a, b = _sources(step, step.terms[2:4])[:: -1 if summed[3] else 1]
         total, carry = scalar.with_carry(step, summed[1], a, b, step.mask(step.terms[4]) if summed[2] else 0)
@@ -218,6 +222,19 @@ def translate(step: Step) -> None:
             step.give(step.terms[0], partial(_packed_half, step, half), index=half)
     else:
         _unknown_function(step, kind)
+
+
+def _give_pair(step: Step, name: str) -> None:
+    target, *terms = step.terms
+    step.give(target, pair := _PAIRS[name](step, *terms), View.PAIR)
+
+    def low_half() -> Scalar:
+        low = step.copy(_LOW_HALVES[name](step, *terms))
+        step.listing.made_by[low] = "low", (pair,)
+        return low
+
+    if name in _LOW_HALVES and isinstance(pair, str):
+        step.give(target, low_half)
 
 
 def _sources(step: Step, terms: tuple[Term, ...]) -> list[Scalar]:
