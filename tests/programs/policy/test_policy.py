@@ -193,3 +193,12 @@ def test_a_warning_can_be_raised_to_an_error():
 def test_advice_is_in_the_kernels_own_language(report_on, decorator, advice):
     (finding,) = Policy().apply(report_on(f"@{decorator}\n{KERNEL}")).findings
     assert advice in finding.help and ("fix_triton" in finding.help) == (decorator != "cute.kernel")
+
+
+@pytest.mark.parametrize(
+    ("code", "opcodes"), [("out-of-bounds", ["cp.async.cg"]), ("hang", ["atom.global.cas", "bar.sync"])]
+)
+def test_the_authors_fault_is_not_laid_on_tritons_compiler(tmp_path, code, opcodes):
+    (path := tmp_path / "kernel.py").write_text(f"@triton.jit\n{KERNEL}")
+    finding = Finding.of(code, *(Access(str(path), 3, opcode) for opcode in opcodes))
+    assert "compiler" not in Policy().apply(Report((Result("kernel", findings=(finding,)),))).findings[0].help

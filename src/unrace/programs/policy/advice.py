@@ -41,6 +41,12 @@ _IN_GLUON = {
     "missing-proxy-fence-after-read": "call `fence_async_shared()` before the buffer is released",
     "operand-overwritten": "put a CTA barrier between the wait and the refill, as Triton 3.9.0 does",
 }
+# The author's, even where the compiler has made the access a copy or a tensor-core operation.
+_AUTHORS = {
+    *("global-race", "out-of-bounds", "misaligned-access", "non-coherent-read", "execution-fault"),
+    *("stream-race", "reused-in-flight", "early-dependent-access", "access-before-grid-wait"),
+    *("unordered-float-reduction", "release-before-store-completes", "packed-fp32-beside-mfma"),
+}
 _COMPILER_MANAGED = (
     *("wgmma", "tcgen05", "mbarrier", "bar", "ldmatrix", "stmatrix", "cp.async", "tensormap"),
     *("ld.shared", "st.shared", "ds_", "v_", "s_", "HGMMA"),
@@ -53,7 +59,9 @@ def advised(result: Result, lines: SourceLines) -> Result:
 
 def _advised(finding: Finding, result: Result, lines: SourceLines) -> Finding:
     language = _language(finding, result, lines)
-    is_compilers = any(access.opcode.startswith(_COMPILER_MANAGED) for access in finding.accesses)
+    opcodes = [access.opcode.startswith(_COMPILER_MANAGED) for access in finding.accesses]
+    # In a hang on the author's own flag, the other warps stand at the compiler's barrier.
+    is_compilers = finding.code not in _AUTHORS and (all if finding.kind == "hang" else any)(opcodes)
     if language == "triton" and is_compilers and finding.tolerance and finding.severity == "warning":
         finding = replace(finding, severity="note")  # Production code relies on it, and no edit removes it.
     return replace(finding, help=_help(finding, result, language, is_compilers) or finding.help)
@@ -62,11 +70,11 @@ def _advised(finding: Finding, result: Result, lines: SourceLines) -> Finding:
 def _help(finding: Finding, result: Result, language: str, is_compilers: bool) -> str:
     if language == "gluon" and finding.code in _IN_GLUON:
         return f"{_IN_GLUON[finding.code]}; or call `unrace.fix_triton()` before the launch"
-    if not language or finding.code == "unordered-float-reduction":
+    if not language:
         return ""
     if finding.code == "global-race" and len({access.ctas for access in finding.accesses}) > 1:
         return _ORDER_PROGRAMS
-    if finding.code in _IN_TRITON and (not is_compilers or finding.code == "packed-fp32-beside-mfma"):
+    if finding.code in _IN_TRITON and not is_compilers:
         return _IN_TRITON[finding.code]
     return _against_the_compiler(finding, result) if language == "triton" and is_compilers else ""
 
