@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from unrace.ordering.events import Access, Event
+from unrace.ordering.events import Access, Event, Space
 from unrace.ordering.races import same_memory
 
 
@@ -10,11 +10,12 @@ def overwritten_since(first: Access, second: Access, earlier_events: Iterable[Ev
     """Whether accesses between the two answer for every byte that they share.
 
     A write does, as it replaces the byte. So does an ordinary read if `second` overwrites: the data is dead.
+    Not in global memory, where the read may be served from a cache that the store has not left.
     """
     base = max(first.base, second.base)
     shared = first.pattern.common_bytes(second.pattern, second.base - first.base)
     end = base + shared.bit_length()
-    reads_count = first.kind.writes and second.kind.writes
+    reads_count = first.kind.writes and second.kind.writes and first.kind.space != Space.GLOBAL
     for event in earlier_events:
         if event is first:
             break
