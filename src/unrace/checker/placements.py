@@ -65,5 +65,5 @@ class Unplaced(NamedTuple):
     kind: Kind
     reason: str
     missing: str = ""
-    is_clipped: bool = False  # the hardware keeps it inside its tensor
+    stays_inside: bool = False  # it cannot leave its buffer
     is_ticketed: bool = False  # a counter gives each thread bytes of its own

@@ -189,7 +189,7 @@ class GlobalCheck:
                 undecided.append(each)
             elif self._reads_a_table(each.op):
                 self.assumptions.append(_TABLES_FIT)
-            elif not each.is_clipped and kernel.has_size(kernel.global_addresses[each.op]):
+            elif not each.stays_inside and kernel.has_size(kernel.global_addresses[each.op]):
                 undecided.append(each._replace(reason=f"{each.reason}, so it may lie outside its buffer"))
         return undecided
 

@@ -69,7 +69,7 @@ class GlobalTiles:
         known = tuple(value for value in corner if not isinstance(value, Unknown))
         if unknown := next((value for value in corner if isinstance(value, Unknown)), None):
             self.machine.note_unknown(unknown)
-            self.accesses.unplaced(op, kind, unknown, is_clipped=self._fits(tensor_map))
+            self.accesses.unplaced(op, kind, unknown, stays_inside=self._fits(tensor_map))
             return []
         self.accesses.memory.note(op, kind)
         if kind.writes:
@@ -93,7 +93,7 @@ class GlobalTiles:
     def _must_follow(self, op: ops.BulkCopy, kind: Kind, tensor_map: Map) -> bool:
         """A load is safe wherever its tile is, if the tensor lies in its buffer and nothing writes it."""
         place = op.destination if kind.writes else op.source
-        unplaced = partial(self.accesses.unplaced, op, kind, is_clipped=self._fits(tensor_map))
+        unplaced = partial(self.accesses.unplaced, op, kind, stays_inside=self._fits(tensor_map))
         fields = (tensor_map.tensor, *tensor_map.shape, *tensor_map.strides)
         if unknown := next((value for value in fields if isinstance(value, Unknown)), None):
             self.machine.note_unknown(unknown)

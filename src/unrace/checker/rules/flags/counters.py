@@ -44,8 +44,17 @@ class Counters:
             Sameness.CTA if lanes.count == 1 else Sameness.NONE
         )
         if step and isinstance(address, int) and self.machine.kernel.writers_of(op.address) == [op]:
-            return stated(result, between(0, _MOST_TICKETS // step * step, step)._replace(counter=op))
+            highest = self._highest(op, lanes, address, step) // step * step
+            return stated(result, between(0, highest, step)._replace(counter=op))
         return result
+
+    def _highest(self, op: ops.MemoryOp, lanes: Lanes, address: int, step: int) -> int:
+        """Outside a loop, each thread of the grid draws at most one number."""
+        kernel = self.machine.kernel
+        start = self.globals.flag(op, lanes, address + op.address.offset, op.element_bytes)
+        if start != 0 or kernel.flow.on_cycle(kernel.flow.block_of[kernel.program.position_of[op]]):
+            return _MOST_TICKETS
+        return min((kernel.clusters * kernel.cluster_size * kernel.threads - 1) * step, _MOST_TICKETS)
 
     def _step(self, op: ops.MemoryOp, lanes: Lanes, operands: list[Value]) -> int | None:
         if not isinstance(op, ops.Atomic) or op.update not in ("add", "inc") or not atomic_update(op):

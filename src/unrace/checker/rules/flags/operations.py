@@ -20,7 +20,7 @@ from unrace.checker.simt.machine import Machine
 from unrace.checker.simt.scheduler import Obstacle
 from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.lowering import Effect, Lowering
-from unrace.checker.values import Action, Source, Unknown, Value
+from unrace.checker.values import UNDEFINED, Action, Source, Unknown, Value
 from unrace.ir import ops
 from unrace.model.threads import WARP
 from unrace.ordering.events import Access, Space
@@ -126,6 +126,7 @@ class _Operation:
         self.active = lowering.active(Effect.LOCAL)
         kept = self.targets if op.guard else ()
         reads = (LANES, self.guard, self.address, *self.values, *self.accesses, *kept)
+        self.replaced = set(self.targets) - set(reads)
         lowering.stop(self.finish, reads, Effect.LOCAL, goes_on=lambda: self.is_table)
 
     def finish(self, group: Group, segment: Segment) -> Segment | None:
@@ -142,6 +143,8 @@ class _Operation:
                 sides = [(running.mask, segment.again), (group.lanes.mask ^ running.mask, segment.next)]
                 return self.lowering.scheduler.diverge(group, sides, segment.next)
             self.turns.note_bystanders(group, running)
+            for slot in self.replaced:
+                registers[slot] = UNDEFINED  # so that what the last poll saw does not make this one look new
             if not self.turns.may_go(
                 group, segment.again, op, self.polls, partial(self._obstacle, parts[0][0])
             ):

@@ -90,7 +90,7 @@ class GlobalAccesses:
         if isinstance(address, Unknown):
             if not isinstance(size, int):
                 size = int(size.array.max())
-            if (span := self._span(op, kind, lanes, address, size)) is None:
+            if (span := self._span(op, kind, lanes, address, offset, size)) is None:
                 return
             reach = span.step * (span.choices - 1)
             hull = self.pool.lift(span.offsets)
@@ -126,7 +126,7 @@ class GlobalAccesses:
             if not isinstance(address, Unknown):
                 pattern, base = self._placed[address, some, length]
                 yield self.event(op, kind, some, pattern, base + offset, alignment)
-            elif span := self._span(op, kind, some, address, length):
+            elif span := self._span(op, kind, some, address, offset, length):
                 scatter = Scatter(span, some, length)
                 yield self.event(op, kind, some.doubted(), scatter, scatter.base + offset, 1)
 
@@ -147,14 +147,22 @@ class GlobalAccesses:
         return access
 
     def unplaced(
-        self, op: Op, kind: Kind, cause: Unknown | str, *, is_clipped: bool = False, is_ticketed: bool = False
+        self,
+        op: Op,
+        kind: Kind,
+        cause: Unknown | str,
+        *,
+        stays_inside: bool = False,
+        is_ticketed: bool = False,
     ) -> None:
         if isinstance(cause, Unknown):
             reason, missing = self.machine.explain(cause, "a global address"), cause.missing
         else:
             reason, missing = cause, ""
         self.memory.note(op, kind)
-        self.machine.run.unplaced.setdefault(op, Unplaced(op, kind, reason, missing, is_clipped, is_ticketed))
+        self.machine.run.unplaced.setdefault(
+            op, Unplaced(op, kind, reason, missing, stays_inside, is_ticketed)
+        )
 
     def place(
         self,
@@ -188,7 +196,9 @@ class GlobalAccesses:
             for near in _near_one_another(bases)
         ]
 
-    def _span(self, op: Op, kind: Kind, lanes: Lanes, address: Unknown, size: int) -> Span | None:
+    def _span(
+        self, op: Op, kind: Kind, lanes: Lanes, address: Unknown, offset: int, size: int
+    ) -> Span | None:
         """Where an unknown address can be. If that is nearly anywhere, the access is noted as unplaced."""
         self.machine.note_unknown(address)
         span = span_of(address, "s64", self.pool, lanes.threads)
@@ -196,11 +206,13 @@ class GlobalAccesses:
             span.low, span.high
         ):
             self.machine.unit(Guards).ask_for(op)
-        if span.high - span.low <= _WIDEST_SPAN_BYTES:
+        is_ticketed = bool(span.counter) and span.offsets == 0 and span.step >= size
+        if span.high - span.low <= _WIDEST_SPAN_BYTES and not is_ticketed:
             return span
-        self.unplaced(
-            op, kind, address, is_ticketed=bool(span.counter) and span.offsets == 0 and span.step >= size
+        fits = is_ticketed and self.kernel.arguments.is_in_bounds(
+            span.low + offset, span.high + offset + size
         )
+        self.unplaced(op, kind, address, stays_inside=fits, is_ticketed=is_ticketed)
         return None
 
     def _place_all(self) -> None:
