@@ -49,8 +49,16 @@ class Fault:
     second_mask: ThreadMask = 0
     issuer_knows: bool = False
     ordered_if: Relaxation | None = None  # under which these very accesses would not race
+    is_one_of_many: bool = False  # the rest of its trace was not read
     pairs: Indices | None = None  # between clusters: the numbers of all pairs that overlap in the same way
 
 
 class TooLarge(Exception):
     """The trace has more distinct accesses than the check can hold."""
+
+
+class TooManyFaults(Exception):
+    """A crowd races, each with every other. The trace is worth reading only up to `position`."""
+
+    def __init__(self, position: Position) -> None:
+        self.position = position

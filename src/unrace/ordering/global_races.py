@@ -21,11 +21,12 @@ from unrace.footprints.runs import TooManyRuns, distinct_sorted
 from unrace.model.targets import MAX_THREADS
 from unrace.model.threads import Indices
 from unrace.ordering.events import Access, Done, Event, FlagRead, FlagWrite, Observe, Signal, Space
-from unrace.ordering.faults import Fault, Rule
+from unrace.ordering.faults import Fault, Rule, TooLarge, TooManyFaults
 from unrace.ordering.replay import find_faults
 from unrace.ordering.trace import Chunk, Position, Trace, distinct_events
 
 _GLOBAL_RULES = (Rule.RACE, Rule.FENCE, Rule.RELEASED_EARLY)
+_MOST_FAULTS = 3000
 _NO_BYTES = Pattern(np.zeros(1, np.int64), np.zeros(1, np.int64), 0)
 
 
@@ -67,13 +68,27 @@ def _in_parts(
 ) -> Iterator[Fault]:
     originals: dict[Event, Event] = {narrow: access for access, narrow in kept.items()}
     for part, positions in _parts(trace, kept, part_of, with_shared):
-        for fault in find_faults([part], shortcuts=False):
+        for fault in _first_faults(part):
             if with_shared or fault.rule in _GLOBAL_RULES:
                 fault.first = fault.first and originals.get(fault.first, fault.first)
                 fault.second, fault.trace = originals.get(fault.second, fault.second), trace
                 at_end = Position(len(trace.chunks), 0)
                 fault.position = at_end if fault.position.chunk else positions[fault.position.event]
                 yield fault
+
+
+def _first_faults(part: Trace) -> list[Fault]:
+    """All of them, unless they say that more were left out."""
+    try:
+        return find_faults([part], shortcuts=False, most=_MOST_FAULTS)
+    except TooManyFaults as stop:
+        events = part.chunks[0].events[: None if stop.position.chunk else stop.position.event]
+        faults = find_faults([replace(part, chunks=[Chunk(events)], finished=False)], shortcuts=False)
+        for fault in faults:
+            fault.is_one_of_many = True
+        if not faults:
+            raise TooLarge from None
+        return faults
 
 
 def _contested_cells(accesses: list[Access]) -> _Pieces:

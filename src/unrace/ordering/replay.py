@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 from unrace.ordering import events as ev
 from unrace.ordering.contents import overwritten_since
-from unrace.ordering.faults import Fault, Relaxation, Rule
+from unrace.ordering.faults import Fault, Relaxation, Rule, TooManyFaults
 from unrace.ordering.knowledge import Knowledge, Snapshot
 from unrace.ordering.layout import Layout
 from unrace.ordering.races import RaceCheck
@@ -25,10 +26,10 @@ class _State:
     after: dict[tuple[Chunk, ...], "_State"] = field(default_factory=dict)
 
 
-def find_faults(traces: list[Trace], *, shortcuts: bool = True) -> list[Fault]:
+def find_faults(traces: list[Trace], *, shortcuts: bool = True, most: float = inf) -> list[Fault]:
     """Each pair of events is reported once, in the first trace that shows it."""
     events = distinct_events(traces)
-    faults = _read(traces, events, shortcuts, Reading(infers=not shortcuts))
+    faults = _read(traces, events, shortcuts, Reading(infers=not shortcuts, most_faults=most))
     for relaxation in _relaxations(events) if any(fault.rule == Rule.RACE for fault in faults) else ():
         remaining = set(map(_identity, _read(traces, events, shortcuts, Reading(relaxation=relaxation))))
         for fault in faults:
@@ -100,7 +101,7 @@ class _Replay:
     def __init__(self, events: list[ev.Event], cluster_size: int, shortcuts: bool, reading: Reading) -> None:
         self.layout = Layout(events, cluster_size, ignores_scopes=reading.relaxation is Relaxation.SCOPE)
         self.knowledge = Knowledge(self.layout)
-        self.shortcuts = shortcuts
+        self.shortcuts, self.most_faults = shortcuts, reading.most_faults
         races = RaceCheck(self.knowledge, self._report)
         sync = Synchroniser(self.knowledge, races, events, self._report, reading)
         self.handlers: dict[type, Callable[[Any], None]] = {
@@ -208,6 +209,8 @@ class _Replay:
             if overwritten_since(first, second, self.trace.before(position)):
                 return False
         if (rule, first, second) not in self.reported:
+            if len(self.faults) >= self.most_faults and position != self.faults[0].position:
+                raise TooManyFaults(position)
             self.reported.add((rule, first, second))
             self.faults.append(
                 Fault(rule, first, second, self.trace, position, first_mask, second_mask, knows)

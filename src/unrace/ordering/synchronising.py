@@ -8,6 +8,7 @@ is ordered into its round.
 from collections import defaultdict
 from functools import cache, reduce
 from itertools import pairwise
+from math import inf
 from operator import or_
 from typing import NamedTuple
 
@@ -54,6 +55,7 @@ class Reading(NamedTuple):
     infers: bool = False
     relaxation: Relaxation | None = None
     heeds_mbarrier_scopes: bool = False
+    most_faults: float = inf
 
 
 class Synchroniser:

@@ -110,6 +110,8 @@ class SideBySide:
         except (TooLarge, TooManyRuns):
             run.gaps.setdefault(None, "too many global accesses share their addresses to check their order")
             return []
+        if any(fault.is_one_of_many for fault in faults):
+            run.gaps.setdefault(None, f"the check stopped after {len(faults)} pairs of accesses that race")
         if faults and run.unfollowed_flag:
             reason = "two accesses race unless this flag, whose value is unknown, orders them"
             run.gaps.setdefault(run.unfollowed_flag, reason)

@@ -24,6 +24,7 @@ _MAX_RIVALS, _MAX_TURNS_KEPT = 12, 400
 # The first few that a word wakes see it at once. Later ones go last, or a crowd would poll at every change.
 _PROMPT_WAKES = 8
 _SOON, _USUAL, _LAST = range(3)
+_DIRECTIONS = {Policy.IN_TURN: 0, Policy.FIRST_TO_LAST: 1, Policy.LAST_TO_FIRST: -1}
 # A loop with more in it than its poll may yet end for another reason, so it is given this many more trips.
 _PATIENCE = 8
 _TRIES_BEFORE_YIELDING = 64
@@ -122,9 +123,7 @@ class Turns:
                 self._enqueue(group, _LAST if is_late else _SOON if is_in_turn else _USUAL)
 
     def _enqueue(self, group: Group, urgency: int) -> None:
-        sign = {Policy.IN_TURN: 0, Policy.FIRST_TO_LAST: 1, Policy.LAST_TO_FIRST: -1}[
-            self.machine.plan.policy
-        ]
+        sign = 0 if urgency == _LAST else _DIRECTIONS[self.machine.plan.policy]
         key = urgency, sign * group.cta.index, sign * group.lanes.first, next(self._numbers)
         heapq.heappush(self._queue, (key, group))
 
