@@ -129,6 +129,8 @@ class Collector:
                 self.gap(run.doubtful, _DOUBT + message)
             elif key in alike or len(alike) < MAX_FINDINGS or is_error:
                 alike[key].append((fault, run))
+                if is_error:
+                    self.evidence.stores.budget.cut_short()
         warned = {(ruling.code, places) for ruling, places in alike if ruling.severity == "warning"}
         for (ruling, places), found in alike.items():
             if ruling.severity == "note" and (ruling.code, places) in warned:

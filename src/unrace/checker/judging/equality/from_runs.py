@@ -24,6 +24,7 @@ from unrace.model.threads import Indices
 from unrace.ordering.events import Access
 
 _STEPS_TO_START_A_RUN = 2000
+_STEPS_AFTER_AN_ERROR = 20_000
 
 
 @dataclass
@@ -31,6 +32,10 @@ class Budget:
     """A step is one operation, for all the threads that run it together."""
 
     steps: int = 400_000
+
+    def cut_short(self) -> None:
+        """Once an error has settled the verdict, a long comparison is left as a gap."""
+        self.steps = min(self.steps, _STEPS_AFTER_AN_ERROR)
 
 
 class _Logs(NamedTuple):
@@ -161,10 +166,10 @@ class FromRuns:
         """As far as the budget allows."""
         self.budget.steps -= _STEPS_TO_START_A_RUN
         for count, chunk in enumerate(run.trace.chunks):
+            self.budget.steps -= len(chunk.events)
             if self.budget.steps < 0:
                 del run.trace.chunks[count:]
                 break
-            self.budget.steps -= len(chunk.events)
         return log_stores(self.kernel, self.dependences, run, self._recorder.watched, set(self.stores))
 
 
