@@ -67,3 +67,10 @@ class Unplaced(NamedTuple):
     missing: str = ""
     stays_inside: bool = False  # it cannot leave its buffer
     is_ticketed: bool = False  # a counter gives each thread bytes of its own
+
+    def with_another(self, other: "Unplaced") -> "Unplaced":
+        """What holds for two executions of the access."""
+        return self._replace(
+            stays_inside=self.stays_inside and other.stays_inside,
+            is_ticketed=self.is_ticketed and other.is_ticketed,
+        )

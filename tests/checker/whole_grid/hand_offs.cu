@@ -93,3 +93,20 @@ KERNEL(hazard_a_cta_skips_the_grid_sync) {
 #define EXCLUDE(fence) { if (threadIdx.x) return; flag += blockIdx.x; SET("relaxed.gpu", 1); PTX(fence); flag += 1 - 2 * (int)blockIdx.x; if (!LOOK("relaxed.gpu")) *data = blockIdx.x; }
 KERNEL(clean_exclusion_with_sequential_fences) EXCLUDE("fence.sc.gpu")
 KERNEL(incomplete_exclusion_with_weaker_fences) EXCLUDE("fence.acq_rel.gpu")
+
+template <bool ACQUIRES>
+__device__ void add_by_ticket(int* data, int* flag) {
+  if (threadIdx.x) return;
+  const int mine = atomicAdd(flag + 1, 1);
+  if (ACQUIRES) AWAIT("acquire.gpu", mine) else AWAIT("relaxed.gpu", mine)
+  *data += blockIdx.x + 1;
+  __threadfence();
+  atomicAdd(flag, 1);
+}
+KERNEL(clean_ticket_lock) { add_by_ticket<true>(data, flag); }
+KERNEL(hazard_ticket_lock_with_no_acquire) { add_by_ticket<false>(data, flag); }
+
+KERNEL(clean_compaction) {
+  const int value = data[blockIdx.x * blockDim.x + threadIdx.x];
+  if (value > 0) out[atomicAdd(flag, 1)] = value;
+}

@@ -8,6 +8,7 @@ from tests.checker.cuda_files import check_cuda, kernels_in
 from tests.checker.support import check, errors
 from unrace import Buffer, Launch
 from unrace.checker.launch_check import check_launch
+from unrace.checker.whole_grid import global_check
 from unrace.sources.nvcc import compile_cuda
 
 SOURCE = Path(__file__).with_name("hand_offs.cu")
@@ -71,3 +72,20 @@ def test_a_read_behind_a_flag_that_stays_down_never_runs():
     ld.global.u32 %r2, [%out]; st.shared.u32 [tile], %r2;"""
     assert check(body, args={0: Buffer(data=bytes(4))}).verdict == "clean"
     assert check(body, args={0: Buffer(data=b"\1\0\0\0")}).verdict == "hazard"
+
+
+@pytest.mark.parametrize("name", ["clean_ticket_lock", "hazard_ticket_lock_with_no_acquire"])
+def test_a_crowd_may_wait_at_one_flag(name):
+    assert check_cuda(SOURCE, name, threads=1, ctas=40).verdict == name.partition("_")[0]
+
+
+@pytest.mark.parametrize(("words", "verdict"), [(6400, "clean"), (6399, "incomplete")])
+def test_tickets_stay_below_the_number_of_threads(words, verdict):
+    args = {2: Buffer(size_bytes=4 * words)}
+    assert check_cuda(SOURCE, "clean_compaction", threads=64, ctas=100, args=args).verdict == verdict
+
+
+def test_too_many_ctas_that_signal_are_given_up_at_once(monkeypatch):
+    monkeypatch.setattr(global_check, "MAX_STEPS", 1000)
+    gaps = check_cuda(SOURCE, "clean_ticket_lock", threads=1, ctas=100).gaps
+    assert any("too many to run together" in gap.reason for gap in gaps)

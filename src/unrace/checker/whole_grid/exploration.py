@@ -15,6 +15,7 @@ from unrace.checker.rules.asynchronous.tiles import Duplicate, Tiles
 from unrace.checker.rules.flags.operations import Flags
 from unrace.checker.runner import Runner
 from unrace.checker.simt.machine import Focus
+from unrace.checker.simt.scheduler import ELEMENTS_PER_STEP
 from unrace.checker.varying import MAX_ELEMENTS, TooWide
 from unrace.ir import ops
 from unrace.ir.ops import Op
@@ -44,6 +45,7 @@ class Exploration:
     reads_global_flags: bool = False
     is_cut_short: bool = False  # some cluster was not followed to its end
     resident_clusters: int = 0  # in the runs with work stealing, which come last
+    steps_one_by_one: int = 0  # about what it would take to run every cluster
     stealing_from: int | None = None
 
     @property
@@ -169,10 +171,16 @@ class _Explorer:
 
     def _run(self, group: Class, plan: Plan) -> Run:
         self.runner.scheduler.budget -= STEPS_TO_REORDER if plan.is_reordered else _STEPS_TO_START_A_RUN
+        before = self._steps_left()
         run = self.runner.run(group, plan)
         run.clusters = int(group.alive.sum()) * self.weight * (not plan.is_reordered)
+        self.found.steps_one_by_one += (before - self._steps_left()) * run.clusters * (plan == Plan())
         self.found.is_cut_short |= bool(run.gaps) and not run.trace.finished
         return run
+
+    def _steps_left(self) -> int:
+        """Not counting the work on arrays, which a single cluster does not need."""
+        return self.runner.scheduler.budget + self.kernel.pool.elements // ELEMENTS_PER_STEP
 
 
 def _others(plans: Plans, plan: Plan, run: Run) -> list[Plan]:

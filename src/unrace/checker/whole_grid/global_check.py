@@ -19,7 +19,7 @@ from unrace.checker.simt.machine import Focus
 from unrace.checker.whole_grid.contests import Contest, Use, conflict, find_contests, use_of
 from unrace.checker.whole_grid.exploration import Exploration
 from unrace.checker.whole_grid.residency import residency
-from unrace.checker.whole_grid.side_by_side import SideBySide
+from unrace.checker.whole_grid.side_by_side import MAX_STEPS, SideBySide
 from unrace.checker.whole_grid.strays import Stray, find_strays
 from unrace.footprints.runs import TooManyRuns
 from unrace.ir import ops
@@ -78,6 +78,13 @@ class GlobalCheck:
 
     def all_together(self, found: Collector, *, with_shared: bool) -> bool:
         """Whether every run came to its end. `with_shared` checks everything else as well."""
+        if self.explored.steps_one_by_one > 2 * MAX_STEPS:
+            reason = (
+                "the CTAs signal to one another, and are too many to run together: check a smaller launch"
+            )
+            found.gap(min(self.explored.flag_reads, key=lambda op: op.ptx_line), reason)
+            self._add_strays(found, self.strays)
+            return False
         kernel, resident = self.kernel, residency(self.kernel)
         focus = Focus(self._unsettled(), skips_shared=not with_shared, runs_flags=True)
         together = SideBySide(kernel, self.explored.tracked, focus)
@@ -177,7 +184,10 @@ class GlobalCheck:
         """Of the accesses that could be anywhere, those that could race or stray."""
         kernel, undecided = self.kernel, []
         made = {op: use_of(kind) for run in runs for op, kind in run.global_kinds.items()}
-        for each in {op: each for run in runs for op, each in run.unplaced.items()}.values():
+        unplaced: dict[Op, Unplaced] = {}
+        for each in (each for run in runs for each in run.unplaced.values()):
+            unplaced[each.op] = unplaced.get(each.op, each).with_another(each)
+        for each in unplaced.values():
             buffers, use = kernel.buffers(kernel.global_addresses[each.op]), use_of(each.kind)
             rivals = {
                 made[op]

@@ -160,9 +160,8 @@ class GlobalAccesses:
         else:
             reason, missing = cause, ""
         self.memory.note(op, kind)
-        self.machine.run.unplaced.setdefault(
-            op, Unplaced(op, kind, reason, missing, stays_inside, is_ticketed)
-        )
+        new = Unplaced(op, kind, reason, missing, stays_inside, is_ticketed)
+        self.machine.run.unplaced[op] = self.machine.run.unplaced.get(op, new).with_another(new)
 
     def place(
         self,
