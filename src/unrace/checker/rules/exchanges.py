@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from unrace.checker.bounds.formulas import from_any_thread
 from unrace.checker.rules.convergence.member_masks import Meetings
 from unrace.checker.rules.functions import integer_function
 from unrace.checker.rules.registers import lower_opaque
@@ -59,6 +60,8 @@ class _Warps:
         valid = self.pool.apply(lambda at: at < WARP, source)
         if sameness_of(value) >= Sameness.WARP:
             return value, valid
+        if isinstance(value, Unknown) and value.formula and not value.bits:
+            return from_any_thread([value], min(sameness_of(source), Sameness.WARP)), valid
         if isinstance(value, Unknown) and sameness_of(source) >= Sameness.WARP:
             return self.pool.with_sameness[value, Sameness.WARP], valid
         return self.pool.apply(from_lanes, value, source, self.own_lane), valid
