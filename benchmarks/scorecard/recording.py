@@ -14,6 +14,8 @@ from unrace.programs import events
 from unrace.programs.recorder import Plan, Recorder
 
 CONFIGURATIONS_PER_KERNEL = 2
+# Enough for the small kernels that make masks and offsets for later ones. The large ones are only captured.
+EXECUTE_SECONDS = 1
 
 
 def recorded(name: str, arch: str, program: Callable[[], object], *imports: str) -> Recipe:
@@ -45,7 +47,7 @@ class _Recording:
         self._start = 0.0
 
     def of(self, program: Callable[[], object], arch: str, imports: tuple[str, ...]) -> list[Timed]:
-        recorder = Recorder(Plan(arch), self._hear)
+        recorder = Recorder(Plan(arch, execute_seconds=EXECUTE_SECONDS, trust_reads=True), self._hear)
         with recorder.installed(), Patches() as patches:
             patches.callback(when_imported("triton", lambda: self._watch_triton(patches)))
             for module in ("torch", *imports):
