@@ -25,10 +25,10 @@ FAULTS = {
         ", Scope.CLUSTER: Reach.CLUSTER",
         "",
     ),
-    "An acquire after a relaxed read is not a pattern": (
+    "A release and its acquire must have the same scope": (
         "ordering/flags.py",
-        "held[atom] |= held[seen]",
-        "pass",
+        "if reach <= self._reach(event)):",
+        "if reach == self._reach(event)):",
     ),
     "A relaxed write releases": ("ordering/flags.py", "held[atom] if event.releases else 0", "held[atom]"),
     "Locks and counters are tried in one order": (

@@ -124,7 +124,8 @@ def _copy(state, thread, *, in_async_proxy):
         to, source = state.place(thread, 0, offset), state.place(thread, 1, offset)
         taken, how = state.word(source).writes[-1], {"in_async_proxy": in_async_proxy, "is_copy": True}
         reads |= state.touch(thread, source, site, writes=False, **how).bit
-        access = state.touch(thread, to, site, writes=True, stored=(source, taken.access.bit), **how)
+        origin = taken.access.stored if taken.access.is_copy else (source, taken.access.bit)
+        access = state.touch(thread, to, site, writes=True, stored=origin, **how)
         state.words[to] = state.word(to).written(Write(taken.value, access))
         writes |= access.bit
     return reads, writes
