@@ -43,10 +43,19 @@ def from_cuda(name: str, ctas: int, threads: int, floats: list[int], *scalars: i
 
 
 LAUNCHES: dict[str, Callable[[], Launch]] = {
-    "Matmul, 8192 cubed": partial(from_triton, "matmul", (4096, 1, 1), 8192**2, 8192, BLOCK=128, STEP=64, GROUP=8),
+    "Matmul, 8192 cubed": partial(
+        from_triton, "matmul", (4096, 1, 1), 8192**2, 8192, BLOCK=128, STEP=64, GROUP=8
+    ),
     "Elementwise, 2^30 elements": partial(from_triton, "add", (2**20, 1, 1), 2**30, 2**30, BLOCK=1024),
     "Causal attention, 16,384 tokens, 32 heads": partial(
-        from_triton, "causal_attention", (128, 32, 1), 32 * 16384 * 128, 16384, QUERIES=128, KEYS=64, WIDTH=128
+        from_triton,
+        "causal_attention",
+        (128, 32, 1),
+        32 * 16384 * 128,
+        16384,
+        QUERIES=128,
+        KEYS=64,
+        WIDTH=128,
     ),
     "Convolution with a border test": partial(from_cuda, "convolution", 2364, 128, [303000, 64, 302592], 55),
     "Causal loop": partial(from_cuda, "causal_loop", 3200, 128, [409600, 409600]),

@@ -31,7 +31,7 @@ class _InOperator(threading.local):
 
 
 class Ordering:
-    """`in_operator.depth` is not zero while one of torch's operators, whose accesses are known, is running."""
+    """`in_operator.depth` is not zero while one of torch's operators, whose accesses are known, runs."""
 
     def __init__(self, driver: Driver, on_meeting: Callable[[Meeting], None]) -> None:
         self._driver = driver

@@ -52,6 +52,7 @@ class SharedMemory:
         self.is_read = False
         self.followed_stores: set[Op] = set()
         self._placed = Memo(self._place)
+        self._gathered = machine.pool.memo("gathered from shared memory", lambda: self._gather)
         self._repeats = cache(partial(repeats_on_data, self.kernel))
         self._scatters = Memo(Scatter)
         self._scattered_atomics: set[Access] = set()
@@ -223,7 +224,7 @@ class SharedMemory:
         address = machine.known(address, lanes, op, "")
         if isinstance(address, int):
             return self._load_one(op, *self.locate(lanes, address + offset, peers=peers), size)
-        places, which = np.unique(in_threads(address, lanes), return_inverse=True)
+        places = np.unique(in_threads(address, lanes))
         values = []
         for place in places.tolist():
             value = self._load_one(op, *self.locate(lanes, place + offset, peers=peers), size)
@@ -232,11 +233,17 @@ class SharedMemory:
             values.append(value)
         if any(isinstance(value, Unknown) for value in values):
             return from_any_thread(values, min(Sameness.WARP, sameness_of(address)))
+        gathered: Known = self._gathered[lanes, address, *values]
+        return gathered
+
+    def _gather(self, lanes: Lanes, address: Known, *values: Known) -> Known:
+        """`values` are those at the distinct addresses, in their order."""
+        which = np.unique(in_threads(address, lanes), return_inverse=True)[1]
         columns = (np.asarray(getattr(value, "array", [[value]]), np.uint64) for value in values)
         table = np.hstack(np.broadcast_arrays(*columns))
         result = np.zeros((len(table), self.kernel.threads), np.uint64)
         result[:, lanes.threads] = table[:, which]
-        return machine.pool.of(result)
+        return self.machine.pool.of(result)
 
     def _load_any(self, op: Op, lanes: Lanes, address: Unknown, offset: int, size: int, peers: bool) -> Value:
         """An entry of a table, which is bounded if all of them are."""
