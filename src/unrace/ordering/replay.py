@@ -69,7 +69,8 @@ def _relaxations(events: list[ev.Event]) -> Iterator[Relaxation]:
 
 
 def _depends_on_mbarrier_scopes(events: list[ev.Event]) -> bool:
-    signals = [event for event in events if isinstance(event, ev.Signal) and event.use and event.reach]
+    remote = (event for event in events if isinstance(event, ev.Signal) and event.reach)
+    signals = [event for event in remote if event.channel.family == "mbarrier"]
     waits = (event for event in events if isinstance(event, ev.Observe) and event.is_narrow)
     plain = (each for each in events if isinstance(each, ev.Access) and _is_plain_data(each))
     is_narrow = any(each.is_narrow for each in signals) or bool(signals and any(waits))

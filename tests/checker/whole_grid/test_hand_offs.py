@@ -89,3 +89,15 @@ def test_too_many_ctas_that_signal_are_given_up_at_once(monkeypatch):
     monkeypatch.setattr(global_check, "MAX_STEPS", 1000)
     gaps = check_cuda(SOURCE, "clean_ticket_lock", threads=1, ctas=100).gaps
     assert any("too many to run together" in gap.reason for gap in gaps)
+
+
+@pytest.mark.parametrize(("scope", "expected"), [("cluster", []), ("cta", ["mbarrier-of-narrow-scope"])])
+def test_global_data_needs_an_mbarrier_of_cluster_scope(scope, expected):
+    body = f"""mbarrier.init.shared.b64 [bars], 1; barrier.cluster.arrive; barrier.cluster.wait;
+    setp.eq.u32 %p1, %cta, 0; @%p1 bra SPIN; mov.u32 %r2, bars; mapa.shared::cluster.u32 %r2, %r2, 0;
+    st.global.u32 [%out], 7; mbarrier.arrive.release.{scope}.shared::cluster.b64 _, [%r2]; bra DONE;
+    SPIN: mbarrier.try_wait.parity.acquire.cluster.shared.b64 %p2, [bars], 0; @!%p2 bra SPIN;
+    ld.global.u32 %r1, [%out]; st.shared.u32 [tile], %r1;
+    DONE: barrier.cluster.arrive; barrier.cluster.wait;"""
+    result = check(body, threads=1, ctas=2, cluster=(2, 1, 1))
+    assert [finding.tolerance for finding in result.findings] == expected

@@ -25,7 +25,7 @@ from unrace.checker.values import Sameness, Unknown, Value
 from unrace.hardware.named_barrier import NamedBarrier, operand_problem, reduced
 from unrace.ir import ops
 from unrace.model.threads import WARP, WARP_MASK, rounded_out, warps_of
-from unrace.ordering.events import Channel, Event, Flip, Observe, Publishes, Signal
+from unrace.ordering.events import Channel, Event, Flip, Meet, Observe, Publishes, Signal
 
 DIVERGENT = "divergent-barrier"
 
@@ -131,6 +131,9 @@ class Barriers:
                 arrival for arrival in barrier.stragglers if not arrival.group.lanes.mask & threads
             ]
             self._check_alignment(party)
+            if len(party) > 1:  # A warp arrives as a whole, so each lane has got as far as any other.
+                lanes = self.machine.lanes.get(cta.index, here & threads)
+                self.machine.emit([self.machine.event(Meet, party[0].site.op, lanes, False)])
             self._count(barrier, party)
 
     def _check_alignment(self, party: list[Arrival]) -> None:
