@@ -47,10 +47,10 @@ FAULTS = {
         "return case.values == Likeness.SAME",
         "return True",
     ),
-    "A wait on a global flag that nothing sets is no hang": (
+    "A wait on a global flag is taken to end": (
         "checker/rules/flags/operations.py",
-        "if self.polls and is_ours:",
-        'if self.polls and space == "shared":',
+        "self.machine.run.may_wait |= self.may_wait",
+        "pass",
     ),
     "A lane may be outside its own mask": (
         "checker/rules/convergence/member_masks.py",
