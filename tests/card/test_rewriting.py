@@ -24,7 +24,7 @@ def case(root, name, **options):
 
 
 def shared_operand(root, release):
-    return case(root, f"shared-operand-triton{release}", smem=24576, args={3: 3})
+    return case(root, f"shared-operand-triton{release}", grid=1, smem=24576, args={3: 3})
 
 
 def deferring(listing, opcode, threads=Threads(warps=0xF0)):  # noqa: B008

@@ -103,6 +103,10 @@ class Launch:
     cooperative: bool = False
     comment: str = ""
 
+    def as_it_would_run(self) -> "Launch":
+        """With one CTA, if no grid was given."""
+        return self if self.has_grid else replace(self, grid=(1, 1, 1))
+
     @property
     def has_grid(self) -> bool:
         """False if the grid is one CTA only because none was given."""

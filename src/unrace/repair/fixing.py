@@ -59,7 +59,7 @@ def repair(
     notes = ("only one CTA was checked, since --grid was not given",) * any(
         not each.has_grid for each in launches
     )
-    launches = [each if each.has_grid else replace(each, grid=(1, 1, 1)) for each in launches]
+    launches = [each.as_it_would_run() for each in launches]
     job = _Job(strict, math.inf if seconds is None else time.monotonic() + seconds)
     faulty = [
         (launch, job.checker_for(launch, result))

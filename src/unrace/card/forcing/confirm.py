@@ -53,6 +53,7 @@ def confirm(
         resolved_launches([each.launch for each in saved] if replay else target, options)
     ):
         result = replace(judge(launch), config=launch.config, source=launch.ptx_name)
+        launch = launch.as_it_would_run()
         results.append(result)
         findings, plan = faults_of(result, strict=strict or replay), None
         if replay:

@@ -23,7 +23,7 @@ _BLOCKING_FAULTS = (
 
 def require_bounded(launch: Launch, listing: Listing) -> Result:
     """The launch's check. Raises InputError for one that could block for ever."""
-    result = check_launch(launch, global_memory="off")
+    result = check_launch(launch.as_it_would_run(), global_memory="off")
     refusal = f"{listing.kernel.name} was not run, because it could block the GPU for ever"
     for finding in result.findings:
         if finding.code in _BLOCKING_FAULTS:

@@ -216,7 +216,7 @@ class Transfers(Replay):
                 old = old.reshape(len(old), -1, LANES)
                 terms.append(old if accumulates is not None else domain.loosen(old))
             cells = domain.combine(*terms).astype(np.uint32)
-            memory[:, places] = cells.view(np.uint8).reshape(len(cells), *places.shape)
+            memory[:, places] = np.ascontiguousarray(cells).view(np.uint8).reshape(len(cells), *places.shape)
 
     def _lanes_of(self, step: Step, a: Access, shape: tensor_memory.MmaShape) -> Array:
         data = self._read(step, a)
