@@ -42,7 +42,7 @@ class Layout:
         """A launch in which unordered stores hit these chunks."""
         marks = Buffer("racing", data=bytes(chunk in chunks for chunk in range(CHUNKS)))
         args = dict(enumerate([*map(int, self.arguments), marks, Buffer("warps")]))
-        return Launch(probes_ptx(), "wgmma_footprint", block=(256, 1, 1), smem=0, args=args)
+        return Launch(probes_ptx(), "wgmma_footprint", grid=(1, 1, 1), block=(256, 1, 1), smem=0, args=args)
 
 
 LAYOUTS = [

@@ -27,7 +27,8 @@ def test_distinct_launches_are_checked_once_saved_and_cached():
     first = run(BOTH, save="saved launches", jobs=2, progress=lambda *counts: progress.append(counts))
     assert verdicts(first) == [("square", "clean"), ("square", "hazard")]
     assert first.exit_code() == 1 and progress[-1] == (2, 2)
-    unlaunched, work = first.notes
+    not_executed, unlaunched, work = first.notes
+    assert "checked but not executed" in not_executed
     assert unlaunched.startswith("1 kernel defined but never launched:\n  double (")
     assert work == "2 distinct launches: compiled 2, checked 2, reused 0 from the cache"
     saved = unrace.check(sorted(Path("saved launches").iterdir()))

@@ -55,5 +55,5 @@ def test_edits_that_keep_lines_leave_every_instruction_on_its_line(chosen):
     kept = [
         each.ptx_line for index, each in enumerate(listing.body) if chosen.get(index) is not edits.replacing
     ]
-    assert [each.ptx_line for each in edited.body if each.parts[0] != "bar"] == kept
+    assert [each.ptx_line for each in edited.body if not each.opcode.startswith("bar")] == kept
     assert len(edited.body) == len(kept) + 2 * len(chosen)

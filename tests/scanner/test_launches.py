@@ -89,7 +89,7 @@ def test_a_binary_without_ptx_is_scanned():
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_a_triton_kernel_for_amd_is_clean_until_its_waits_go(arch):
     listing = samples.triton_matmul(arch)["amdgcn"]
-    launch = Launch(listing, "matmul", arch, args={3: 128, 4: 256})
+    launch = Launch(listing, "matmul", arch, grid=(1, 1, 1), args={3: 128, 4: 256})
     assert judge(launch).verdict == "clean"
     broken = judge(replace(launch, ptx=listing.replace("s_waitcnt", "; s_waitcnt")))
     assert kinds(broken) >= {("missing-waitcnt", "error"), ("unfinished-write", "error")}
