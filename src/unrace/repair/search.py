@@ -13,7 +13,7 @@ from unrace.model.results import Finding, Result
 from unrace.repair import edits
 from unrace.repair.convergence import Convergence
 from unrace.repair.listing import Listing
-from unrace.repair.remedies import Remedies
+from unrace.repair.remedies.proposals import Remedies
 from unrace.repair.steps import Step
 
 MAX_CHECKS = 200

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from unrace.model.errors import UnraceError
 from unrace.model.results import Gap
-from unrace.virtual.cuda.allocations import Allocations
 from unrace.virtual.cuda.calls import (
     Int,
     Refusal,
@@ -17,16 +16,17 @@ from unrace.virtual.cuda.calls import (
     status_name,
 )
 from unrace.virtual.cuda.channel import Call, Channel
-from unrace.virtual.cuda.copies import Copies
-from unrace.virtual.cuda.cublas import Cublas
-from unrace.virtual.cuda.functions import Functions
-from unrace.virtual.cuda.launches import Launches
 from unrace.virtual.cuda.library import SPARE, SPARES
-from unrace.virtual.cuda.map_encoding import MapEncoder
-from unrace.virtual.cuda.modules import Modules
-from unrace.virtual.cuda.queries import CUDA_VERSION, Queries
+from unrace.virtual.cuda.parts.allocations import Allocations
+from unrace.virtual.cuda.parts.copies import Copies
+from unrace.virtual.cuda.parts.cublas import Cublas
+from unrace.virtual.cuda.parts.functions import Functions
+from unrace.virtual.cuda.parts.launches import Launches
+from unrace.virtual.cuda.parts.map_encoding import MapEncoder
+from unrace.virtual.cuda.parts.modules import Modules
+from unrace.virtual.cuda.parts.queries import CUDA_VERSION, Queries
+from unrace.virtual.cuda.parts.streams import Graphs, Streams
 from unrace.virtual.cuda.state import State
-from unrace.virtual.cuda.streams import Graphs, Streams
 from unrace.virtual.gpu import Gpu
 
 _NAME = re.compile(r"(\w+?)(_v\d)?(_pt(?:sz|ds))?")

@@ -12,9 +12,9 @@ import numpy as np
 from unrace.streams.clocks import Stream
 from unrace.streams.graphs import Work
 from unrace.streams.uses import View
-from unrace.virtual.cuda.allocations import HostBlock
 from unrace.virtual.cuda.calls import Int, answers, require
-from unrace.virtual.cuda.modules import Modules
+from unrace.virtual.cuda.parts.allocations import HostBlock
+from unrace.virtual.cuda.parts.modules import Modules
 from unrace.virtual.cuda.state import Part, State
 from unrace.virtual.memory import STAND_IN_ADDRESS, Allocation
 

@@ -9,7 +9,7 @@ from unrace.model.targets import MAX_CLUSTER, MAX_GRID, MAX_THREADS
 from unrace.sources.cuda.shapes import Shape
 from unrace.virtual.cuda.calls import Int, Status, answers, require
 from unrace.virtual.cuda.configs import read_config
-from unrace.virtual.cuda.modules import Kernel
+from unrace.virtual.cuda.parts.modules import Kernel
 from unrace.virtual.cuda.state import Part
 
 _DYNAMIC_SMEM, _REQUIRED_CLUSTER, _LARGE_CLUSTERS = 8, (11, 12, 13), 14  # CUfunction_attribute

@@ -16,8 +16,8 @@ from unrace.streams.graphs import Work
 from unrace.streams.sites import call_site
 from unrace.virtual.cuda.calls import Int, Status, answers, require
 from unrace.virtual.cuda.configs import dim3, read_config
-from unrace.virtual.cuda.functions import launchable, parameter_places
-from unrace.virtual.cuda.modules import Kernel
+from unrace.virtual.cuda.parts.functions import launchable, parameter_places
+from unrace.virtual.cuda.parts.modules import Kernel
 from unrace.virtual.cuda.state import Part, State
 from unrace.virtual.gpu import KernelTrap, Start
 from unrace.virtual.memory import Memory

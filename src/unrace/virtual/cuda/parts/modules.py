@@ -17,8 +17,8 @@ from unrace.isa.ptx.syntax import Function
 from unrace.model.errors import ToolError
 from unrace.sources.cuda.arguments import holds_integers
 from unrace.sources.cuda.images import Code, image_at, ptx_name
-from unrace.virtual.cuda.allocations import MANAGED, HostBlock
 from unrace.virtual.cuda.calls import Int, Refusal, Status, answers, require
+from unrace.virtual.cuda.parts.allocations import MANAGED, HostBlock
 from unrace.virtual.cuda.state import Part, State
 from unrace.virtual.memory import Block
 

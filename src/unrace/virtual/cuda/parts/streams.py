@@ -4,8 +4,8 @@ from unrace.sources.cuda.shapes import Shape
 from unrace.streams.clocks import Stream
 from unrace.streams.graphs import Event, Graph, Node, Work
 from unrace.virtual.cuda.calls import Int, Status, answers, require
-from unrace.virtual.cuda.copies import Copies, Rows
-from unrace.virtual.cuda.launches import Launches
+from unrace.virtual.cuda.parts.copies import Copies, Rows
+from unrace.virtual.cuda.parts.launches import Launches
 from unrace.virtual.cuda.state import CONTEXT, Part, State
 
 _NON_BLOCKING = 1
