@@ -96,7 +96,8 @@ def test_the_page_of_codes_is_current():
 
 
 def prose(page):
-    return FENCE.sub("", page.read_text(encoding="utf-8"))
+    """Without code, fenced or indented."""
+    return re.sub(r"(?m)^ {4}.*", "", FENCE.sub("", page.read_text(encoding="utf-8")))
 
 
 def anchors(page):
