@@ -37,7 +37,8 @@ def build(folder: Path, imports: Iterable[str] = ()) -> None:
     here, command = Path(__file__).parent, [compiler() or "cc", "-shared", "-fPIC"]
     # Taken from the text, since importing the handlers would load NumPy before the program does.
     listed = (
-        re.findall(r'@answers\(\s*"([\w ]+)"', path.read_text(encoding="utf-8")) for path in here.rglob("*.py")
+        re.findall(r'@answers\(\s*"([\w ]+)"', path.read_text(encoding="utf-8"))
+        for path in here.rglob("*.py")
     )
     answered = {name + suffix for lists in listed for name in " ".join(lists).split() for suffix in _SUFFIXES}
     names = {
