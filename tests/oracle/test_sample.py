@@ -36,3 +36,8 @@ def test_the_oracle_finds_no_fault_in_a_repaired_kernel():
         assert not first_fault(
             ptx, ctas=kernel.ctas, threads=kernel.threads, cluster=kernel.cluster, lenient=True
         ), ptx
+
+
+@pytest.mark.parametrize("seed", [10192, 12685])
+def test_a_race_past_a_fault_that_the_flags_rule_out_is_found(seed):
+    assert unrace.check(launch_of(generate(seed))).verdict == "hazard"

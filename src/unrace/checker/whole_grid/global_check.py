@@ -112,8 +112,9 @@ class GlobalCheck:
     def _unsettled(self) -> frozenset[Op]:
         """The accesses to every buffer about which the classes leave a question."""
         kernel = self.kernel
-        was_dealt = any(run.needs_real_counters for run in self.explored.runs)
-        if self.explored.is_cut_short or self.is_too_scattered or was_dealt:
+        # A class that stopped at a fault, which the real flags may remove, has left footprints out.
+        is_partial = any(run.needs_real_counters or not run.trace.finished for run in self.explored.runs)
+        if self.explored.is_cut_short or self.is_too_scattered or is_partial:
             return kernel.followed
         contests = [contest for contests in self.contests for contest in contests]
         open_ops = {each.op for contest in contests for each in (*contest.first, *contest.second)}
