@@ -32,9 +32,9 @@ class Variant:
 @cache
 def ptx_of(variant: Variant) -> str:
     define = [f"{key}={value}" for key, value in variant.macros]
-    source = SOURCES / f"{variant.name}.cu"
+    (source,) = SOURCES.glob(f"*/{variant.name}.cu")
     key = digest("kernel ptx", str(source), _sources_digest(), _identity(tools.find("nvcc")), *define)
-    return _remembered(key, lambda: compile_cuda(source, ARCH, define=define))
+    return _remembered(key, lambda: compile_cuda(source, ARCH, include=[SOURCES], define=define))
 
 
 def image_of(variant: Variant) -> bytes:
@@ -63,4 +63,4 @@ def _identity(tool: Path | None) -> str:
 
 @cache
 def _sources_digest() -> str:
-    return digest(*(path.read_bytes() for path in sorted(SOURCES.glob("*.cu*"))))
+    return digest(*(path.read_bytes() for path in sorted(SOURCES.glob("*/*.cu*"))))

@@ -46,7 +46,7 @@ class Chunk(NamedTuple):
         return cls(problem.chunk_size, ceil_div(problem.key_dim, 64) * 64)
 
     def shared_bytes(self, warpgroups: int, stages: int) -> int:
-        """Mirrors `Stage` in delta_ring.cuh."""
+        """Mirrors `Stage` in recurrence/ring.cuh."""
         outboxes = 2 * warpgroups * (self.key_dim + self.tokens) * 128
         operands = 2 * self.tokens * (2 * self.key_dim + COLUMNS * warpgroups)
         return outboxes + stages * (operands + 4 * (self.tokens + self.key_dim) + 3 * BARRIER_BYTES)

@@ -62,7 +62,7 @@ class Matrix(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """The tensor maps and the `Extent` of gemm_pieces.cuh."""
+    """The tensor maps and the `Extent` of common/pieces.cuh."""
 
     whole: Tiles | UnusedTiles
     edge: Tiles | UnusedTiles

@@ -1,4 +1,4 @@
-"""Calls of the persistent GEMM kernels, whose shared parts are the gemm_*.cuh files."""
+"""Calls of the persistent GEMM kernels, which are in cuda/persistent."""
 
 import itertools
 import math
@@ -153,7 +153,7 @@ def _call(
 
 
 def _operands(tiling: Tiling, groups: Sequence[Group], capacity: int) -> tuple[list[Field], list[int]]:
-    """The `Operands` of gemm_ring.cuh, and their extents. Only a lone group has maps for its edges."""
+    """The `Operands` of persistent/ring.cuh, and their extents. Only a lone group has maps for its edges."""
     a, b = groups[0][:2]
     a_height, b_height, b_bytes = (
         SLAB_ROWS if a.layout == "MN_MAJOR" else BLOCK_M,
@@ -177,7 +177,7 @@ def _operands(tiling: Tiling, groups: Sequence[Group], capacity: int) -> tuple[l
 
 
 def _schedule(tiling: Tiling, groups: Sequence[Group], extents: Sequence[int], capacity: int) -> list[Field]:
-    """The `Schedule` of gemm_schedule.cuh."""
+    """The `Schedule` of persistent/schedule.cuh."""
     (rows, columns), band = tiling.clusters_in(groups[0].a.rows, groups[0].b.rows), tiling.band_rows
     streams_b = groups[0].a.rows <= MAX_STREAMED_M
     return [

@@ -1,7 +1,7 @@
 // The pre-norm GEMM for many rows, where bandwidth is the limit: a ninth warp keeps a ring of TMA loads in flight.
 //
 // Shared memory: STAGES stages of STAGE_BLOCKS blocks of K, which the results later overwrite; the barriers; the inbox.
-#include "prenorm.cuh"
+#include "prenorm/sums.cuh"
 
 constexpr int THREADS = 32 * (WARPS + 1);
 constexpr int A_BYTES = ROWS * 128, B_HALF_BYTES = COLUMNS * 128;  // A block of b is two halves of 32 values.

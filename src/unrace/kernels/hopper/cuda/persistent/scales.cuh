@@ -4,7 +4,7 @@
 // and added to the sums. A stage's scales are A's, one for each row, and then B's.
 #pragma once
 
-#include "gemm_ring.cuh"
+#include "persistent/ring.cuh"
 
 constexpr int SCALE_ARRIVALS = 2 * 32;
 

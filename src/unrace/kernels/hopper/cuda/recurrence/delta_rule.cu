@@ -6,7 +6,7 @@
 // which wgmma takes from registers: nothing on the serial path passes through shared memory.
 //
 // Set by the host: CHUNK, KEY_DIM, WARPGROUPS, PAIRED, MAX_STAGES and IS_FP16.
-#include "delta_ring.cuh"
+#include "recurrence/ring.cuh"
 
 using State = float[KEY_DIM / 2];
 using Update = Fragment[CHUNK / 16];

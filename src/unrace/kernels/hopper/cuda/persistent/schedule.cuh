@@ -5,7 +5,7 @@
 // group has an odd number of rows of tiles, the spare CTA gets a tile that lies outside the matrix.
 #pragma once
 
-#include "gemm_pieces.cuh"
+#include "common/pieces.cuh"
 
 constexpr int BLOCK_M = 128, BAND_BITS = 4;
 

@@ -9,7 +9,7 @@
 // Shared memory: the stages, each stage's scales, the barriers, and with splits the inbox.
 #pragma once
 
-#include "gemm_pieces.cuh"
+#include "common/pieces.cuh"
 
 constexpr int MATH_WARPS = 4 * WARPGROUPS, MATH_THREADS = 32 * MATH_WARPS;
 enum Mover { WEIGHTS_WARP = MATH_WARPS, TOKENS_WARP, SCALES_WARP };

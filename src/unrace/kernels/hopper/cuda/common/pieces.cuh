@@ -6,7 +6,7 @@
 // no such map, as a shorter box would change its layout.
 #pragma once
 
-#include "wgmma.cuh"
+#include "common/wgmma.cuh"
 
 // `edge_rows` are left for the piece that crosses the edge, and its box has `edge_box_rows`. Zero if it has no map.
 struct Extent {

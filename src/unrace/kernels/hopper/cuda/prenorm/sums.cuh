@@ -9,7 +9,7 @@
 // Grid: (CTAs of a cluster x splits x row blocks, column blocks).
 #pragma once
 
-#include "ptx.cuh"
+#include "common/ptx.cuh"
 
 constexpr int WARPS = 8;
 constexpr int ROW_WARPS = WARPS / K_WARPS;

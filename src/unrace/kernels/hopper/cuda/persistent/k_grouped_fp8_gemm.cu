@@ -1,7 +1,7 @@
 // The FP8 k-grouped GEMM. Both operands have a scale for each row, so every product takes two FP32 operations and
 // these set the pace. Two scratch accumulators take turns: a warp scales one chunk while its next is in flight.
-#include "gemm_accumulated.cuh"
-#include "gemm_scales.cuh"
+#include "persistent/accumulated.cuh"
+#include "persistent/scales.cuh"
 
 using Output = AccumulatedOutput;
 

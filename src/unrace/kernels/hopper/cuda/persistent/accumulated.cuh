@@ -4,7 +4,7 @@
 // the storing warp sends each stage on and releases it. So c arrives, and d leaves, while the tensor core is busy.
 #pragma once
 
-#include "gemm_ring.cuh"
+#include "persistent/ring.cuh"
 
 constexpr int PART_N = 64;
 static_assert(PARTS * PART_N == BLOCK_N);

@@ -1,7 +1,7 @@
 // The block-scale FP8 GEMM. The tensor core multiplies one part of the output at a time, and the two warpgroups take
 // turns: one scales and adds while the tensor core works for the other.
-#include "gemm_rounded.cuh"
-#include "gemm_scales.cuh"
+#include "persistent/rounded.cuh"
+#include "persistent/scales.cuh"
 
 using Output = RoundedOutput;
 using Partial = float[PART_N / 2];

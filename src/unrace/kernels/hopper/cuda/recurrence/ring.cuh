@@ -6,7 +6,7 @@
 // Shared memory: two outboxes for each warpgroup, the stages, each stage's decays, the barriers.
 #pragma once
 
-#include "wgmma.cuh"
+#include "common/wgmma.cuh"
 
 constexpr int MATH_WARPS = 4 * WARPGROUPS;
 constexpr int SLAB_BYTES = CHUNK * 128;  // 64 features of each token

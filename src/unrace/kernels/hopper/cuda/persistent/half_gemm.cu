@@ -1,9 +1,9 @@
 // FP16 and BF16 GEMM: `matmul` if there is an outbox, or else the BF16 k-grouped GEMM.
 #if OUTBOX_BYTES
-#include "gemm_rounded.cuh"
+#include "persistent/rounded.cuh"
 using Output = RoundedOutput;
 #else
-#include "gemm_accumulated.cuh"
+#include "persistent/accumulated.cuh"
 using Output = AccumulatedOutput;
 #endif
 

@@ -1,6 +1,6 @@
 // The pre-norm GEMM for few rows, where latency is the limit: operands go straight from global memory to registers.
 // Each warp keeps DEPTH steps of loads in flight.
-#include "prenorm.cuh"
+#include "prenorm/sums.cuh"
 
 struct Operands {
     const unsigned short* a;

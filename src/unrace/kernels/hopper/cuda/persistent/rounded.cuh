@@ -2,7 +2,7 @@
 // busy with later work. The storing warp takes the proxy fence, which would hold up the math warps.
 #pragma once
 
-#include "gemm_ring.cuh"
+#include "persistent/ring.cuh"
 
 constexpr int PART_N = BLOCK_N / PARTS;
 constexpr int SLAB_BYTES = BLOCK_M * ROW_BYTES;  // 64 columns

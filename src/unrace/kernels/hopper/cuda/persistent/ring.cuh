@@ -8,7 +8,7 @@
 // Shared memory: the stages, the outbox, each stage's scales, the barriers.
 #pragma once
 
-#include "gemm_schedule.cuh"
+#include "persistent/schedule.cuh"
 
 constexpr int MATH_WARPS = 8;
 enum Mover { LOADING_WARP = MATH_WARPS, A_SCALES_WARP, B_SCALES_WARP, STORING_WARP, WARPS };

@@ -4,7 +4,7 @@
 // which can have as few as 8. The products, and the order in which they are added, are those of the persistent kernels.
 //
 // Set by the host: TOKENS, WARPGROUPS, STAGE_BLOCKS, CTAS_PER_SM, IS_FP8, IS_FP16, WEIGHT_LAYOUT and TOKEN_LAYOUT.
-#include "swapped_loads.cuh"
+#include "swapped/loads.cuh"
 
 using Sums = float[TOKENS / 2];
 

@@ -3,7 +3,7 @@
 // With small tiles the rate at which one thread can issue copies sets the pace, so the loops decide nothing.
 #pragma once
 
-#include "swapped_ring.cuh"
+#include "swapped/ring.cuh"
 
 // The way in of one operand's tile, of up to ROWS rows.
 template <Layout LAYOUT, int ROWS, bool IS_WEIGHTS>

@@ -4,7 +4,7 @@
 // 8j + 2 (t % 4) and the next, and d[4j + 2] and d[4j + 3] eight rows below.
 #pragma once
 
-#include "ptx.cuh"
+#include "common/ptx.cuh"
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
