@@ -1,4 +1,4 @@
-"""Put each of ten faults back into a copy of the engine, and show that the oracle's run then fails.
+"""Put each of these faults back into a copy of the engine, and show that the oracle's run then fails.
 
 `python -m benchmarks.oracle.put_back`. Further options go to `python -m benchmarks.oracle`.
 """
@@ -31,6 +31,16 @@ FAULTS = {
         "if reach == self._reach(event)):",
     ),
     "A relaxed write releases": ("ordering/flags.py", "held[atom] if event.releases else 0", "held[atom]"),
+    "A store keeps the release before it alive": (
+        "ordering/flags.py",
+        "self._slots_of[channel] if event.replaces else ()",
+        "()",
+    ),
+    "A relaxed load sees every earlier write": (
+        "ordering/stale_flags.py",
+        "self.may_miss.add(event.origin)",
+        "pass",
+    ),
     "Locks and counters are tried in one order": (
         "checker/plans.py",
         "        actors = tuple(",

@@ -15,7 +15,7 @@ class Round(NamedTuple):
     """The warps that have arrived at a barrier with a count, and those of their threads that wait."""
 
     count: int
-    warps: frozenset = frozenset()
+    warps: tuple = ()
     sleepers: frozenset = frozenset()
     past: Past = Past()
 
@@ -114,15 +114,14 @@ def counted_arrivals(state):
         old = state.objects.get(name, Round(request[1]))
         if first.name in old.sleepers:
             continue
-        if first.warp in old.warps or old.count != request[1]:
+        if (first.warp in old.warps and not state.world.lenient) or old.count != request[1]:
             raise Fault("barrier misuse", instruction.line)
         _require_aligned(state, threads)
         after = state.copy()
         sleepers = {each.name for each in threads if "sync" in state.instruction(each).parts}
         _let_go(after, [each for each in threads if each.name not in sleepers], Past())
-        new = Round(
-            old.count, old.warps | {first.warp}, old.sleepers | sleepers, old.past | _past_of(threads)
-        )
+        warps = tuple(sorted((*old.warps, first.warp)))
+        new = Round(old.count, warps, old.sleepers | sleepers, old.past | _past_of(threads))
         after.objects[name] = new
         if 32 * len(new.warps) == new.count:
             _let_go(after, [after.threads[each] for each in after.objects.pop(name).sleepers], new.past)

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from random import Random
 
-from tests.oracle import scenes
+from tests.oracle import flag_scenes, scenes
 from tests.oracle.kernels import Kernel
 from tests.oracle.story import Story
 
@@ -42,6 +42,7 @@ _SLIPS = (
     (r"barrier\.sync 0", "bar.sync 0"),
     (r"@%won (?=ld|add|st)", ""),
     (r"\], 7;", "], 8;"),
+    (r"^atom(\S+)\.exch\.b32 %x, (.*, 2;)", r"st\1.u32 \2"),
 )
 
 
@@ -54,6 +55,7 @@ def generate(seed, slips=None):
     choices = scenes.FOR_ANY_SHAPE
     if trips == 1 and lanes < 32:
         choices = (*choices, *choices, *scenes.FOR_LANES_ONCE, *[scenes.split_warp] * 4 * (lanes == 2))
+        choices = flag_scenes.SCENES if seed % 8 == 7 else choices
     random.choice(choices)(story)
     kernel = story.kernel()
     for _ in range(random.choice((0, 0, 1, 1, 1, 1, 2)) if slips is None else slips):

@@ -88,4 +88,5 @@ TWINS = (
     Twin("pair_operands_not_awaited", "operand-overwritten", ctas=2),
     Twin("pair_accumulator_read_early", "unfinished-write", ctas=2),
     Twin("work_stealing_answer_reused", "read-write-race", ctas=8),
+    Twin("work_stealing_asks_after_refusal", "request-after-refusal", ctas=8),
 )

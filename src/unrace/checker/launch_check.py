@@ -33,6 +33,7 @@ CHECKS = (
     "cluster and tensor-memory lifetimes",
     "tensor maps changed in flight",
 )
+_OF_CLASSES_ALONE = ("access-before-grid-wait", "duplicate-tile")  # no run side by side looks for these
 _GRID_REGISTERS = ("%ctaid", "%nctaid", "%clusterid", "%nclusterid")
 AMD_CHECKS = (
     "races in LDS",
@@ -123,9 +124,7 @@ class _Check:
         self.before_grid_wait.update(
             load for position, load in kernel.program.find(ops.Load) if may_rise(kernel.flow, position)
         )
-        self.footprints = summarise(
-            kernel, explored.runs, self.before_grid_wait, is_whole=not explored.is_cut_short
-        )
+        self.footprints = summarise(kernel, check.whole_runs, self.before_grid_wait)
 
     def coverage(self, has_global: bool) -> Coverage:
         kernel, assumptions = self.kernel, self.assumptions
@@ -183,7 +182,7 @@ class _Check:
             # A global flag may order shared memory too, or steer the threads; the classes cannot know.
             everything = Collector(self.kernel)
             if check.all_together(everything, with_shared=True):
-                everything.adopt(self.found, "access-before-grid-wait")
+                everything.adopt(self.found, _OF_CLASSES_ALONE)
                 self.found, self.covered = everything, self.kernel.clusters
             else:
                 self.found.adopt(everything)

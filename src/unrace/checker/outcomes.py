@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from unrace.checker.placements import Placement, Unplaced
-from unrace.checker.plans import Turn
+from unrace.checker.plans import Plan, Turn
 from unrace.ir.ops import Op
+from unrace.model.codes import lookup
 from unrace.model.errors import InputError
 from unrace.model.results import Wait
 from unrace.ordering.events import Kind
@@ -40,6 +41,8 @@ class Run:
     """
 
     trace: Trace
+    plan: Plan = field(default_factory=Plan)
+    thieves: int = 0  # the clusters that started and cancelled the rest, if work was stolen
     clusters: int = 1
     cta_numbers: dict[int, int] = field(default_factory=dict)
     cluster_of: dict[int, int] = field(default_factory=dict)
@@ -58,12 +61,18 @@ class Run:
     global_kinds: dict[Op, Kind] = field(default_factory=dict)  # of the global accesses that were made
     missing: str = ""  # an argument that would have made one of them certain
     took_turns: bool = False  # at flags
+    single_looks: set[Op] = field(default_factory=set)  # its reads of flags that are not polled
     has_merged_branches: bool = False
     needs_real_counters: bool = False  # dealing their numbers in turn is not enough
     may_be_overtaken: bool = False  # threads came to a flag after standing by at another
     has_unknown_flags: bool = False  # it read a global flag without the other clusters
     may_wait: bool = False  # and did so in a loop
     unfollowed_flag: Op | None = None  # a flag of unknown value, which may order more than the trace shows
+
+    @property
+    def is_misused(self) -> bool:
+        """Whether it met a misuse that is an error."""
+        return any(lookup(each.code).severity == "error" for each in self.misuses)
 
     @property
     def history(self) -> object:

@@ -72,17 +72,16 @@ def _depends_on_mbarrier_scopes(events: list[ev.Event]) -> bool:
     remote = (event for event in events if isinstance(event, ev.Signal) and event.reach)
     signals = [event for event in remote if event.channel.family == "mbarrier"]
     waits = (event for event in events if isinstance(event, ev.Observe) and event.is_narrow)
-    plain = (each for each in events if isinstance(each, ev.Access) and _is_plain_data(each))
+    data = (each for each in events if isinstance(each, ev.Access) and _is_plain_data(each))
     is_narrow = any(each.is_narrow for each in signals) or bool(signals and any(waits))
-    return is_narrow and any(access.owner != access.cta for access in plain)
+    return is_narrow and any(access.owner != access.cta for access in data)
 
 
 def _is_plain_data(access: ev.Access) -> bool:
-    return (
-        access.kind.done in (ev.Done.AT_ONCE, ev.Done.COPY_GROUP)
-        and access.kind.role == ev.Role.DATA
-        and access.kind.space != ev.Space.MAPS
-    )
+    """All data in global memory; in shared memory, what no pipeline's copies and MMAs move."""
+    kind = access.kind
+    is_generic = kind.done in (ev.Done.AT_ONCE, ev.Done.COPY_GROUP) and kind.space != ev.Space.MAPS
+    return kind.role == ev.Role.DATA and (is_generic or kind.space == ev.Space.GLOBAL)
 
 
 def _crosses_ctas_plainly(fault: Fault) -> bool:

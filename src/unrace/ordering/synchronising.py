@@ -91,8 +91,8 @@ class Synchroniser:
         tensor_work = layout.select(space=(Space.TENSOR,)) | layout.select(role=(Role.ALLOCATION,))
         self.needs_no_release = layout.control | tensor_work | layout.select(done=(Done.PIPE, Done.MMA_GROUP))
         self.flags = Flags(knowledge, events, self.needs_no_release, reading.relaxation)
-        plain_writes = layout.select(writes=(True,), done=_GENERIC, role=(Role.DATA,))
-        self.scoped = layout.in_all_planes(plain_writes) if reading.heeds_mbarrier_scopes else 0
+        writes = layout.select(writes=(True,), done=(*_GENERIC, Done.BULK_WRITE), role=(Role.DATA,))
+        self.scoped = layout.in_all_planes(writes) if reading.heeds_mbarrier_scopes else 0
         self.any_relaxed = any(
             (isinstance(event, Signal) and event.publishes == Publishes.FENCED)
             or (isinstance(event, Observe) and not event.acquires)

@@ -20,6 +20,8 @@ STORE = "cp.async.bulk.global.shared::cta.bulk_group [%out], [tile], 16; cp.asyn
 COMMIT = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{}];".format
 PEER = "xor.b32 %r8, %cta, 1; mapa.shared::cluster.u32 %r9, %tile, %r8; mov.u32 %r10, bars;"
 PEER += "mapa.shared::cluster.u32 %r10, %r10, %r8;"
+PEERS_READ = "ld.acquire.cluster.shared::cluster.u32 %r1, [%r9];"
+ANSWER = "st.relaxed.cluster.shared::cluster.u32 [%r10], 1;"
 LANE = "and.b32 %r3, %t, 31; mad.lo.u32 %r4, %r3, 4, %tile;"
 ALONE, PAIR, SM100 = {"threads": 1}, {"threads": 1, "ctas": 2, "cluster": (2, 1, 1)}, {"target": "sm_100a"}
 TENSOR = """setp.eq.u32 %p1, %warp, 0; setp.eq.u32 %p2, %warp, 4;
@@ -118,6 +120,21 @@ PAIRS = {
         "atom.release.gpu.global.add.u32 %r1, [%data], 1;",
         "st.release.gpu.global.u32 [%data], 1;",
         ALONE,
+    ),
+    "flag-for-other-data": Pair(
+        f"""st.shared.v4.u32 [tile], {{0, 0, 0, 0}}; fence.proxy.async; {STORE}
+        cp.async.bulk.wait_group.read 0; st.release.gpu.global.u32 [%data], 1; <>""",
+        "SPIN: ld.acquire.gpu.global.u32 %r1, [%data]; setp.eq.u32 %p1, %r1, 0; @%p1 bra SPIN;",
+        "",
+        ALONE,
+    ),
+    "exit-after-peers-answer": Pair(
+        f"""{PEER} st.shared.u32 [tile], 0; st.shared.u32 [bars], 0; {CLUSTER_SYNC}
+        setp.eq.u32 %p2, %cta, 0; @%p2 bra OWNER; <> ret;
+        OWNER: ld.acquire.cluster.shared.u32 %r1, [bars]; setp.eq.u32 %p1, %r1, 0; @%p1 bra OWNER;""",
+        PEERS_READ + ANSWER,
+        ANSWER + PEERS_READ,
+        PAIR,
     ),
     "relaxed-barrier-in-one-cta": Pair(
         "st.shared.u32 [%own], %t; <> ld.shared.u32 %r1, [%other];", RELAXED_SYNC, ""

@@ -15,6 +15,11 @@ SHRINK, GROW = (f"setmaxnreg.{way}.sync.aligned.u32 {{}};".format for way in ("d
         (SHRINK(48), GROW(216), {"hang"}),
         (SHRINK(80) + "bar.sync 1, 128;" + SHRINK(40), GROW(216), set()),
         (SHRINK(80) + SHRINK(40), GROW(216), {"partial-register-move"}),
+        (
+            f"setp.lt.u32 %p2, %t, 32; @%p2 {SHRINK(32)} @!%p2 {SHRINK(40)}",
+            GROW(216),
+            {"partial-register-move"},
+        ),
         (SHRINK(40), GROW(120), {"register-misuse"}),
     ],
 )

@@ -122,3 +122,10 @@ def test_a_paired_allocation_needs_a_cluster_barrier(early, late, verdict, found
     ld.shared.u32 %r1, [bars]; {late} tcgen05.dealloc.cta_group::2.sync.aligned.b32 %r1, 32;"""
     result = check(body, threads=32, ctas=2, cluster=(2, 1, 1), target="sm_100a")
     assert (result.verdict, codes(result)) == (verdict, found)
+
+
+@pytest.mark.parametrize(("more", "found"), [(32, set()), (64, set()), (128, {"tensor-memory-misuse"})])
+def test_a_later_allocation_may_not_be_larger(more, found):
+    work = f"""tcgen05.alloc.GROUP.sync.aligned.shared::cta.b32 [bars+16], {more}; {SYNC}
+    ld.shared.u32 %r3, [bars+16]; tcgen05.dealloc.GROUP.sync.aligned.b32 %r3, {more};"""
+    assert codes(run(work, columns=64)) == found

@@ -101,3 +101,29 @@ def test_global_data_needs_an_mbarrier_of_cluster_scope(scope, expected):
     DONE: barrier.cluster.arrive; barrier.cluster.wait;"""
     result = check(body, threads=1, ctas=2, cluster=(2, 1, 1))
     assert [finding.tolerance for finding in result.findings] == expected
+
+
+@pytest.mark.parametrize(("order", "verdict"), [("acquire", "clean"), ("relaxed", "incomplete")])
+def test_only_an_acquired_flag_promises_what_another_holds(order, verdict):
+    body = f"""setp.eq.u32 %p1, %cta, 0; @!%p1 bra SPIN;
+    st.relaxed.gpu.global.u32 [%data], 1; st.release.gpu.global.u32 [%data+4], 1;
+    st.global.u32 [%out], 1; ret;
+    SPIN: ld.{order}.gpu.global.u32 %r1, [%data+4]; setp.eq.u32 %p2, %r1, 0; @%p2 bra SPIN;
+    ld.relaxed.gpu.global.u32 %r1, [%data]; setp.eq.u32 %p2, %r1, 0; @%p2 st.global.u32 [%out], 2;"""
+    assert check(body, threads=1, ctas=2).verdict == verdict
+
+
+@pytest.mark.parametrize("counts_tiles", [False, True])
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "clean"), (1, "hazard")])
+def test_stolen_tiles_are_compared_between_clusters(counts_tiles, shift, verdict):
+    count = "atom.global.add.u32 %r9, [%data], 1; setp.eq.u32 %p3, %r9, 99; @%p3 st.global.u32 [%data+4], 0;"
+    body = f""".reg .b128 %answer; mbarrier.init.shared.b64 [bars], 1; mov.u32 %r1, %cta; mov.u32 %r2, 0;
+    TILE: mad.wide.u32 %rd1, %r1, 4, %out; st.global.u32 [%rd1], %cta; {count * counts_tiles}
+    fence.proxy.async; mbarrier.arrive.expect_tx.shared.b64 _, [bars], 16;
+    clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128 [tile], [bars];
+    SPIN: mbarrier.try_wait.parity.shared.b64 %p1, [bars], %r2; @!%p1 bra SPIN; xor.b32 %r2, %r2, 1;
+    ld.shared.b128 %answer, [tile]; clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 %p2, %answer;
+    @!%p2 ret; clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 %r1, %answer;
+    sub.u32 %r1, %r1, {shift}; bra TILE;"""
+    result = check(body, threads=1, ctas=6, target="sm_100a")
+    assert (result.verdict, result.gaps) == (verdict, ())

@@ -246,3 +246,26 @@ TWIN work_stealing_answer_reused(const float* in, float* out) {
     if (FIXED) __syncthreads();
   }
 }
+
+// Each CTA would take on two more tiles.
+TWIN work_stealing_asks_after_refusal(const float* in, float* out) {
+  __shared__ uint4 response;
+  __shared__ Barrier answered;
+  const int t = threadIdx.x;
+  if (t == 0) INIT(&answered, 1);
+  __syncthreads();
+  out[128 * blockIdx.x + t] = in[128 * blockIdx.x + t];
+#pragma unroll 1
+  for (int phase = 0, tile; phase < 2; ++phase) {
+    if (t == 0) {
+      EXPECT(&answered, 16);
+      TRY_CANCEL(&response, &answered);  // reported
+    }
+    WAIT(&answered, phase);
+    STOLEN_TILE(tile, &response);  // reported
+    FENCE_PROXY();
+    __syncthreads();
+    if (tile >= 0) out[128 * tile + t] = in[128 * tile + t];
+    else if (FIXED) break;
+  }
+}

@@ -64,3 +64,12 @@ TWIN __launch_bounds__(256, 1) one_lane_gives_spare_registers(const float* in, f
   else if (t >= 128) PTX("setmaxnreg.inc.sync.aligned.u32 232");
   out[t] = in[t];
 }
+
+TWIN warp_arrives_twice(const float* in, float* out) {
+  const int t = threadIdx.x;
+  if (t < 32) {
+    if (!FIXED) PTX("bar.arrive 1, 64");
+    PTX("bar.sync 1, %0", "n"(FIXED ? 32 : 64));  // reported
+  }
+  out[t] = in[t];
+}

@@ -5,7 +5,7 @@ one way, where that may be impossible, is a gap and not an error.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from unrace.checker.judging.cases import Case, Evidence, Ruling
@@ -21,12 +21,13 @@ from unrace.model.codes import lookup
 from unrace.model.results import Finding, Gap
 from unrace.ordering.events import Access, Space, Strength
 from unrace.ordering.faults import Fault
-from unrace.ordering.stale_flags import doubtful_loads
+from unrace.ordering.stale_flags import doubtful_reads
 
 MAX_FINDINGS = 200
 _SEVERITIES = ("error", "warning", "note")
 _MAY_BE_STALE = (
-    "without a fence.sc in both threads this load can miss the other's flag, which is not followed"
+    "this read can miss an earlier write to its flag, and what follows then is not checked: "
+    "order the two with a release and an acquire, or with a fence.sc in both threads"
 )
 _DOUBT = "this branch rests on the same unknown data as an earlier one, and if both can go this way: "
 
@@ -77,12 +78,12 @@ class Collector:
         if all(_identity(finding) != _identity(known) for known in self._findings):
             self._findings.append(finding)
 
-    def adopt(self, other: "Collector", code: str | None = None) -> None:
-        """Takes over the findings with this code; or else all findings and gaps."""
+    def adopt(self, other: "Collector", codes: Container[str] | None = None) -> None:
+        """Takes over the findings with these codes; or else all findings and gaps."""
         for finding in other._findings:
-            if code in (None, finding.code):
+            if codes is None or finding.code in codes:
                 self.add(finding)
-        if code is None:
+        if codes is None:
             self._gaps |= other._gaps
             self._doubts |= other._doubts
 
@@ -96,7 +97,8 @@ class Collector:
     def add_runs(self, runs: list[Run]) -> None:
         alike: dict[object, tuple[Misuse, list[Run]]] = {}
         self.evidence.runs += runs
-        for load in doubtful_loads(run.trace for run in runs if run.took_turns):
+        single_looks = {op for run in runs for op in run.single_looks}
+        for load in doubtful_reads((run.trace for run in runs if run.took_turns), single_looks):
             self._doubt(load, _MAY_BE_STALE)
         for run in runs:
             for op, reason in run.gaps.items():
@@ -150,7 +152,7 @@ class Collector:
         return ruling.code == "release-before-store-completes" and any(
             known.code == ruling.code and known.accesses[0].ptx_line == fault.first.origin.ptx_line
             for known in self._findings
-            if fault.first
+            if fault.first and known.severity == "error"
         )
 
     def add_duplicate(self, duplicate: Duplicate) -> None:

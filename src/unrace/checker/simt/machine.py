@@ -112,7 +112,8 @@ class Machine:
         self.pool.before_costly_work = group.start_over_if_sparse
         self.pending.clear()
         self.ctas.clear()
-        self.run = Run(Trace(self._chunks, pending=self.pending, cluster_size=self.kernel.cluster_size))
+        trace = Trace(self._chunks, pending=self.pending, cluster_size=self.kernel.cluster_size)
+        self.run = Run(trace, plan, self.resident_clusters)
         for end_run in self._run_memos:
             end_run()
         for unit in self._units.values():
@@ -165,7 +166,7 @@ class Machine:
         party = Party(instruction, lanes.cta, lanes.mask)
         if lanes.maybe:
             self.gap(instruction, f"unknown data decides whether this happens: {message}")
-        elif all(known.parties[-1].instruction is not instruction for known in self.run.misuses):
+        elif all((m.code, m.parties[-1].instruction) != (code, instruction) for m in self.run.misuses):
             self.run.misuses.append(Misuse(code, message, (*others, party)))
 
     def fail(self, code: str, message: str, instruction: Op, lanes: Lanes, *others: Party) -> NoReturn:

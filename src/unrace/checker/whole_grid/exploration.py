@@ -49,6 +49,13 @@ class Exploration:
     stealing_from: int | None = None
 
     @property
+    def is_whole(self) -> bool:
+        """Whether the footprints hold every access. A class may stop at a fault that real flags remove."""
+        return not self.is_cut_short and all(
+            run.trace.finished and not run.needs_real_counters for run in self.runs
+        )
+
+    @property
     def deals(self) -> list[list[Run]]:
         """The runs for each way in which the work was dealt out."""
         at = self.stealing_from

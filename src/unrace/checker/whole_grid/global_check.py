@@ -36,13 +36,17 @@ _TABLES_FIT = "an index from unknown data stays inside a table that the module i
 
 
 class GlobalCheck:
-    """`missing` names an argument without which something stayed undecided."""
+    """`missing` names an argument without which something stayed undecided.
+
+    `whole_runs` are runs whose footprints hold every access of the launch, if there are such.
+    """
 
     def __init__(self, kernel: Kernel, explored: Exploration) -> None:
         self.kernel, self.explored = kernel, explored
         self.assumptions: list[str] = []
         self.missing = next((run.missing for run in explored.runs if run.missing), "")
         self.placements = [each for run in explored.runs for each in run.placements]
+        self.whole_runs = explored.runs if explored.is_whole else None
         self.strays = list(find_strays(kernel, self.placements))
         self.unplaced = self._undecided(explored.runs)
         self.is_too_scattered = False
@@ -87,16 +91,9 @@ class GlobalCheck:
             return False
         kernel, resident = self.kernel, residency(self.kernel)
         focus = Focus(self._unsettled(), skips_shared=not with_shared, runs_flags=True)
-        together = SideBySide(kernel, self.explored.tracked, focus)
-        outcomes: list[tuple[Run, list[Fault]]] = []
-        for outcome in together.outcomes(range(kernel.clusters), resident.clusters):
-            outcomes.append(outcome)
-            if outcome[0].misuses:
-                break
-            if outcome[1] and sum(bool(faults) for _, faults in outcomes) == _ORDERS_WITH_FAULTS:
-                self._add_outcomes(so_far := Collector(kernel), outcomes)
-                if so_far.has_errors:
-                    break
+        outcomes = self._in_each_order(focus, 0, resident.clusters)
+        if thieves := self.explored.resident_clusters:
+            outcomes += self._in_each_order(focus, thieves, thieves)
         runs = [run for run, _ in outcomes]
         self._add_outcomes(found, outcomes)
         self._add_strays(found, [each for each in self.strays if each.placement.op not in focus.followed])
@@ -104,17 +101,32 @@ class GlobalCheck:
         self._add_unplaced(found, self._undecided(runs))
         self._add_open_sums(found, runs)
         self.missing = next((run.missing for run in runs if run.missing), "")
-        self.assumptions += [*together.assumptions, *filter(None, [resident.assumption])]
+        self.assumptions += filter(None, [resident.assumption])
         if kernel.clusters > resident.clusters:
             self.assumptions.append("CTAs that cannot all be resident start in the order of their index")
+        if self.whole_runs is None and all(run.trace.finished for run in runs):
+            self.whole_runs = runs
         return not any(run.gaps for run in runs)
+
+    def _in_each_order(self, focus: Focus, thieves: int, at_once: int) -> list[tuple[Run, list[Fault]]]:
+        """Until an error shows. With `thieves`, only that many clusters start, and they cancel the rest."""
+        together = SideBySide(self.kernel, self.explored.tracked, focus, thieves)
+        outcomes: list[tuple[Run, list[Fault]]] = []
+        for run, faults in together.outcomes(range(thieves or self.kernel.clusters), at_once):
+            outcomes.append((run, faults))
+            if run.is_misused:
+                break
+            if faults and sum(bool(each) for _, each in outcomes) == _ORDERS_WITH_FAULTS:
+                self._add_outcomes(so_far := Collector(self.kernel), outcomes)
+                if so_far.has_errors:
+                    break
+        self.assumptions += together.assumptions
+        return outcomes
 
     def _unsettled(self) -> frozenset[Op]:
         """The accesses to every buffer about which the classes leave a question."""
         kernel = self.kernel
-        # A class that stopped at a fault, which the real flags may remove, has left footprints out.
-        is_partial = any(run.needs_real_counters or not run.trace.finished for run in self.explored.runs)
-        if self.explored.is_cut_short or self.is_too_scattered or is_partial:
+        if self.is_too_scattered or not self.explored.is_whole:
             return kernel.followed
         contests = [contest for contests in self.contests for contest in contests]
         open_ops = {each.op for contest in contests for each in (*contest.first, *contest.second)}
@@ -146,8 +158,6 @@ class GlobalCheck:
         for contest in _most_varied_first(contests):
             if contest.only_sums_floats and len(contest.example) > 1:
                 self._add_float_sums(found, contest)
-            elif resident_clusters and len(contest.example) > 1:
-                found.gap(contest.first[0].op, "two clusters may touch the same bytes once work is stolen")
             else:
                 examples.setdefault(contest.example, []).append(contest)
         announced = self._announced()

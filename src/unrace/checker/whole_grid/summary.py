@@ -18,14 +18,12 @@ from unrace.model.results import Box, Footprint
 _MAX_RUNS, _MAX_BOXES, _MAX_SHAPES = 600_000, 32, 600
 
 
-def summarise(
-    kernel: Kernel, runs: Sequence[Run], early: Collection[ops.Op], *, is_whole: bool
-) -> tuple[Footprint, ...]:
-    """`early` accesses can precede the grid wait. Unless the runs are whole, any access may be anywhere."""
+def summarise(kernel: Kernel, runs: Sequence[Run] | None, early: Collection[ops.Op]) -> tuple[Footprint, ...]:
+    """`early` accesses can precede the grid wait. With no `runs`, any access may be anywhere."""
     lines: dict[tuple[object, ...], list[Placement]] = defaultdict(list)
     tensors: dict[ops.Op, tuple[int, int]] = {}
-    anywhere = set(kernel.global_addresses) - (kernel.followed if is_whole else set())
-    for run in runs if is_whole else ():
+    anywhere = set(kernel.global_addresses) - (kernel.followed if runs else set())
+    for run in runs or ():
         anywhere.update(run.unplaced)
         for op, (low, high) in run.tensors_read.items():
             tensors[op] = (

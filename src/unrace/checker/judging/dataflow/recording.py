@@ -64,16 +64,16 @@ class Recorder:
         """A run for each class of clusters, and for each path that unknown data can take."""
         return explore(self.kernel, Focus(), shortcuts=True).runs
 
-    def clusters(self, clusters: tuple[int, ...]) -> Run:
-        """Several run side by side, with their global flags, in one of the orders that those allow."""
+    def clusters(self, clusters: tuple[int, ...], plan: Plan | None = None, thieves: int = 0) -> Run:
+        """Several run side by side, with their global flags. `plan` and `thieves` are those of a `Run`."""
         kernel = self.kernel
         focus = Focus(kernel.followed, as_events=True, runs_flags=True) if clusters[1:] else Focus()
         runner = self._runners.get(focus) or Runner(kernel, frozenset(), MAX_STEPS, focus)
         while True:
-            self._runners[focus] = runner
+            self._runners[focus], runner.machine.resident_clusters = runner, thieves
             try:
                 group = Class(kernel.pool, np.array(clusters[:1]), np.ones(1, bool))
-                return runner.run(group, Plan(), clusters if clusters[1:] else ())
+                return runner.run(group, plan or Plan(), clusters if clusters[1:] else ())
             except Widen as wider:
                 runner = Runner(kernel, runner.machine.tracked | wider.stores, MAX_STEPS, focus)
 

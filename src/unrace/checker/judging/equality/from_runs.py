@@ -16,6 +16,7 @@ from unrace.checker.judging.equality.races import Pairs, Race
 from unrace.checker.judging.equality.signatures import signatures
 from unrace.checker.judging.equality.store_logs import Log, Stored, Turns, compare_logs, log_stores
 from unrace.checker.outcomes import Run
+from unrace.checker.plans import Plan
 from unrace.checker.varying import distinct
 from unrace.ir import ops
 from unrace.ir.operands import Scalar
@@ -134,14 +135,17 @@ class FromRuns:
         return found
 
     def _cluster_log(self, cluster: int, run: Run) -> tuple[Log, bool]:
-        logs, others = self._logs((cluster,)), tuple(dict.fromkeys([*run.cluster_of.values(), cluster]))
-        logs = self._logs(others) if logs.needs_others else logs
+        """With the work dealt out, and the flags taken, as in `run`."""
+        logs = self._logs((cluster,), None, run.thieves)
+        if logs.needs_others:
+            others = tuple(dict.fromkeys([*run.cluster_of.values(), cluster]))
+            logs = self._logs(others, run.plan._replace(flips=()), run.thieves)
         return logs.by_cluster.get(cluster, {}), logs.is_whole
 
-    def _log_clusters(self, clusters: tuple[int, ...]) -> _Logs:
+    def _log_clusters(self, clusters: tuple[int, ...], plan: Plan | None, thieves: int) -> _Logs:
         if self.budget.steps < 0:
             return _Logs({})
-        run = self._recorder.clusters(clusters)
+        run = self._recorder.clusters(clusters, plan, thieves)
         logs: dict[int, Log] = defaultdict(dict)
         for (op, cta), stored in self._follow(run).items():
             logs[run.cluster_of[cta]][op, cta % self.kernel.cluster_size] = stored
@@ -152,8 +156,8 @@ class FromRuns:
     @cached_property
     def _grid_logs(self) -> tuple[list[tuple[Log, bool]], bool]:
         """Each with whether its path may be impossible; and whether they are all."""
-        if self.kernel.clusters == 1 and self._logs((0,)).is_whole:
-            return [(self._logs((0,)).by_cluster[0], False)], True
+        if self.kernel.clusters == 1 and self._logs((0,), None, 0).is_whole:
+            return [(self._logs((0,), None, 0).by_cluster[0], False)], True
         runs = self._recorder.grid() if self.budget.steps >= 0 else []
         logs = [(self._follow(run), bool(run.doubtful)) for run in runs]
         return logs, self.budget.steps >= 0 and all(run.trace.finished for run in runs)

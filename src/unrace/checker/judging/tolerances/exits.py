@@ -5,10 +5,14 @@ access to them finish (PTX ISA 5.1.7, 9.7.16.7). The manual does not say whether
 for a CTA's own asynchronous work. If it does not, these tolerances miss damage to the next CTA.
 """
 
+from itertools import takewhile
+
 from unrace.checker.judging.cases import Case
+from unrace.checker.judging.tolerances.occurrences import traces_of
 from unrace.checker.judging.tolerances.tolerance import tolerance
 from unrace.ir import ops
-from unrace.ordering.events import Done, Role
+from unrace.ordering.events import Access, Channel, Done, FlagRead, FlagWrite, Role
+from unrace.ordering.trace import Position, Trace
 
 
 @tolerance(
@@ -21,6 +25,35 @@ from unrace.ordering.events import Done, Role
 def exit_before_peers_commit(case: Case) -> bool:
     """All that is left is the arrival of a peer's `tcgen05.commit`, whose work this CTA has seen finish."""
     return case.fault.rule == "only-a-commit-is-left" and case.second.owner != case.second.cta
+
+
+@tolerance(
+    "exit-while-in-use",
+    outcome="silent",
+    source="Handshakes through flags in the shared memory of a cluster",
+    twin="The peer answers before it reads",
+)
+def exit_after_peers_answer(case: Case) -> bool:
+    """The access is a peer's acquiring read. That thread then writes a flag, which this CTA reads."""
+    read = case.second
+    return (
+        isinstance(read.origin, ops.MemoryOp)
+        and read.origin.order.acquires
+        and all(_is_answered(read, trace) for trace in traces_of(case))
+    )
+
+
+def _is_answered(read: Access, trace: Trace) -> bool:
+    since = takewhile(lambda event: event is not read, trace.before(Position(len(trace.chunks), 0)))
+    watched: set[Channel] = set()
+    for event in since:
+        if isinstance(event, FlagRead) and event.cta == read.owner and event.observes:
+            watched.add(event.channel)
+        elif isinstance(event, FlagWrite) and event.channel in watched:
+            if event.cta == read.cta and event.mask == read.mask and event.origin is not read.origin:
+                return True
+            watched -= {event.channel} if event.replaces else set()
+    return False
 
 
 @tolerance(

@@ -15,7 +15,7 @@ from unrace.checker.judging.tolerances.unused_rows import only_unused_rows
 from unrace.checker.rules.memory.scattering import Scatter
 from unrace.ir import ops
 from unrace.ordering.events import Done, Strength
-from unrace.ordering.faults import Relaxation
+from unrace.ordering.faults import Relaxation, Rule
 from unrace.ordering.races import racing_threads
 
 _DATA_RACES = ("read-write-race", "write-write-race", "unfinished-write", "operand-overwritten")
@@ -175,6 +175,26 @@ def mbarrier_of_narrow_scope(case: Case) -> bool:
 def counter_after_bulk_store(case: Case) -> bool:
     """What follows the unfinished bulk store is an `atom`, which need not announce it."""
     return _returns_old_value(case.fault.second.origin)
+
+
+@tolerance(
+    "release-before-store-completes",
+    outcome="warning",
+    source="Kernels whose CTAs hand other data to one another while their output is on its way",
+    twin="No thread of the launch reads the flag, so it is for another kernel; or one then reads the tile",
+    message="a flag can be released before this bulk store has landed, though no thread here reads its bytes",
+)
+def flag_for_other_data(case: Case) -> bool:
+    """The launch itself reads the flag's buffer, and no access of the launch races with the store."""
+    kernel, store = case.evidence.kernel, case.first.origin
+    flag = kernel.buffers(kernel.global_addresses[case.fault.second.origin])
+    is_read = any(
+        isinstance(op, ops.MemoryOp) and op.order is not ops.Order.WEAK and op.results
+        for op, address in kernel.global_addresses.items()
+        if flag & kernel.buffers(address)
+    )
+    races = (each for each in case.evidence.faults if each.rule == Rule.RACE)
+    return is_read and not any(e and e.origin is store for each in races for e in (each.first, each.second))
 
 
 @tolerance(

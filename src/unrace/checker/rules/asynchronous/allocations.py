@@ -1,7 +1,8 @@
 """Allocating and freeing tensor memory, and placing accesses in it (PTX ISA 9.7.16.1, 9.7.16.5, 9.7.16.7).
 
 An access stays inside one allocation, and all are freed before exit. Freeing counts as a write, so every
-access must be ordered before it. An allocation blocks until its columns are free.
+access must be ordered before it. An allocation blocks until its columns are free, and is no larger than
+any before it.
 
 A paired call may or may not wait for the peer's. So it is taken to wait when hangs are looked for, and to
 order nothing otherwise. The pair's allocations talk through each other's shared memory. With no cluster
@@ -62,6 +63,7 @@ class TensorMemory:
         self.calls: dict[tuple[int, type], int] = defaultdict(int)
         self.announced: dict[Group, int] = {}
         self.waiting: list[Group] = []
+        self.smallest: dict[int, int] = {}  # by CTA: the fewest columns that it has allocated at once
 
     def access(
         self,
@@ -96,6 +98,12 @@ class TensorMemory:
         first = allocator.allocate(columns, machine.party(op, warp))
         if first is None:
             return False
+        if columns > self.smallest.get(warp.cta, columns):
+            problem = (
+                f"a CTA's allocations must not grow, as from {self.smallest[warp.cta]} columns to {columns}"
+            )
+            machine.misuse(MISUSE, problem, op, warp)
+        self.smallest[warp.cta] = min(columns, self.smallest.get(warp.cta, columns))
         place = address + op.address.offset
         for store in self.shared.pieces(op, warp, self.shared.stretch(warp, 4), place, _ADDRESS, align=4):
             self.shared.cells[store.owner].write(store.base, 4, first)

@@ -103,7 +103,7 @@ def lower_product(lowering: Lowering, op: ops.WarpgroupMma) -> None:
 
     def readers(lanes: Lanes, descriptor: Value, is_a: bool) -> Iterator[Reader]:
         groups = machine.spread(lanes, op, "a matrix descriptor", descriptor)
-        require_same_operands(lowering, op, [some for some, _ in groups], "matrix descriptors")
+        require_same_operands(lowering, op, [some for some, _ in groups], "matrix descriptors", WARPGROUP)
         for some, (bits,) in groups:
             decoded = matrices.decode(op, bits)
             for warp in warps_of(some.mask):

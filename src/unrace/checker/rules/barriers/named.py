@@ -167,6 +167,8 @@ class Barriers:
                 machine.fail("barrier-misuse", problem, op, group.lanes, barrier.first)
             if group is party[0].group:
                 mask = reduce(or_, (arrival.group.lanes.mask for arrival in party))
+                if again := mask & state.present:
+                    machine.misuse("repeated-arrival", "", op, machine.lanes.get(group.cta.index, again))
                 state.arrive(mask, threads, reduces=bool(op.reduction))
             later = barrier.rounds > 0 and (self._is_partial(threads) or barrier.was_partial)
             machine.emit(self._whole_round(op, group.lanes, barrier.channel, later)[:1])

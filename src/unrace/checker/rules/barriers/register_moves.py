@@ -5,7 +5,7 @@ of a warpgroup must move together, synchronise between two moves, and neither gr
 shrink to more.
 
 It can miss: the count at launch comes from the PTX's directives, not from an option given to ptxas. The
-warps of a warpgroup may run different setmaxnreg instructions, as FlashAttention-4's do.
+warps of a warpgroup may run different setmaxnreg instructions with one count, as FlashAttention-4's do.
 """
 
 from collections import defaultdict
@@ -36,7 +36,7 @@ class RegisterMoves:
     def reset(self) -> None:
         self.pools: dict[int, RegisterPool] = defaultdict(lambda: RegisterPool(self.at_launch))
         self.waiting: list[Group] = []
-        self._made: dict[tuple[int, int], list[ops.Op]] = defaultdict(list)  # by CTA and warp
+        self._made: dict[tuple[int, int], list[ops.SetRegisters]] = defaultdict(list)  # by CTA and warp
 
     def move(self, op: ops.SetRegisters, lanes: Lanes) -> bool:
         """False if the warp must wait."""
@@ -75,6 +75,9 @@ class RegisterMoves:
             if len(made[busiest]) > fewest:
                 problem = "only some warps of a warpgroup move their registers"
                 self.machine.misuse(self.partial_code, problem, made[busiest][-1], busiest)
+            elif len({tuple(op.count for op in moves) for moves in made.values()}) > 1:
+                problem = "the warps of a warpgroup move to different numbers of registers"
+                self.machine.misuse("partial-register-move", problem, made[busiest][-1], busiest)
 
 
 def lower_register_move(lowering: Lowering, op: ops.SetRegisters) -> None:

@@ -2,8 +2,6 @@
 
 Every lane of a warp must run the same one, and for wgmma every warp of a warpgroup. No lane may have exited.
 A branch or a guard on unknown data around one must be shown to go the same way in all those lanes.
-
-It can miss: the warps of a warpgroup may give one wgmma different descriptors.
 """
 
 from collections.abc import Callable
@@ -75,11 +73,14 @@ def lower_aligned(lowering: Lowering, op: ops.Op) -> None:
     lowering.add(step)
 
 
-def require_same_operands(lowering: Lowering, op: ops.Op, groups: list[Lanes], what: str) -> None:
-    """`groups` are the threads, divided by the value of an operand that a warp must agree on."""
+def require_same_operands(
+    lowering: Lowering, op: ops.Op, groups: list[Lanes], what: str, width: int = WARP
+) -> None:
+    """`groups` are the threads, divided by the value of an operand that `width` of them must agree on."""
     for some in groups if len(groups) > 1 else ():
         others = sum(other.mask for other in groups) ^ some.mask
-        if split := rounded_out(others, WARP) & some.mask:
-            problem = f"the lanes of a warp give this instruction different {what}"
+        if split := rounded_out(others, width) & some.mask:
+            who = "lanes of a warp" if width == WARP else "threads of a warpgroup"
+            problem = f"the {who} give this instruction different {what}"
             lowering.machine.misuse("divergent-warp", problem, op, some.only(split))
             return

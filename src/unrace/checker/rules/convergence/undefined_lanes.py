@@ -1,10 +1,10 @@
 """A shuffle from a lane that takes no part gives an undefined value (PTX ISA 9.7.9.6).
 
-Reductions over part of a warp make such values and drop them, so only one that is stored is a finding. Each
-register that could hold one gets a shadow, which is true in the lanes where it does. That is costly, so it
-starts only once a run has met a shuffle that is short of a whole warp.
+Reductions over part of a warp make such values and drop them, so the finding is one that is stored or that
+decides a store. Each register that could hold one gets a shadow, which is true in the lanes where it does.
+That is costly, so it starts only once a run has met a shuffle that is short of a whole warp.
 
-It can miss: a value that decides a branch, or that passes a choice on unknown data.
+It can miss: a value that passes a choice on unknown data.
 """
 
 import operator
@@ -83,18 +83,28 @@ class _Shadows:
                 define(self.pool.memo("shadow", lambda: self._any), *self._slots(*inputs))
 
     def _lower_store(self, op: ops.Store | ops.Atomic | ops.RemoteStore) -> None:
-        if self.shadowed.isdisjoint(op.sources) or getattr(op, "space", None) is ops.StateSpace.LOCAL:
+        deciders = (op.guard or 0, *self._conditions())
+        names = (*op.sources, *deciders)
+        if self.shadowed.isdisjoint(names) or getattr(op, "space", None) is ops.StateSpace.LOCAL:
             return
         machine = self.machine
 
-        def check(lanes: Lanes, *shadows: Value) -> tuple[()]:
-            if not lanes.maybe and (mask := machine.true_in[self._any(*shadows), lanes]):
+        def check(problem: str, is_doubted: bool, lanes: Lanes, *shadows: Value) -> tuple[()]:
+            if (is_doubted or not lanes.maybe) and (mask := machine.true_in[self._any(*shadows), lanes]):
                 source = Party(self.sources[lanes.cta], lanes.cta, 0, "this reads lanes that take no part")
-                problem = "this stores a value that a shuffle left undefined"
-                machine.misuse("undefined-lane", problem, op, lanes.only(mask), source)
+                machine.misuse("undefined-lane", problem, op, machine.lanes.get(lanes.cta, mask), source)
             return ()
 
-        self.lowering.emit(check, *self._slots(*op.inputs), effect=Effect.NONE)
+        stored = partial(check, "this stores a value that a shuffle left undefined", False)
+        self.lowering.emit(stored, *self._slots(*op.inputs), effect=Effect.NONE)
+        decided = partial(check, "a value that a shuffle left undefined decides whether this is stored", True)
+        self.lowering.emit(decided, *self._slots(*deciders), effect=Effect.NONE)
+
+    def _conditions(self) -> list[str]:
+        """The predicates of the branches that lead straight to this instruction."""
+        flow = self.lowering.flow
+        branches = map(flow.last, flow.controllers[flow.block_of[self.lowering.position]])
+        return [branch.guard for branch in branches if branch.guard]
 
     def _any(self, *shadows: Value) -> Known:
         return reduce(partial(self.pool.apply, operator.or_), map(_known, shadows))  # type: ignore[arg-type]

@@ -214,6 +214,8 @@ class _Operation:
                 self.shared.load(op, lanes, address, at, op.element_bytes, peers=op.reaches_peers)
                 for at in offsets
             ]
+        if is_valued and not self.polls:
+            self.machine.run.single_looks.add(op)
         results: dict[Lanes, list[Value]] = {}
         for word in self.words.of(op, space, lanes, address):
             self._take_note(group, word)
