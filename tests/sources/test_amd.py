@@ -75,8 +75,8 @@ def test_a_binary_gives_the_source_lines_of_its_listing(tmp_path, pack):
 def test_hip_source_goes_to_the_compiler_with_its_options(tmp_path, monkeypatch):
     (compiler := tmp_path / "hipcc").write_text(
         f"""#!{sys.executable}
-import shlex, sys
-flags = shlex.split(open(sys.argv[1][1:]).read())
+import sys
+flags = sys.argv[1:]
 assert {{"--offload-arch=gfx950", "-DNAME=a b;$c"}} <= set(flags), flags
 open(flags[flags.index("-o") + 1], "w").write(open(flags[flags.index("-o") - 1]).read())
 """

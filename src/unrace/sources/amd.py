@@ -65,7 +65,7 @@ def _listing_of(image: images.Image) -> str:
 
 
 def _compiled(path: Path, arch: str, options: LaunchOptions) -> str:
-    """hipcc hands its arguments to a shell, so they go in a response file."""
+    """No response file: hipcc takes one for a list of objects to link."""
     if not arch.startswith("gfx"):
         raise InputError(f"HIP cannot be compiled for {arch}; give --arch gfx942 or gfx950")
     flags = ["-x", "hip", f"--offload-arch={arch}", "--cuda-device-only", "-S", "-O3", "-std=c++20", "-w"]
@@ -73,11 +73,10 @@ def _compiled(path: Path, arch: str, options: LaunchOptions) -> str:
     flags += (f"-I{Path(folder).absolute()}" for folder in options.get("include") or ())
     flags += (f"-D{macro}" for macro in options.get("define") or ())
     with tempfile.TemporaryDirectory(prefix="unrace-") as scratch:
-        arguments, output, headers = (Path(scratch, name) for name in ("arguments", "kernel.s", "headers.d"))
+        output, headers = Path(scratch, "kernel.s"), Path(scratch, "headers.d")
         flags += [str(path.absolute()), "-o", str(output), "-MD", "-MF", str(headers)]
-        arguments.write_text("\n".join(re.sub(r"\W", r"\\\g<0>", flag) for flag in flags), encoding="utf-8")
         try:
-            tools.run([tools.require("hipcc"), f"@{arguments}"], timeout_s=COMPILE_LIMIT_SECONDS)
+            tools.run([tools.require("hipcc"), *flags], timeout_s=COMPILE_LIMIT_SECONDS)
         except ToolError as error:
             raise ToolError(f"cannot compile {path}: {error}") from None
         read = headers.read_text(encoding="utf-8", errors="surrogateescape") if headers.exists() else ""
