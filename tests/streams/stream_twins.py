@@ -1,6 +1,6 @@
 """Races between launches, on a card or without one. With the argument `fixed`, each has its missing step.
 
-The two lines that a finding must name are marked with the twin's name.
+The two lines that a finding must name are marked with the twin's name, at their end or just above.
 """
 
 import sys
@@ -19,18 +19,20 @@ def fill(target, start, TRIGGER: tl.constexpr = False):
     if TRIGGER:
         gdc_launch_dependents()
     where = target + start + tl.arange(0, 128)
-    tl.store(where, 1.0)  # @ launches overlapping_halves early_residual chain graph
+    # @ launches overlapping_halves early_residual chain graph stale_event captured_dependent
+    tl.store(where, 1.0)
 
 
 @triton.jit
 def copy(source, target):
-    values = tl.load(source + tl.arange(0, 128))  # @ launches operator reuse graph
+    # @ launches operator reuse graph handed_to_a_side_stream stale_event replayed never_waits
+    values = tl.load(source + tl.arange(0, 128))
     tl.store(target + tl.arange(0, 128), values)
 
 
 @triton.jit
 def add_residual(x, residual, out):
-    early = tl.load(residual + tl.arange(0, 128))  # @ early_residual chain
+    early = tl.load(residual + tl.arange(0, 128))  # @ early_residual chain captured_dependent
     gdc_wait()
     tl.store(out + tl.arange(0, 128), tl.load(x + tl.arange(0, 128)) + early)
 
@@ -139,6 +141,105 @@ def graph():
     return x, y, y + 1
 
 
+def handed_to_a_side_stream():
+    """A new tensor's memory may still be in use on the stream that allocated it."""
+    (y,), (old,) = tensors(1), tensors(1, 55_000)
+    copy[1,](old, y)
+    del old
+    new = torch.empty(55_000, device="cuda")
+    if FIXED:
+        side.wait_stream(main)
+    with torch.cuda.stream(side):
+        new.fill_(3)  # @ handed_to_a_side_stream
+    return y, new
+
+
+def pinned_source():
+    (x,), staging = tensors(1), torch.zeros(256).pin_memory()
+    x.copy_(staging, non_blocking=True)  # @ pinned_source
+    if FIXED:
+        main.record_event().synchronize()
+    staging.fill_(2)  # @ pinned_source
+    return x, staging
+
+
+def gathered():
+    (table,), rows = tensors(1), torch.tensor([3, 5]).cuda()
+    with torch.cuda.stream(side):
+        table.mul_(2)  # @ gathered
+    if FIXED:
+        main.wait_stream(side)
+    return table, table[rows]  # @ gathered
+
+
+def backward():
+    (weight,), (x,) = tensors(1), tensors(1)
+    loss = (weight.requires_grad_() * x).sum()
+    torch.cuda.synchronize()
+    loss.backward()  # @ backward
+    if FIXED:
+        side.wait_stream(main)
+    with torch.cuda.stream(side):
+        return weight, x, weight.grad + 1  # @ backward
+
+
+def stale_event():
+    x, y = tensors(2)
+    done = main.record_event()
+    fill[1,](x, 0)
+    if FIXED:
+        done.record()
+    with torch.cuda.stream(side):
+        done.wait()
+        copy[1,](x, y)
+    return x, y
+
+
+def replayed():
+    (x, y), captured = tensors(2), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(captured):
+        copy[1,](x, y)
+    with torch.cuda.stream(side):
+        x.add_(1)  # @ replayed
+    if FIXED:
+        main.wait_stream(side)
+    captured.replay()
+    return x, y
+
+
+def captured_dependent():
+    (x, residual, out), captured = tensors(3), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(captured):
+        fill[1,](x if FIXED else residual, 0)
+        add_residual[1,](x, residual, out, launch_pdl=True)
+    captured.replay()
+    return x, residual, out
+
+
+def never_waits():
+    x, y = tensors(2)
+    x.add_(1)  # @ never_waits
+    copy[1,](x, y, launch_pdl=not FIXED)
+
+
+def prefetching():
+    """A data loader's double buffer, and a forward pass on a side stream, as torch's manual has them."""
+    weight, total = torch.ones(256, device="cuda", requires_grad=True), 0
+    side.wait_stream(main)
+    for step in range(4):
+        with torch.cuda.stream(side):
+            batch = torch.full((256,), float(step)).pin_memory().cuda(non_blocking=True) * 2
+        main.wait_stream(side)
+        batch.record_stream(main)
+        total = total + (batch * weight).sum()
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        extra = (weight * 3).sum()
+    main.wait_stream(side)
+    (total + extra).backward()
+    assert weight.grad[0].item() == 15
+
+
 def harmless():
     """Shared reads, atomics, empty tensors, and order that goes through the host."""
     (x, y, z), total, empty = tensors(3), torch.zeros(1, device="cuda").int(), torch.zeros(0, device="cuda")
@@ -164,6 +265,15 @@ for twin in (
     early_residual,
     chain,
     graph,
+    handed_to_a_side_stream,
+    pinned_source,
+    gathered,
+    backward,
+    stale_event,
+    replayed,
+    captured_dependent,
+    never_waits,
+    prefetching,
     harmless,
 ):
     kept = twin()

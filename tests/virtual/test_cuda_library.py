@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 from tests.virtual.support import virtual_gpu
 from unrace.virtual.cuda import library
@@ -9,7 +10,7 @@ from unrace.virtual.cuda.interface import Interface
 def test_every_answered_call_is_exported_and_none_needs_a_gpu_to_fail_safely(tmp_path):
     library.build(tmp_path)
     listing = subprocess.run(["nm", "-D", tmp_path / library.DRIVER], capture_output=True, text=True).stdout
-    answered = Interface(virtual_gpu(), None)._handlers.keys()
+    answered = Interface(virtual_gpu(), SimpleNamespace())._handlers.keys()
     assert len(answered) > 250 and answered <= set(listing.split())
 
     script = f"import ctypes; cuda = ctypes.CDLL({str(tmp_path / library.DRIVER)!r}); "

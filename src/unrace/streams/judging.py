@@ -13,8 +13,9 @@ import numpy as np
 
 from unrace.footprints.runs import Runs, TooManyRuns, of_view
 from unrace.model.results import Access, Finding, Footprint, Gap, Result
+from unrace.streams.sites import in_source
 from unrace.streams.timeline import HOST
-from unrace.streams.uses import Meeting, Use, View
+from unrace.streams.uses import ALLOCATION, Meeting, Use, View
 
 _MAX_RUNS = 1 << 22
 _CODES = {"streams": "stream-race", "dependent": "early-dependent-access", "reuse": "reused-in-flight"}
@@ -36,9 +37,14 @@ def judge(meeting: Meeting, results: Mapping[str, Result]) -> Iterator[Finding |
         earlier = [each for each in earlier if each.footprint.writes or meeting.earlier.operation.triggers]
     for first, its_runs in earlier:
         for second, runs in later:
-            conflicts = (first.writes or second.writes) and not (first.atomic and second.atomic)
+            conflicts = (first.writes or second.writes) and not (
+                first.atomic and (second.atomic or _may_signal_host(meeting))
+            )
             if conflicts and (byte := its_runs.first_common(runs)) is not None:
-                if doubt := _doubt(meeting, first, second, results):
+                is_sure = (first.exact and (second.exact or _covers(its_runs, runs, meeting.later))) or (
+                    second.exact and _covers(runs, its_runs, meeting.earlier)
+                )
+                if doubt := _doubt(meeting, is_sure, results):
                     names = f"{meeting.earlier.operation.name} and {meeting.later.operation.name}"
                     reason = f"whether {names}, which nothing orders, race: {doubt}"
                     yield Gap(reason, second.access.file, second.access.line, second.access.ptx_line)
@@ -62,7 +68,7 @@ def _touched(use: Use, results: Mapping[str, Result], shift_bytes: int) -> Itera
 
 
 def _of_view(use: Use, view: View) -> tuple[Footprint, Runs]:
-    access = Access(*use.operation.site, use.operation.name)
+    access = Access(*in_source(use.operation.site), use.operation.name, stated=("opcode",))
     strides = [stride * view.element_bytes for stride in view.strides]
     try:
         runs, is_exact = (
@@ -74,9 +80,21 @@ def _of_view(use: Use, view: View) -> tuple[Footprint, Runs]:
     return Footprint("", access, use.may_write, exact=is_exact), runs
 
 
-def _doubt(meeting: Meeting, first: Footprint, second: Footprint, results: Mapping[str, Result]) -> str:
-    if not (first.exact and second.exact):
+def _covers(outer: Runs, inner: Runs, use: Use) -> bool:
+    """Some of a view is sure to be used, so it does not matter which if the other side has it all."""
+    holds = (outer.starts <= inner.starts[0]) & (inner.ends[-1] <= outer.ends)
+    return isinstance(use.part, View) and bool(holds.any())
+
+
+def _may_signal_host(meeting: Meeting) -> bool:
+    return meeting.later.stream == HOST and meeting.earlier.operation.signals_host
+
+
+def _doubt(meeting: Meeting, is_sure: bool, results: Mapping[str, Result]) -> str:
+    if not is_sure:
         return "data decides which bytes of a common buffer they touch"
+    if _may_signal_host(meeting):
+        return "the host may have waited for a flag that the kernel sets"
     one, other = (
         [each for each in result.footprints if each.atomic]
         if (result := results.get(use.operation.launch))
@@ -97,22 +115,30 @@ def _finding(meeting: Meeting, first: Footprint, second: Footprint, byte: int) -
         replace(second.access, detail=_deed(later, second) + when, warps=(), ctas=()),
     ]
     for use in (earlier, later):
-        if use.operation.launch and use.operation.site.line:
-            accesses.append(Access(*use.operation.site, "launch", f"{use.operation.name} is launched here"))
+        if use.operation.launch and (site := in_source(use.operation.site)).line:
+            accesses.append(Access(*site, "launch", f"{use.operation.name} is launched here"))
     finding = Finding.of(_CODES[meeting.cause], *accesses)
-    return replace(finding, help=_remedy(meeting) or finding.help)
+    return replace(finding, help=_remedy(meeting, second.access) or finding.help)
 
 
 def _deed(use: Use, footprint: Footprint) -> str:
     return f"{'written' if footprint.writes else 'read'} by {use.operation.name} on {use.stream}"
 
 
-def _remedy(meeting: Meeting) -> str:
+def _remedy(meeting: Meeting, later: Access) -> str:
     first, second = meeting.earlier.stream, meeting.later.stream
     if meeting.cause == "dependent":
-        return ""
+        is_read_only = ".nc" in later.opcode
+        return "this load may be lifted above the wait: drop __restrict__ or __ldg from it" * is_read_only
     if meeting.cause == "reuse":
-        return f"call record_stream with {first} on the freed tensor, or keep it until {second} has waited"
+        return (
+            f"make {second} wait for {first} first; or, if {second} allocated the freed tensor, "
+            f"call record_stream on it with {first}"
+        )
+    if meeting.earlier.operation.name == ALLOCATION:
+        return f"the memory exists only once {first} has come that far: make {second} wait for it"
+    if first.startswith("branch") and second.startswith("branch"):
+        return "give the graph an edge between the two nodes"
     if second == HOST:
         return f"synchronise {first}, or an event on it, between the two"
     return (

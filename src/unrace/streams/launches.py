@@ -31,11 +31,15 @@ def queue(
     identity: str,
     touches: Iterable[Touch],
     site: Location,
+    *,
+    signals_host: bool = False,
 ) -> None:
     uses_it = "griddepcontrol" in launch.ptx  # which spares most kernels from being decoded here
     control = _grid_control(launch.ptx, launch.kernel) if uses_it else _GridControl()
     dependent = Dependent(control.touches_before_wait, control.triggers_before_wait or not control.waits)
-    operation = Operation(function_name(launch.kernel or "")[0], site, identity, control.triggers)
+    operation = Operation(
+        function_name(launch.kernel or "")[0], site, identity, control.triggers, signals_host
+    )
     timeline.kernel(stream, operation, touches, dependent if launch.dependent_launch else None)
 
 
@@ -68,5 +72,6 @@ def _grid_control(ptx: str, kernel: str | None) -> _GridControl:
         bool(program.find(ops.GridWait)),
         bool(program.find(ops.LaunchDependents)),
         not flow.reach(triggers, lambda _: True).isdisjoint(waits),
-        any(global_address(op) or isinstance(op, ops.Unknown) for op in early),
+        any(global_address(op) or isinstance(op, ops.Unknown) for op in early)
+        or any(load.non_coherent for _, load in program.find(ops.Load)),  # which ptxas may lift over the wait
     )

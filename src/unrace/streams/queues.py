@@ -2,10 +2,10 @@
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from unrace.streams.clocks import Stream
-from unrace.streams.graphs import Event, Graph, Work
+from unrace.streams.graphs import Capture, Event, Graph, Node, Work
 from unrace.streams.timeline import Timeline
 from unrace.streams.uses import Meeting
 
@@ -24,7 +24,7 @@ class Queues:
         self.timeline = Timeline(on_meeting)
         self.current = _Current()
         self.by_handle: dict[int, Stream] = dict.fromkeys((0, LEGACY), self.timeline.legacy)
-        self.captures: dict[Stream, Graph] = {}
+        self.captures: dict[Stream, Capture] = {}
         self._numbers = itertools.count(1)
         self._handles = itertools.count(_HANDLE_SPACING, _HANDLE_SPACING)
 
@@ -43,31 +43,43 @@ class Queues:
         """Reports number the streams in the order in which they are met."""
         self.by_handle[handle] = Stream(f"stream {next(self._numbers)}", is_blocking=is_blocking)
 
-    def submit(self, stream: Stream, work: Work, *, is_edge: bool = False) -> None:
-        if graph := self.captures.get(stream):
-            graph.add(stream, work, is_edge=is_edge)
+    def submit(self, stream: Stream, work: Work) -> None:
+        if capture := self.captures.get(stream):
+            capture.add(stream, work)
         else:
             work(stream)
 
-    def record(self, event: Event, stream: Stream) -> None:
-        event.graph = self.captures.get(stream)
-        event.stand_in = recorded = Event() if event.graph else event
-        self.submit(stream, lambda on: setattr(recorded, "clock", self.timeline.record(on)), is_edge=True)
+    def record(self, event: Event, stream: Stream, *, is_external: bool = False) -> None:
+        """In a capture, one that `is_external` is recorded by each launch of the graph."""
+        event.capture = None if is_external else self.captures.get(stream)
+        if is_external:
+            self.submit(stream, lambda on: self.record(event, on))
+        elif event.capture:
+            event.nodes = event.capture.tails[stream]
+        else:
+            event.clock = self.timeline.record(stream)
 
     def wait(self, stream: Stream, event: Event) -> None:
         """Waiting for a captured event draws the stream into the capture."""
-        if event.graph and event.graph in self.captures.values():
-            self.captures[stream] = event.graph
-        recorded = event.stand_in or event
-        self.submit(stream, lambda on: self.timeline.wait(on, recorded.clock), is_edge=True)
+        if event.capture and event.capture in self.captures.values():
+            self.captures[stream] = event.capture
+            event.capture.wait(stream, event.nodes)
+        else:
+            self.submit(stream, self.waiting(event))
 
-    def begin_capture(self, stream: Stream) -> None:
-        self.captures[stream] = Graph()
+    def waiting(self, event: Event) -> Work:
+        return lambda on: self.timeline.wait(on, event.clock)
 
-    def end_capture(self, stream: Stream) -> Graph:
-        graph = self.captures[stream]
-        self.captures = {each: other for each, other in self.captures.items() if other is not graph}
-        return graph
+    def begin_capture(
+        self, stream: Stream, graph: Graph | None = None, needs: Iterable[Node] = ()
+    ) -> Capture:
+        self.captures[stream] = capture = Capture(stream, graph or Graph(), needs)
+        return capture
+
+    def end_capture(self, stream: Stream) -> Capture:
+        capture = self.captures[stream]
+        self.captures = {each: other for each, other in self.captures.items() if other is not capture}
+        return capture
 
     def launch_graph(self, graph: Graph, stream: Stream) -> None:
         self.submit(stream, lambda on: graph.launch(self.timeline, on))

@@ -7,6 +7,7 @@ memory does not grow with the number of launches.
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from unrace.streams.clocks import Clocks, Stream
@@ -79,8 +80,13 @@ class Timeline(Clocks):
         with self._lock:
             for touch in touches:
                 use = Use(operation, HOST, touch.part, touch.may_write)
-                for earlier in self._unordered(touch.history, use.may_write, None, 0):
-                    self._on_meeting(Meeting(earlier[1], use, "streams"))
+                for _, earlier in self._unordered(touch.history, use.may_write, None, 0):
+                    self._on_meeting(Meeting(earlier, use, "streams"))
+
+    def pending(self, history: History, most: int) -> list[Use]:
+        """The latest uses that the host has not waited for."""
+        with self._lock:
+            return [use for _, use in islice(self._unordered(history, True, None, 0), most)]
 
     def is_pending(self, history: History, seen_from: Stream | None) -> bool:
         """Whether any use may still be running when new work on that stream starts."""

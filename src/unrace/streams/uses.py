@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from unrace.ir.operands import Location
 
 NOWHERE = Location("", 0)
+ALLOCATION = "a stream-ordered allocation"
 Cause = Literal["streams", "dependent", "reuse"]
 
 
@@ -25,13 +26,14 @@ class Operation(NamedTuple):
     """A kernel, a copy, one of torch's operators or the host's own access. `site` is the program's call.
 
     `launch` is the identity of a launch that is checked. `triggers` says that the kernel lets dependent
-    launches start before it ends.
+    launches start before it ends. If it `signals_host`, the host may learn from memory how far it has come.
     """
 
     name: str
     site: Location = NOWHERE
     launch: str = ""
     triggers: bool = False
+    signals_host: bool = False
 
 
 class Use(NamedTuple):

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -17,7 +17,7 @@ from unrace.streams.clocks import Stream
 from unrace.streams.queues import Queues
 from unrace.streams.sites import call_site
 from unrace.streams.timeline import Touch
-from unrace.streams.uses import Meeting
+from unrace.streams.uses import Meeting, View
 from unrace.virtual.memory import Allocation, Memory
 from unrace.virtual.reads import NotComputed, is_explaining_failure
 from unrace.virtual.repeats import Repeats
@@ -25,6 +25,7 @@ from unrace.virtual.repeats import Repeats
 if TYPE_CHECKING:
     from unrace.executor import Fault
     from unrace.executor.memory import Bytes
+    from unrace.sources.cuda.usage import Usage
 
 _PROGRESS_EVERY_S = 5.0
 RAISE_LIMIT = "--execute-seconds raises the limit"
@@ -60,6 +61,7 @@ class Start:
     `written` names the buffers that it may write. If it `writes_indirectly`, it may write any allocation.
     `variables` are those of its module. `site` is the call that made it, if that is not the running one.
     `ptx` is what to execute, where the launch's own spells out what the variables hold.
+    `usage` tells which of the variables it names, and whether it signals to the host.
     """
 
     launch: Launch
@@ -69,10 +71,23 @@ class Start:
     variables: Mapping[str, Allocation] = field(default_factory=dict)
     site: Location | None = None
     ptx: str = ""
+    usage: "Usage | None" = None
 
     @property
     def kernel(self) -> str:
         return function_name(self.launch.kernel or "a kernel")[0]
+
+    def touches(self, found: Iterable[Allocation]) -> Iterator[Touch]:
+        """`found` are the allocations that it reached through stored pointers."""
+        for name, each in self.buffers.items():
+            if each:
+                yield Touch(each.history, name, name in self.written)
+        for name, space in self.usage.variables.items() if self.usage else ():
+            if each := self.variables.get(name):
+                # The check does not follow loads from constant memory.
+                part = View(0, (each.size_bytes,), is_exact=False) if space == "const" else name
+                yield Touch(each.history, part, name in self.written)
+        yield from (Touch(each.history, "", self.writes_indirectly) for each in found)
 
 
 class Gpu:
@@ -103,14 +118,14 @@ class Gpu:
             uncomputed = None  # A card, too, keeps what was written before the trap.
             raise
         finally:
-            touches = [
-                Touch(each.history, name, name in start.written)
-                for name, each in start.buffers.items()
-                if each
-            ]
-            touches += (Touch(each.history, "", start.writes_indirectly) for each in found)
             launches.queue(
-                self.queues.timeline, stream, start.launch, identity, touches, start.site or call_site()
+                self.queues.timeline,
+                stream,
+                start.launch,
+                identity,
+                start.touches(found),
+                start.site or call_site(),
+                signals_host=bool(start.usage and start.usage.signals_host),
             )
             everything = {**start.buffers, **start.variables}
             written = [allocation for name, allocation in everything.items() if name in start.written]

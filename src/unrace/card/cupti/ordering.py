@@ -23,7 +23,8 @@ from unrace.streams.timeline import Touch
 from unrace.streams.uses import Meeting, Operation, View
 
 # By CUpti_driver_api_trace_cbid: these take 0 for the thread's own stream.
-_PER_THREAD_CALLS = {418, 421, 422, 423, 428, 436, 439, 440, 441, 460, 496, 498, 515, 540, 588, 660, 662, 668}
+_PER_THREAD_CALLS = {411, 413, 418, 421, 422, 423, 428, 429, 430, 436, 439, 440, 441, 460, 496, 498, 515, 540}
+_PER_THREAD_CALLS |= {588, 660, 662, 668}
 
 
 class _InOperator(threading.local):
@@ -45,7 +46,10 @@ class Ordering:
     def handlers(self) -> dict[int, Handler]:
         queues, timeline, stream, events = self.queues, self.queues.timeline, self.stream, self._events
         calls: dict[tuple[int, ...], Callable[..., object]] = {
-            (119, 441, 587, 588): lambda event, on, *_: queues.record(events[event], stream(on)),
+            (119, 441): lambda event, on, *_: queues.record(events[event], stream(on)),
+            (587, 588): lambda event, on, flags, _: queues.record(
+                events[event], stream(on), is_external=flags & 1
+            ),
             (295, 436): lambda on, event, *_: queues.wait(stream(on), events[event]),
             (120, 121): lambda event, *_: timeline.wait_on_host(events[event].clock),  # a query or a wait
             (325,): lambda event, *_: events.pop(event, None),
@@ -59,6 +63,12 @@ class Ordering:
             (276, 278, 305): lambda target, source, size, _: self._copy(target, source, size, 0, waits=True),
             (280,): lambda target, source, size, _: self._copy(target, source, size, 0),
             (277, 279, 281, 306, 418, 421, 422, 423): self._copy,
+            (249, 411): lambda target, _value, count, _: self._fill(1, target, 0, count, 0),
+            (251, 413): lambda target, _value, count, _: self._fill(4, target, 0, count, 0),
+            (216, 428): partial(self._fill, 1),
+            (218, 429): partial(self._fill, 2),
+            (220, 430): partial(self._fill, 4),
+            (326,): lambda on, *_: queues.by_handle.pop(on, None),  # Its handle may come back as another's.
         }
         return {
             number: partial(self._hear, handler) for numbers, handler in calls.items() for number in numbers
@@ -66,7 +76,7 @@ class Ordering:
 
     def stream(self, handle: int) -> Stream:
         handle = handle or self._zero
-        key = -threading.get_ident() if handle == PER_THREAD else handle
+        key = -threading.get_native_id() if handle == PER_THREAD else handle
         if key not in self.queues.by_handle:
             self.queues.adopt(key, is_blocking=self._driver.is_blocking(handle))
         return self.queues.by_handle[key]
@@ -98,10 +108,10 @@ class Ordering:
 
     def _end_capture(self, on: int, result: int, *_: int) -> None:
         if (stream := self.stream(on)) in self.queues.captures:
-            self._graphs[_word(result)] = self.queues.end_capture(stream)
+            self._graphs[_word(result)] = self.queues.end_capture(stream).graph
 
     def _instantiate(self, result: int, graph: int, *_: int) -> None:
-        self._graphs[_word(result)] = self._graphs.get(graph, Graph())
+        self._graphs[_word(result)] = self._graphs.get(graph, Graph()).copy()
 
     def _launch_graph(self, instance: int, on: int, *_: int) -> None:
         self.queues.launch_graph(self._graphs.get(instance, Graph()), self.stream(on))
@@ -121,6 +131,12 @@ class Ordering:
         # A copy to pageable memory returns when it is done. One to pinned memory is taken to, as well.
         if (waits or not any(writes for _, writes in sides)) and stream not in self.queues.captures:
             timeline.synchronize(stream)
+
+    def _fill(self, width: int, target: int, _value: int, count: int, on: int) -> None:
+        if count and not self.in_operator.depth:
+            touches = [Touch(self.ranges.history(target, width * count), View(0, (width * count,)), True)]
+            work = Operation("a fill", call_site())
+            self.queues.submit(self.stream(on), lambda on: self.queues.timeline.copy(on, work, touches))
 
 
 def _word(address: int) -> int:

@@ -69,6 +69,25 @@ class Usage:
         return LOADED in self._written_roots or bool(self._program.find(ops.Unknown, ops.TensorMapEdit))
 
     @cached_property
+    def variables(self) -> dict[str, str]:
+        """The state space of each variable that it names."""
+        named = {name for op in self._program.body for name in op.sources}
+        return {name: each.space for name, each in self._program.variables.items() if name in named}
+
+    @cached_property
+    def signals_host(self) -> bool:
+        """Whether it has a fence or an atomic of system scope, or a volatile global store."""
+        stores = (self._program.body[at] for at, _, writes in self._pointers.global_accesses if writes)
+        return any(
+            fence.scope is ops.Scope.SYSTEM for _, fence in self._program.find(ops.MemoryFence)
+        ) or any(
+            op.order is ops.Order.VOLATILE
+            or (op.order is not ops.Order.WEAK and op.scope is ops.Scope.SYSTEM)
+            for op in stores
+            if isinstance(op, ops.MemoryOp)
+        )
+
+    @cached_property
     def _written_roots(self) -> set[Root]:
         stores = (address for _, address, writes in self._pointers.global_accesses if writes)
         return {root for address in stores for root in self._pointers.roots(address.base) or {LOADED}}

@@ -1,11 +1,13 @@
 """How a method is made to answer CUDA's calls, and the statuses that it can refuse them with."""
 
 import inspect
+import platform
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, NewType, TypeVar
 
 Int = NewType("Int", int)  # A 32-bit parameter. The rest of its word is rubbish, and is dropped.
+_REGISTERS = 6
 Handler = Callable[..., int | None]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -24,11 +26,21 @@ class Status(IntEnum):
     INVALID_HANDLE = 400
     ILLEGAL_STATE = 401
     NOT_FOUND = 500
+    NOT_READY = 600
     ASSERT = 710
+    HOST_MEMORY_ALREADY_REGISTERED = 712
+    HOST_MEMORY_NOT_REGISTERED = 713
     LAUNCH_FAILED = 719
     COOPERATIVE_LAUNCH_TOO_LARGE = 720
+    NOT_PERMITTED = 800
     NOT_SUPPORTED = 801
     STREAM_CAPTURE_UNSUPPORTED = 900
+    STREAM_CAPTURE_INVALIDATED = 901
+    STREAM_CAPTURE_UNMATCHED = 903
+    STREAM_CAPTURE_UNJOINED = 904
+    STREAM_CAPTURE_IMPLICIT = 906
+    CAPTURED_EVENT = 907
+    GRAPH_EXEC_UPDATE_FAILURE = 910
     INVALID_CLUSTER_SIZE = 912
     UNKNOWN = 999
 
@@ -43,6 +55,10 @@ _RUNTIME_NAMES = {
 _DESCRIPTIONS = {
     Status.SUCCESS: "no error",
     Status.INVALID_VALUE: "invalid argument",
+    Status.INVALID_DEVICE: "invalid device ordinal",
+    Status.INVALID_HANDLE: "invalid resource handle",
+    Status.NOT_SUPPORTED: "operation not supported",
+    Status.STREAM_CAPTURE_UNSUPPORTED: "operation not permitted when stream is capturing",
     Status.ASSERT: "device-side assert triggered",
 }
 
@@ -87,6 +103,13 @@ def handlers_of(part: object) -> Iterator[tuple[str, Callable[[list[int]], int |
     for _, method in inspect.getmembers(part, lambda each: hasattr(each, "calls")):
         for name, keywords in method.calls.items():
             yield name, _taking_words(method, keywords)
+
+
+def stacked(words: tuple[int, ...], skipped: int = 0) -> tuple[int, ...]:
+    """The words on the stack, where large structures are passed. `words` lacks the first `skipped`."""
+    if platform.machine() != "x86_64":
+        raise NotImplementedError("structures that are passed by value are only read on x86-64")
+    return words[_REGISTERS - skipped :]
 
 
 def narrow(word: int) -> Int:

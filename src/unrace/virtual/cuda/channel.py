@@ -1,40 +1,48 @@
 """This end of forwarder.c: the program's memory, and what it can be told to do while it waits in a call."""
 
 import ctypes
+import os
 import socket
 import struct
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-CALL = struct.Struct("<23Q")
+CALL = struct.Struct("<35Q")
+_ARGUMENTS = 20
 _ORDER = struct.Struct("<5Q")
 _MAP_FAILED = (1 << 64) - 1
 
 
 class _Order(IntEnum):
-    FINISH, READ, WRITE, MEASURE, MAP, UNMAP, RESOLVE, LIBRARY, CALL, PRINT, EXIT = range(11)
+    FINISH, READ, WRITE, MEASURE, MAP, UNMAP, RESOLVE, LIBRARY, CALL, PRINT, PROTECT, EXIT = range(12)
 
 
 class Call(NamedTuple):
-    """`name` and `caller` are addresses in the program."""
+    """`name` and `caller` are addresses in the program. A compiled one sends its `frames` too."""
 
     name: int
     thread: int
     caller: int
     words: list[int]
+    frames: list[int]
 
     @classmethod
     def unpack(cls, data: bytes) -> "Call":
         name, thread, caller, *words = CALL.unpack(data)
-        return cls(name, thread, caller, words)
+        return cls(name, thread, caller, words[:_ARGUMENTS], words[_ARGUMENTS:])
 
 
 class Channel(ABC):
+    """`before_access` hears of each stretch of another process's memory that is about to be used."""
+
     is_local = False
 
-    def __init__(self) -> None:
+    def __init__(self, process: int) -> None:
+        self.process = process
+        self.before_access: Callable[[int, int], None] = lambda address, size: None
         self._texts: dict[str, int] = {}
 
     @abstractmethod
@@ -73,6 +81,9 @@ class Channel(ABC):
     def unmap(self, address: int, size: int) -> None:
         self._obeyed(_Order.UNMAP, address, size)
 
+    def protect(self, address: int, size: int, protection: int) -> None:
+        self._obeyed(_Order.PROTECT, address, size, protection)
+
     def function(self, name: str) -> int:
         """The address of one of the forwarder's functions."""
         return self._obeyed(_Order.RESOLVE, self.text(name))
@@ -93,7 +104,7 @@ class Local(Channel):
     is_local = True
 
     def __init__(self, library: ctypes.CDLL) -> None:
-        super().__init__()
+        super().__init__(os.getpid())
         self._obey = library.unrace_obey
         self._obey.restype = ctypes.c_uint64
 
@@ -111,7 +122,8 @@ class Remote(Channel):
     """To another process. Every method raises `ConnectionError` once that has ended."""
 
     def __init__(self, connection: socket.socket) -> None:
-        super().__init__()
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        super().__init__(struct.unpack("3i", credentials)[0])
         self._socket = connection
 
     def next_call(self) -> Call:
@@ -124,11 +136,13 @@ class Remote(Channel):
         self._send(_Order.EXIT, status)
 
     def read(self, address: int, size: int) -> bytes:
+        self.before_access(address, abs(size))
         size = self._obeyed(_Order.MEASURE, address) if size < 0 else size
         self._send(_Order.READ, address, size)
         return self._receive(size + 8)[:size]
 
     def write(self, address: int, data: bytes) -> None:
+        self.before_access(address, len(data))
         self._send(_Order.WRITE, address, len(data))
         self._socket.sendall(data)
         self._receive(8)

@@ -4,7 +4,9 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <execinfo.h>
 #include <pthread.h>
+#include <signal.h>
 #include <spawn.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -12,20 +14,24 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
+#include <ucontext.h>
 #include <unistd.h>
 
 typedef uint64_t Word;
-enum Order { FINISH, READ, WRITE, MEASURE, MAP, UNMAP, RESOLVE, LIBRARY, CALL, PRINT, EXIT };
-enum { ARGUMENTS = 20, NO_DEVICE = 100, SERVER_DESCRIPTOR = 9 };
+enum Order { FINISH, READ, WRITE, MEASURE, MAP, UNMAP, RESOLVE, LIBRARY, CALL, PRINT, PROTECT, EXIT };
+enum { ARGUMENTS = 20, FRAMES = 12, NO_DEVICE = 100, NOT_PERMITTED = 800, SERVER_DESCRIPTOR = 9 };
 struct Call {
-  Word name, thread, caller, arguments[ARGUMENTS];
+  Word name, thread, caller, arguments[ARGUMENTS], frames[FRAMES];
 };
 
 Word (*unrace_handler)(struct Call *);
 int unrace_was_attached;  // Once Python has gone, there is nobody to ask.
 static int channel = -1;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static __thread int is_in_call;
+static Word protect(Word start, Word size, int protection);
 
 static void fail(const char *why) {
   fprintf(stderr, "unrace: %s\n", why);
@@ -77,6 +83,7 @@ Word unrace_obey(const Word *order) {
     case LIBRARY: dladdr(address, &library); return (Word)library.dli_fname;
     case CALL: ((void (*)(Word, Word, Word))address)(order[2], order[3], order[4]); return 0;
     case PRINT: return fputs(address, stdout);
+    case PROTECT: return protect(order[1], order[2], order[3]);
     default: fflush(NULL), _exit(order[1]);
   }
 }
@@ -107,37 +114,86 @@ static Word answer_alone(const char *name) {
 #if defined(__x86_64__)
 enum { REGISTERS = 6 };
 #define ENTRY "lea 1f(%rip), %r11; jmp enter\n"
-__asm__(".text\nenter: sub $56, %rsp\n"
+__asm__(".text\nenter: .cfi_startproc; sub $56, %rsp; .cfi_adjust_cfa_offset 56\n"
         "mov %rdi, (%rsp); mov %rsi, 8(%rsp); mov %rdx, 16(%rsp)\n"
         "mov %rcx, 24(%rsp); mov %r8, 32(%rsp); mov %r9, 40(%rsp)\n"
         "mov %r11, %rdi; mov %rsp, %rsi; lea 64(%rsp), %rdx; mov 56(%rsp), %rcx\n"
-        "call forward; add $56, %rsp; ret\n");
+        "call forward; add $56, %rsp; ret; .cfi_endproc\n");
 #elif defined(__aarch64__)
 enum { REGISTERS = 8 };
 #define ENTRY "adr x9, 1f; b enter\n"
-__asm__(".text\n.balign 4\nenter: stp x29, x30, [sp, -80]!\n"
+__asm__(".text\n.balign 4\nenter: .cfi_startproc; stp x29, x30, [sp, -80]!\n"
+        ".cfi_def_cfa_offset 80; .cfi_offset 29, -80; .cfi_offset 30, -72\n"
         "stp x0, x1, [sp, 16]; stp x2, x3, [sp, 32]; stp x4, x5, [sp, 48]; stp x6, x7, [sp, 64]\n"
         "mov x0, x9; add x1, sp, 16; add x2, sp, 80; mov x3, x30\n"
-        "bl forward; ldp x29, x30, [sp], 80; ret\n");
+        "bl forward; ldp x29, x30, [sp], 80; ret; .cfi_endproc\n");
 #endif
 
-__attribute__((used)) static Word forward(Word name, const Word *registers, const Word *stack, Word caller) {
-  struct Call call = {name, (Word)pthread_self(), caller};
-  for (int at = 0; at < ARGUMENTS; ++at)
-    call.arguments[at] = at < REGISTERS ? registers[at] : stack[at - REGISTERS];
-  if (unrace_handler) return ask_python(&call);
+static Word ask_server(struct Call *call) {
   char *server = getenv("_UNRACE_SERVER");
-  if (unrace_was_attached || (channel < 0 && !server)) return answer_alone((const char *)name);
+  if (unrace_was_attached || (channel < 0 && !server)) return answer_alone((const char *)call->name);
+  if (is_in_call) return NOT_PERMITTED;  // by a host function
   pthread_mutex_lock(&lock);
+  is_in_call = 1;
   if (channel < 0) start_server(server);
-  transfer(1, &call, sizeof call);
+  if (strncmp((const char *)call->name, "__cudaRegister", 14)) backtrace((void **)call->frames, FRAMES);
+  transfer(1, call, sizeof *call);
   Word order[5];
   for (transfer(0, order, sizeof order); order[0] != FINISH; transfer(0, order, sizeof order)) {
     Word answer = unrace_obey(order);
     transfer(1, &answer, sizeof answer);
   }
+  is_in_call = 0;
   pthread_mutex_unlock(&lock);
   return order[1];
+}
+
+__attribute__((used)) static Word forward(Word name, const Word *registers, const Word *stack, Word caller) {
+  struct Call call = {name, syscall(SYS_gettid), caller};
+  for (int at = 0; at < ARGUMENTS; ++at)
+    call.arguments[at] = at < REGISTERS ? registers[at] : stack[at - REGISTERS];
+  return unrace_handler ? ask_python(&call) : ask_server(&call);
+}
+
+// Memory that the GPU may be using is protected from the program: see host_watch.py.
+static Word lowest_protected = -1, highest_protected;
+static struct sigaction own_action;
+
+// Says whether it is pinned or managed memory, which is then open.
+static int report_use(Word start, Word size, int is_write, Word instruction) {
+  if (start >= highest_protected || start + size <= lowest_protected || channel < 0 || is_in_call) return 0;
+  struct Call call = {(Word) "__unraceHostUses", syscall(SYS_gettid), instruction, {start, size, is_write}};
+  int saved = errno, is_ours = ask_server(&call) == 1;
+  errno = saved;
+  return is_ours;
+}
+
+void unrace_host_uses(const void *start, size_t size, int is_write) {
+  if (size) report_use((Word)start, size, is_write, 0);
+}
+
+static void on_fault(int number, siginfo_t *fault, void *context) {
+  mcontext_t *machine = &((ucontext_t *)context)->uc_mcontext;
+#if defined(__x86_64__)
+  Word instruction = machine->gregs[REG_RIP], is_write = machine->gregs[REG_ERR] >> 1 & 1;
+#else
+  // A page that refuses again once it can be read was written.
+  static __thread Word last_instruction, last_address;
+  Word instruction = machine->pc, is_write = last_instruction == instruction && last_address == (Word)fault->si_addr;
+  last_instruction = is_write ? 0 : instruction, last_address = (Word)fault->si_addr;
+#endif
+  if (fault->si_code == SEGV_ACCERR && report_use((Word)fault->si_addr, 1, is_write, instruction)) return;
+  if (own_action.sa_handler == SIG_DFL || own_action.sa_handler == SIG_IGN) signal(number, SIG_DFL), raise(number);
+  else own_action.sa_sigaction(number, fault, context);
+}
+
+static Word protect(Word start, Word size, int protection) {
+  struct sigaction action = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_RESTART}, before;
+  sigaction(SIGSEGV, &action, &before);
+  if (before.sa_sigaction != on_fault) own_action = before;
+  if (start < lowest_protected) lowest_protected = start;
+  if (start + size > highest_protected) highest_protected = start + size;
+  return mprotect((void *)start, size, protection);
 }
 
 // Thousands of these are made for each run, and in assembly that takes no time.

@@ -52,13 +52,14 @@ def build(folder: Path, imports: Iterable[str] = ()) -> None:
     tools.run(
         [*command, "-pthread", f"-Wl,-soname,{DRIVER}", "-I", folder, source, "-o", folder / DRIVER, "-ldl"]
     )
-    for runtime in RUNTIMES:  # These hold only the version that programs ask for, and lead to the driver's.
+    tools.run([*command, "-c", "-fno-builtin", here / "host_io.c", "-o", folder / "host_io.o"])
+    for runtime in RUNTIMES:  # These hold the version that programs ask for, and lead to the driver's.
         flags = (
             f"-Wl,-soname,{runtime},--no-as-needed,-rpath,$ORIGIN",
             "-Xlinker",
             f"--version-script={folder / 'versions'}",
         )
-        tools.run([*command, "-nostdlib", *flags, folder / DRIVER, "-o", folder / runtime])
+        tools.run([*command, *flags, folder / "host_io.o", folder / DRIVER, "-ldl", "-o", folder / runtime])
     (folder / "libcuda.so").symlink_to(DRIVER)
 
 

@@ -176,10 +176,8 @@ class Extensions:
 
 def _libraries_of(path: str | Path) -> set[str]:
     """Those that a shared library links, without their versions."""
-    from unrace.binaries import elf
+    from unrace.virtual.cuda.callers import needed_libraries
 
-    if Path(path).suffix != ".so":
-        return set()
-    with open(path, "rb") as file, elf.opened(file) as library:
-        tags = (tag for table in library.iter_sections("SHT_DYNAMIC") for tag in table.iter_tags())
-        return {getattr(tag, "needed", "").partition(".")[0] for tag in tags}
+    return (
+        {each.partition(".")[0] for each in needed_libraries(path)} if Path(path).suffix == ".so" else set()
+    )

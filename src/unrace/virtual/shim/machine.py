@@ -70,6 +70,7 @@ class Machine:
                 storage = tensor.storage
             elif isinstance(tensor := unwrap(tensor), torch.Tensor) and tensor.is_cpu:
                 storage = tensor.untyped_storage()
+                self._operators.note_forward(tensor)
             else:
                 return None
         return TensorMemory(storage, self._operators.block_of(storage, stream).history)
@@ -78,6 +79,7 @@ class Machine:
         """From now on a kernel can reach the tensor by its address alone."""
         if torch._C._has_storage(tensor):
             self._addressed.add(tensor.untyped_storage())
+            self._operators.note_forward(tensor)
 
     def _located(self) -> Iterator[TensorMemory]:
         for storage in list(self._addressed):
@@ -136,14 +138,19 @@ class Machine:
 
     @contextmanager
     def _in_backward(self) -> Iterator[None]:
-        """On a card each step runs on its forward's stream, and autograd orders them. Here all use one."""
-        is_forked = len(self._queues.by_handle) > 2 and not self._queues.captures
-        if is_forked:
-            self._queues.timeline.synchronize()
+        """On a card each step runs on its forward's stream, and autograd orders them.
+
+        Here all run on the caller's, which those streams join before and after.
+        """
+        timeline, caller = self._queues.timeline, self._queues.stream()
+        handles = set() if self._queues.captures else self._operators.forward_streams
+        others = [each for each in map(self._queues.stream, handles) if each is not caller]
+        for stream in others:
+            timeline.wait(caller, timeline.record(stream))
         with self._as_program():
             yield
-        if is_forked:
-            self._queues.timeline.synchronize()
+        for stream in others:
+            timeline.wait(stream, timeline.record(caller))
 
     @contextmanager
     def _as_program(self) -> Iterator[None]:

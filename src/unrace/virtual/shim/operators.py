@@ -49,7 +49,8 @@ class OperatorMode(TorchDispatchMode):
         self._extensions, self._as_program = extensions, as_program
         self._values = Values(gpu)
         self.generator = DeviceGenerator()
-        self.allocator = Allocator(gpu.queues.timeline)
+        self.allocator = Allocator(gpu.queues)
+        self.forward_streams: set[int] = set()  # the handles of those that a backward pass may use
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -62,6 +63,10 @@ class OperatorMode(TorchDispatchMode):
         if state.on_device:
             self.allocator.note_use(storage, state.block, stream)
         return state.block
+
+    def note_forward(self, *tensors: Any) -> None:
+        if any(each.requires_grad for each in tensors):
+            self.forward_streams.add(self._queues.current.handle)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -83,6 +88,7 @@ class OperatorMode(TorchDispatchMode):
                 with self:
                     return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
             inputs = list(tensors_in((args, kwargs)))
+            self.note_forward(*inputs)
             is_plain = all(tensor.is_cpu and tensor.layout == torch.strided for tensor in inputs)
             if operator.is_view or not is_plain or str(kwargs.get("device") or "cpu") != "cpu":
                 return func(*args, **kwargs)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from unrace.streams import graphs
+from unrace.streams import clocks, graphs
 from unrace.streams.queues import Queues
 from unrace.virtual.shim.storages import CUDA
 from unrace.virtual.timings import Milliseconds
@@ -16,11 +16,12 @@ class Event:
     queues: Queues  # of the machine that is installed; likewise below
     device, cuda_event = CUDA, 0
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._event = graphs.Event()
+    def __init__(self, *args: Any, external: bool = False, **kwargs: Any) -> None:
+        self._event, self._is_external = graphs.Event(), external
 
     def record(self, stream: "Stream | None" = None) -> None:
-        self.queues.record(self._event, self.queues.stream(stream.cuda_stream if stream else None))
+        on = self.queues.stream(stream.cuda_stream if stream else None)
+        self.queues.record(self._event, on, is_external=self._is_external)
 
     def wait(self, stream: "Stream | None" = None) -> None:
         self.queues.wait(self.queues.stream(stream.cuda_stream if stream else None), self._event)
@@ -73,7 +74,7 @@ class Stream:
         self.wait_event(stream.record_event())
 
     def synchronize(self) -> None:
-        self.queues.timeline.synchronize(self.queues.stream(self.cuda_stream))
+        _synchronize(self.queues, self.queues.stream(self.cuda_stream))
 
     def query(self) -> bool:
         self.synchronize()
@@ -98,7 +99,10 @@ class Graph:
         self.queues.begin_capture(self.queues.stream())
 
     def capture_end(self) -> None:
-        self._graph = self.queues.end_capture(self.queues.stream())
+        capture = self.queues.end_capture(self.queues.stream())
+        if not capture.is_joined():
+            raise RuntimeError("CUDA error: capturing stream has unjoined work")
+        self._graph = capture.graph
 
     def replay(self) -> None:
         if self._graph is None:
@@ -138,6 +142,12 @@ class StreamContext:
             self._stream.__exit__()
 
 
+def _synchronize(queues: Queues, stream: clocks.Stream | None) -> None:
+    if any(stream in (None, each) for each in queues.captures):
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+    queues.timeline.synchronize(stream)
+
+
 def _set_stream(stream: Stream | None) -> None:
     if stream:
         stream.queues.current.handle = stream.cuda_stream
@@ -157,6 +167,6 @@ def members(queues: Queues) -> dict[str, Any]:
         "current_stream": lambda device=None: Stream(stream_id=queues.current.handle),
         "default_stream": lambda device=None: Stream(stream_id=0),
         "set_stream": _set_stream,
-        "synchronize": lambda device=None: queues.timeline.synchronize(),
+        "synchronize": lambda device=None: _synchronize(queues, None),
         "is_current_stream_capturing": lambda: queues.stream() in queues.captures,
     }

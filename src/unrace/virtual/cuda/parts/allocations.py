@@ -1,16 +1,19 @@
 """Device, pinned and managed memory."""
 
+from collections.abc import Callable
+from mmap import PAGESIZE
+
 import numpy as np
 
 from unrace.executor.memory import Bytes
-from unrace.streams.uses import View
-from unrace.virtual.cuda.calls import Int, Refusal, Status, answers, require
+from unrace.virtual.cuda.calls import Int, Refusal, Status, answers, require, stacked
 from unrace.virtual.cuda.state import CONTEXT, Part, State
-from unrace.virtual.memory import STAND_IN_ADDRESS, Allocation, Block, host_bytes
+from unrace.virtual.memory import STAND_IN_ADDRESS, Block, host_bytes
 
 _SPACING = 1 << 12
 _PITCH_BYTES = 512
-_HOST, _DEVICE, MANAGED = 1, 2, 3  # cudaMemoryType
+_MAPPED = 2  # Under unified addressing, all pinned memory is.
+PINNED, _DEVICE, MANAGED = 1, 2, 3  # cudaMemoryType
 
 
 class HostBlock(Block):
@@ -27,9 +30,15 @@ class HostBlock(Block):
             contents = host_bytes(address, size_bytes)
         super().__init__(size_bytes, address, contents)
         self._state, self.kind, self.is_blank = state, kind, False
+        self.flags, self.is_registered = 0, False
         self._fetched: Bytes | None = None
 
+    def follow(self) -> None:
+        """The GPU is about to use it."""
+        self._state.watch.follow(self, owns_pages=not self.is_registered)
+
     def contents(self) -> Bytes:
+        self.follow()
         if self._fetched is None and not self._is_shared:
             self._fetched = np.frombuffer(self._state.program.read(self.address, self.size_bytes), np.uint8)
             self._contents[:] = self._fetched
@@ -52,16 +61,45 @@ class Allocations(Part):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._memory, self._next_address, self._used_bytes = state.gpu.memory, STAND_IN_ADDRESS, 0
+        self.on_release: Callable[[Block], None] = lambda _: None
 
-    @answers("cudaMalloc cudaMallocAsync cudaMallocFromPoolAsync cuMemAllocAsync cuMemAllocFromPoolAsync")
-    def allocate(self, result: int, size: int) -> None:
+    def new_address(self, size: int, alignment: int = _SPACING) -> int:
         """No address is used twice, so one that has been freed leads nowhere."""
+        address = -(-self._next_address // alignment) * alignment
+        self._next_address = address + size + _SPACING
+        return address
+
+    def new_block(self, size: int) -> Block:
         require(self._used_bytes + size <= self._card.memory_bytes, Status.OUT_OF_MEMORY)
-        self._program.store("Q", result, size and self._next_address)
-        if size:
-            self._memory.add(Block(size, self._next_address))
-            self._next_address += (size // _SPACING + 2) * _SPACING
-            self._used_bytes += size
+        self.revive(block := Block(size, self.new_address(size)))
+        return block
+
+    def revive(self, block: Block) -> None:
+        if self._memory.at(block.address) is not block:
+            self._memory.add(block)
+            self._used_bytes += block.size_bytes
+
+    def release(self, block: Block) -> None:
+        if self._memory.at(block.address) is not block:
+            return
+        self._memory.remove(block)
+        self.on_release(block)
+        if not isinstance(block, HostBlock):
+            self._used_bytes -= block.size_bytes
+            return
+        self._state.watch.forget(block)
+        if not block.is_registered:
+            self._program.unmap(block.address, block.size_bytes)
+
+    def starting_at(self, address: int) -> Block:
+        if not isinstance(block := self._memory.at(address), Block) or block.address != address:
+            raise Refusal
+        return block
+
+    @answers("cudaMalloc")
+    def allocate(self, result: int, size: int) -> None:
+        self._state.rules.before_unsafe_call(self._state.thread)
+        self._program.store("Q", result, size and self.new_block(size).address)
 
     @answers("cuMemAlloc")
     def allocate_some(self, result: int, size: int) -> None:
@@ -73,45 +111,66 @@ class Allocations(Part):
         self._program.store("Q", pitch, padded := -(-width // _PITCH_BYTES) * _PITCH_BYTES)
         self.allocate(result, padded * rows)
 
-    @answers("cudaMallocHost cudaHostAlloc cuMemAllocHost cuMemHostAlloc", kind=_HOST)
+    @answers("cudaMalloc3D")
+    def allocate_slices(self, result: int, *words: int) -> None:
+        width, rows, depth = stacked(words, 1)[:3]
+        self.allocate_rows(result, result + 8, width, rows * depth)
+        self._program.store("2Q", result + 16, width, rows)
+
+    @answers("cudaMallocHost cuMemAllocHost", kind=PINNED)
     @answers("cudaMallocManaged cuMemAllocManaged", kind=MANAGED)
-    def allocate_shared(self, result: int, size: int, *, kind: int) -> None:
+    def allocate_shared(self, result: int, size: int, flags: int = 0, *, kind: int) -> None:
+        self._state.rules.before_unsafe_call(self._state.thread)
         self._program.store("Q", result, address := size and self._program.map(size))
         if size:
-            self._memory.add(HostBlock(self._state, address, size, kind))
+            self._memory.add(block := HostBlock(self._state, address, size, kind))
+            block.flags = flags
+
+    @answers("cudaHostAlloc cuMemHostAlloc")
+    def allocate_pinned(self, result: int, size: int, flags: Int) -> None:
+        self.allocate_shared(result, size, flags, kind=PINNED)
+
+    @answers("cudaHostGetFlags cuMemHostGetFlags")
+    def pinned_flags(self, result: int, address: int) -> None:
+        require(getattr(block := self._memory.at(address), "kind", None) == PINNED)
+        self._program.store("I", result, getattr(block, "flags", 0) | _MAPPED)
 
     @answers("cudaHostRegister cuMemHostRegister")
     def register(self, address: int, size: int) -> None:
         require(size)
-        self._memory.add(HostBlock(self._state, address, size, _HOST))
+        ends = (self._memory.at(each) for each in (address, address + size - 1))
+        require(not any(isinstance(each, HostBlock) for each in ends), Status.HOST_MEMORY_ALREADY_REGISTERED)
+        self._memory.add(block := HostBlock(self._state, address, size, PINNED))
+        block.is_registered = True
 
     @answers("cudaHostUnregister cuMemHostUnregister")
     def unregister(self, address: int) -> None:
-        self._memory.remove(self._starting_at(address))
+        require(getattr(self._memory.at(address), "is_registered", False), Status.HOST_MEMORY_NOT_REGISTERED)
+        self._gpu.queues.timeline.synchronize()
+        self.release(self.starting_at(address))
 
-    @answers("cudaFree cudaFreeHost cuMemFree cuMemFreeHost")
-    def free(self, address: int) -> None:
+    @answers("cudaFree cuMemFree", is_pinned=False)
+    @answers("cudaFreeHost cuMemFreeHost", is_pinned=True)
+    def free(self, address: int, *, is_pinned: bool) -> None:
         if address:
+            self._state.rules.before_unsafe_call(self._state.thread)
+            block = self.starting_at(address)
+            require((getattr(block, "kind", None) == PINNED) == is_pinned)
+            require(not getattr(block, "is_registered", False))
             self._gpu.queues.timeline.synchronize()
-            self._release(self._starting_at(address))
+            self.release(block)
 
-    @answers("cudaFreeAsync cuMemFreeAsync")
-    def free_in_order(self, address: int, stream: int) -> None:
-        """It counts as a write, since the memory may be handed out again at once."""
-        if (on := self._state.stream(stream)) not in self._gpu.queues.captures and address:
-            block = self._starting_at(address)
-            self._state.touch(on, self._state.call, [(block, View(0, (block.size_bytes,)), True)])
-            self._release(block)
-
-    @answers("cudaDeviceGetDefaultMemPool cudaDeviceGetMemPool cuDeviceGetDefaultMemPool")
-    @answers("cuDeviceGetMemPool")
-    @answers("cudaMemPoolCreate cuMemPoolCreate")
-    def pool(self, result: int) -> None:
-        self._state.handle("a pool", result)
+    @answers("__unraceHostUses")
+    def host_uses(self, address: int, size: int, writes: Int) -> int:
+        """The forwarder's own call, as the program is about to use memory that may be protected."""
+        if isinstance(block := self._memory.at(address) or self._memory.at(address & -PAGESIZE), HostBlock):
+            self._state.watch.accessed(
+                block, address, size, bool(writes), self._state.site(self._state.caller)
+            )
+        return isinstance(block, HostBlock)
 
     @answers("cudaMemAdvise cudaMemPrefetchAsync cuMemAdvise cuMemPrefetchAsync cudaStreamAttachMemAsync")
-    @answers("cudaMemPoolSetAttribute cuMemPoolSetAttribute cudaMemPoolTrimTo cuMemPoolTrimTo")
-    @answers("cudaMemPoolDestroy cuMemPoolDestroy cuStreamAttachMemAsync cuPointerSetAttribute")
+    @answers("cudaMemPrefetchBatchAsync cuMemPrefetchBatchAsync cuStreamAttachMemAsync cuPointerSetAttribute")
     def change_nothing(self) -> None:
         """These only tune."""
 
@@ -167,15 +226,3 @@ class Allocations(Part):
                 self.pointer_attribute(result, attribute, address)
             else:
                 self._program.store("i", result, 0)
-
-    def _starting_at(self, address: int) -> Block:
-        if not isinstance(block := self._memory.at(address), Block) or block.address != address:
-            raise Refusal
-        return block
-
-    def _release(self, block: Allocation) -> None:
-        self._memory.remove(block)
-        if isinstance(block, HostBlock):
-            self._program.unmap(block.address, block.size_bytes)
-        else:
-            self._used_bytes -= block.size_bytes

@@ -22,6 +22,12 @@ from unrace.virtual.cuda.parts.allocations import MANAGED, HostBlock
 from unrace.virtual.cuda.state import Part, State
 from unrace.virtual.memory import Block
 
+_DECLARATION = re.compile(r"\.extern\s+\.func\s+cudaGraphSetConditional\s*\([^)]*\)\s*;")
+_DEFINITION = (
+    ".func cudaGraphSetConditional(.param .b64 handle, .param .b32 value) { .reg .b64 %at; .reg .b32 %is; "
+    "ld.param.b64 %at, [handle]; ld.param.b32 %is, [value]; st.relaxed.gpu.global.b32 [%at], %is; ret; }"
+)
+
 
 class Module:
     """Its image is read only when it is needed: a large library registers hundreds."""
@@ -47,7 +53,7 @@ class Module:
 
     def holding(self, variable: str) -> dict[str, Block]:
         """The variables of the piece of PTX that has this one."""
-        texts = (ptx for ptx in self.code.texts(self._state.card.arch) if variable in ptx)
+        texts = (_with_conditions(ptx) for ptx in self.code.texts(self._state.card.arch) if variable in ptx)
         for variables in map(self.variables, texts):
             if variable in variables:
                 return variables
@@ -69,7 +75,8 @@ class Kernel:
 
     @cached_property
     def ptx(self) -> str | None:
-        return self.module.code.ptx_of(self.name, None, self.arch)
+        ptx = self.module.code.ptx_of(self.name, None, self.arch)
+        return ptx and _with_conditions(ptx)
 
     @cached_property
     def function(self) -> Function | None:
@@ -223,3 +230,8 @@ def _with_contents(ptx: str, name: str, size: int, data: bytes | None) -> str:
     declaration = rf"(\.(?:global|const)\b[^;\n]*?\.align\s+\d+)\s+\.\w+\s+{re.escape(name)}(?![\w$])[^;\n]*;"
     initial = "" if data is None else f" = {{{', '.join(map(str, data))}}}"
     return re.sub(declaration, lambda found: f"{found[1]} .b8 {name}[{size}]{initial};", ptx, count=1)
+
+
+def _with_conditions(ptx: str) -> str:
+    """With the function that a driver links in. A handle is its condition's address. No line moves."""
+    return _DECLARATION.sub(lambda found: _DEFINITION + "\n" * found[0].count("\n"), ptx)

@@ -3,6 +3,7 @@
 import struct
 
 from unrace.virtual.cuda.calls import Int, Status, answers, require
+from unrace.virtual.cuda.parts.streams import HIGHEST_PRIORITY
 from unrace.virtual.cuda.state import CONTEXT, Part, State
 
 CUDA_VERSION = 13000
@@ -37,6 +38,7 @@ _FIELDS = {
 }
 _PROPERTIES_BYTES = {12: 1032, 13: 1008}
 _TOTAL_MEMORY_OFFSET = 288
+_MAPS_MEMORY = 102  # the attribute of virtual memory management
 
 
 class Queries(Part):
@@ -49,13 +51,13 @@ class Queries(Part):
     @answers("cuProfilerStart cuProfilerStop cudaCtxResetPersistingL2Cache cuCtxSetCacheConfig")
     @answers("cuCtxDestroy")
     @answers("cuCtxSetCurrent cuCtxPushCurrent cuDevicePrimaryCtxRelease cuDevicePrimaryCtxSetFlags")
-    @answers("cudaDeviceSetSharedMemConfig cudaThreadExchangeStreamCaptureMode")
-    @answers("cuThreadExchangeStreamCaptureMode")
+    @answers("cudaDeviceSetSharedMemConfig cuCtxResetPersistingL2Cache")
     def change_nothing(self) -> None:
         """These only tune, or choose among contexts."""
 
     @answers("cudaGetDeviceCount cuDeviceGetCount", value=1)
     @answers("cudaGetDevice cuCtxGetDevice cudaGetDeviceFlags cuCtxGetFlags cudaDeviceCanAccessPeer", value=0)
+    @answers("cudaDeviceGetCacheConfig cuCtxGetCacheConfig cuDeviceCanAccessPeer", value=0)
     @answers("cudaDriverGetVersion cudaRuntimeGetVersion", value=CUDA_VERSION)
     @answers("cuModuleGetLoadingMode", value=2)  # lazy
     @answers(
@@ -76,7 +78,7 @@ class Queries(Part):
     @answers("cudaDeviceGetAttribute cuDeviceGetAttribute")
     def attribute(self, result: int, attribute: Int, device: Int) -> None:
         self.require_device(device)
-        self._program.store("i", result, self._card.attribute(attribute))
+        self._program.store("i", result, attribute == _MAPS_MEMORY or self._card.attribute(attribute))
 
     @answers("cudaGetDeviceProperties_v2", release=12)
     @answers("cudaGetDeviceProperties", release=13)
@@ -93,6 +95,14 @@ class Queries(Part):
     @answers("cuDeviceGetName")
     def name(self, result: int, room: Int) -> None:
         self._program.write(result, self._card.name.encode()[: room - 1] + b"\0")
+
+    @answers("cudaDeviceGetPCIBusId cuDeviceGetPCIBusId")
+    def bus(self, result: int, room: Int) -> None:
+        self._program.write(result, b"0000:00:00.0"[: room - 1] + b"\0")
+
+    @answers("cuCtxGetId")
+    def context_identity(self, _context: int, result: int) -> None:
+        self._program.store("Q", result, 1)
 
     @answers("cuDeviceGetUuid")
     def uuid(self, result: int) -> None:
@@ -119,7 +129,7 @@ class Queries(Part):
     @answers("cudaDeviceGetStreamPriorityRange cuCtxGetStreamPriorityRange")
     def priorities(self, least: int, greatest: int) -> None:
         self._program.store("i", least, 0)
-        self._program.store("i", greatest, -5)
+        self._program.store("i", greatest, HIGHEST_PRIORITY)
 
     @answers("cudaDeviceSetLimit cuCtxSetLimit")
     def set_limit(self, limit: Int, value: int) -> None:
