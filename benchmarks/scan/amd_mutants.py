@@ -106,7 +106,7 @@ def lds_conflicts(launch) -> set[tuple[int, int]]:
 
 def uses_a_pending_register(launch, line: int) -> bool:
     """In the straight code around this line of the listing."""
-    program = kernels.functions(launch.ptx, launch.ptx_name, launch.arch)[launch.kernel]
+    program = kernels.code_of(launch.ptx, launch.ptx_name, launch.kernel, launch.arch)
     block = next(block for block in program.blocks if program.places[block[-1]] >= line)
     for counter, kinds in _QUEUES.items():
         pending: list = []

@@ -29,6 +29,16 @@ class CubinFunction(NamedTuple):
     has_gmma: bool
 
 
+class Symbol(NamedTuple):
+    """`contents` is None for a function, and for a variable that the file does not fill."""
+
+    name: str
+    address: int
+    size: int
+    is_function: bool = False
+    contents: bytes | None = None
+
+
 def machine(header: bytes) -> int:
     return int.from_bytes(header[18:20], "little")
 
@@ -92,6 +102,36 @@ def _has_gmma(image: bytes, section: Any) -> bool:
 def amd_functions(image: bytes) -> list[str]:
     with opened(io.BytesIO(image)) as elf:
         return [symbol.name for symbol in _symbols(elf) if symbol["st_info"]["type"] == "STT_FUNC"]
+
+
+def amd_symbols(image: bytes) -> list[Symbol]:
+    """The functions and variables; then `.rodata` as a whole, since a private constant has no symbol."""
+    with opened(io.BytesIO(image)) as elf:
+        found = []
+        for symbol in _symbols(elf):
+            name, kind, start, size = (
+                symbol.name,
+                symbol["st_info"]["type"],
+                symbol["st_value"],
+                symbol["st_size"],
+            )
+            if kind == "STT_FUNC":
+                found.append(Symbol(name, start, size, is_function=True))
+            elif kind == "STT_OBJECT" and isinstance(symbol["st_shndx"], int) and not name.endswith(".kd"):
+                found.append(_variable(image, elf.get_section(symbol["st_shndx"]), name, start, size))
+        if constants := elf.get_section_by_name(".rodata"):
+            found.append(_variable(image, constants, ".rodata", constants["sh_addr"], constants["sh_size"]))
+        return found if elf["e_type"] != "ET_REL" else []  # Until it is linked, its distances are blank.
+
+
+def _variable(image: bytes, section: Any, name: str, address: int, size: int) -> Symbol:
+    start = section["sh_offset"] + address - section["sh_addr"]
+    return Symbol(
+        name,
+        address,
+        size,
+        contents=image[start : start + size] if section["sh_type"] != "SHT_NOBITS" else None,
+    )
 
 
 def amd_descriptors(image: bytes) -> dict[str, bytes]:

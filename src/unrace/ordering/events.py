@@ -159,6 +159,7 @@ class MemoryFence(Event):
     sequential: bool = False
     inits_only: bool = False  # it covers only mbarrier.init
     shared_only: bool = False
+    leaves_stores: bool = False  # it does not cover plain stores to global memory
 
 
 @dataclass(eq=False, slots=True)

@@ -16,7 +16,17 @@ from functools import reduce
 from operator import or_
 
 from unrace.ordering.atoms import Team
-from unrace.ordering.events import Channel, Event, FlagRead, FlagWrite, MemoryFence, Reach, Role, Space
+from unrace.ordering.events import (
+    Channel,
+    Event,
+    FlagRead,
+    FlagWrite,
+    MemoryFence,
+    Reach,
+    Role,
+    Space,
+    Strength,
+)
 from unrace.ordering.faults import Relaxation
 from unrace.ordering.knowledge import Knowledge
 from unrace.ordering.layout import Facts
@@ -44,11 +54,13 @@ class Flags:
         self.relays = bool(flags) and any(fence.sequential for fence in fences)
         self._inits = layout.select(role=(Role.BARRIER_SETUP,))
         self._shared = layout.in_all_planes(layout.select(space=(Space.SHARED,))) | layout.control
+        self._stores = layout.select(space=(Space.GLOBAL,), writes=(True,), strength=(Strength.WEAK,))
         self._slots_of: dict[Channel, set[int]] = defaultdict(set)
 
     def fence(self, event: MemoryFence) -> None:
         held, slot = self.held, self.slot
         covered = self._inits if event.inits_only else self._shared if event.shared_only else -1
+        covered &= ~self._stores if event.leaves_stores else -1
         reaches = [reach for reach in Reach if reach <= self._reach(event)]
         kinds = ("own", "relayed") if event.sequential and self.relays else ("own",)
         self.knowledge.settle()

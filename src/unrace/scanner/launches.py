@@ -38,12 +38,12 @@ def source_hazards(module: Module, kernel: str) -> tuple[Finding, ...]:
 
 def judge_amd(listing: str, source: str, kernel: str, arch: str) -> Result:
     """The rules on one kernel's registers. LDS is left to the checker, which has the addresses."""
-    from unrace.isa.amd.kernels import functions
+    from unrace.isa.amd.kernels import code_of
     from unrace.scanner.amd import rules
 
     if arch not in rules.TARGETS:
         return Result(kernel, arch)
-    return rules.check_registers(functions(listing, source, arch)[kernel])
+    return rules.check_registers(code_of(listing, source, kernel, arch))
 
 
 def judge_binary(image: bytes, kernel: str) -> Result:

@@ -4,11 +4,13 @@ import io
 import os
 import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from unrace.binaries import bundle, elf, images, tools
 from unrace.binaries.disassembly import amdgcn_of
 from unrace.isa.amd import metadata
+from unrace.isa.amd.variables import as_directives
 from unrace.model.errors import InputError, ToolError, UnraceError
 from unrace.plumbing import fields
 from unrace.plumbing.overwrites import note_read
@@ -19,6 +21,10 @@ DEFAULT_ARCH = "gfx942"
 COMPILE_LIMIT_SECONDS = 900
 _LISTING_SUFFIXES = (".amdgcn", ".s", ".asm")
 _CPP_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc")
+_DISTANCE = re.compile(
+    r"(?P<start>\ts_getpc_b64 s\[\d+:\d+\] *// (?P<address>[0-9A-F]+):.*\n(?:;.*\n)*\ts_add_u32 s\d+, s\d+, )"
+    r"(?P<low>0x[0-9a-f]+|-?\d+)(?P<middle> .*\n(?:;.*\n)*\ts_addc_u32 s\d+, s\d+, )\S+"
+)
 
 
 def listings_in(path: PathLike, data: bytes, options: LaunchOptions) -> tuple[str, list[str]] | None:
@@ -61,7 +67,25 @@ def _listing_of(image: images.Image) -> str:
     header += (f".type {function},@function" for function in elf.amd_functions(image.data))
     described = metadata.as_directives(elf.amd_descriptors(image.data), elf.amd_metadata(image.data))
     with amdgcn_of(image) as code:
-        return "\n".join([*header, code.read(), described])
+        return "\n".join([*header, named_addresses(code.read(), elf.amd_symbols(image.data)), described])
+
+
+def named_addresses(disassembly: str, symbols: Sequence[elf.Symbol]) -> str:
+    """As a compiler prints them, and not as distances. The first symbol that covers an address names it."""
+    used: dict[elf.Symbol, None] = {}
+
+    def named(found: re.Match[str]) -> str:
+        target = int(found["address"], 16) + 4 + (int(found["low"], 0) + (1 << 31)) % (1 << 32) - (1 << 31)
+        for each in symbols:
+            if 0 <= (offset := target - each.address) < (1 if each.is_function else each.size):
+                used[each] = None
+                low, high = f"{each.name}@rel32@lo+{offset + 4}", f"{each.name}@rel32@hi+{offset + 12}"
+                return found["start"] + low + found["middle"] + high
+        return found[0]
+
+    code = _DISTANCE.sub(named, disassembly)
+    variables = (as_directives(each.name, each.size, each.contents) for each in used if not each.is_function)
+    return "\n".join([code, *variables])
 
 
 def _compiled(path: Path, arch: str, options: LaunchOptions) -> str:

@@ -117,6 +117,7 @@ class MemoryFence(Op):
     only_inits: bool = False
     only_shared: bool = False
     sequential: bool = False  # it is sequentially consistent
+    leaves_stores: bool = False  # plain stores to global memory may stay in a cache
 
 
 @dataclass(eq=False, slots=True)

@@ -7,6 +7,7 @@ from math import prod
 
 from unrace.ir.program import Program
 from unrace.isa.amd import metadata
+from unrace.isa.amd.calls import inlined
 from unrace.isa.amd.listing import AmdProgram, read_listing
 from unrace.isa.amd.translation import translate
 from unrace.model import targets
@@ -48,12 +49,18 @@ def resolve(launch: Launch) -> Launch:
 
 
 @lru_cache(maxsize=2)
-def functions(listing: str, source: str, arch: str) -> dict[str, AmdProgram]:
-    """The checker and the machine-code rules ask in turn."""
-    return {
-        each.name: each
-        for each in read_listing(listing.removeprefix("\ufeff").splitlines(), source, arch=arch)
-    }
+def _functions(listing: str, source: str, arch: str) -> dict[str, AmdProgram]:
+    lines = listing.removeprefix("\ufeff").splitlines()
+    return {each.name: each for each in read_listing(lines, source, arch=arch)}
+
+
+@lru_cache(maxsize=2)
+def code_of(listing: str, source: str, kernel: str, arch: str) -> AmdProgram:
+    """With the functions that it calls. The checker and the machine-code rules ask in turn."""
+    functions = _functions(listing, source, arch)
+    if kernel not in functions:
+        raise InputError(f"{source} describes the kernel {kernel}, but has no code for it")
+    return inlined(functions[kernel], functions)
 
 
 def program_of(launch: Launch) -> Program:
@@ -62,8 +69,7 @@ def program_of(launch: Launch) -> Program:
 
 @lru_cache(maxsize=4)
 def _translated(listing: str, source: str, kernel: str, arch: str, has_dynamic_lds: bool) -> Program:
-    if not (code := functions(listing, source, arch).get(kernel)):
-        raise InputError(f"{source} describes the kernel {kernel}, but has no code for it")
+    code = code_of(listing, source, kernel, arch)
     return translate(code, metadata.describe(listing, kernel, source), has_dynamic_lds=has_dynamic_lds)
 
 

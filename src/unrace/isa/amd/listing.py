@@ -178,6 +178,8 @@ class _Reader:
 
     def _begin(self, name: str) -> None:
         last = self.program
+        if name or last.is_binary:
+            self._end()
         if last.instructions:
             if self.unexpanded:
                 last.replace(0, replace(last.instructions[0], unknown=self.unexpanded))
@@ -186,8 +188,17 @@ class _Reader:
         self.program = Program(name, last.arch, last.file, last.is_binary, REGISTER_COUNT)
         self.location, self.farthest_jump = None, -1
 
+    def _end(self) -> None:
+        """The function is whole, so a call or a trap at its end does not come back."""
+        program = self.program
+        for position in program.open_end(PADDING):
+            if (last := program.instructions[position]).opcode in ("s_swappc_b64", "s_trap"):
+                program.replace(position, replace(last, falls=False))
+
     def _directive(self, code: str, encoding: str, number: int, line: str) -> None:
         word = code.split()[0]
+        if word in (".size", ".amdhsa_kernel", ".section"):
+            self._end()
         if function := _FUNCTION.match(code):
             self.functions.add(function[1] or function[2])
         elif word == ".amdgcn_target" and (target := _TARGET.search(code)):

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from unrace.isa.amd.variables import Variable, variables_in
 from unrace.model.errors import InputError
 
 _DESCRIPTOR = re.compile(r"^\s*\.amdhsa_kernel\s+(\S+)(.*?)\.end_amdhsa_kernel", re.MULTILINE | re.DOTALL)
 _SETTING = re.compile(r"\.amdhsa_(\w+)\s+(0x[0-9a-fA-F]+|\d+)\s*(?:$|;|//)", re.MULTILINE)
-_VARIABLE_SIZE = re.compile(r"\.(?:size|comm)\s+([\w.$]+),\s*(\d+)\b")
 _METADATA = re.compile(r"\.amdgpu_metadata\b(.*?)\.end_amdgpu_metadata", re.DOTALL)
 # The user SGPRs in the order in which they are loaded, which is also that of their bits in a descriptor.
 USER_SGPRS = {
@@ -48,7 +48,7 @@ class Description(NamedTuple):
     arguments: tuple[Argument, ...]
     max_threads: int
     required_block: tuple[int, ...]
-    variables: Mapping[str, int]  # the sizes of those in global memory
+    variables: Mapping[str, Variable]  # those in global memory
 
     @property
     def given(self) -> list[Argument]:
@@ -73,13 +73,13 @@ def describe(listing: str, kernel: str, source: str) -> Description:
         entry = next((each for each in _kernels(listing) if each[".name"] == kernel), None)
         if entry is None and settings.get("user_sgpr_kernarg_segment_ptr"):
             raise InputError(f"{source} has no .amdgpu_metadata for {kernel}, so its arguments are not known")
-        return _description(kernel, settings, entry or {}, _variables(listing))
+        return _description(kernel, settings, entry or {}, variables_in(listing))
     except (KeyError, TypeError, ValueError, AttributeError):
         raise InputError(f"the .amdgpu_metadata of {source} is damaged") from None
 
 
 def _description(
-    kernel: str, settings: dict[str, int], entry: Mapping[str, Any], variables: dict[str, int]
+    kernel: str, settings: dict[str, int], entry: Mapping[str, Any], variables: dict[str, Variable]
 ) -> Description:
     arguments = tuple(
         Argument(
@@ -97,11 +97,6 @@ def _description(
         required,
         variables,
     )
-
-
-def _variables(listing: str) -> dict[str, int]:
-    sizes = _VARIABLE_SIZE.findall(listing) if "@rel32@" in listing else []
-    return {name: int(size) for name, size in sizes if f"{name}@rel32@" in listing}
 
 
 @lru_cache(maxsize=2)

@@ -76,8 +76,10 @@ def is_polled(lowering: Lowering, position: int) -> bool:
 
 
 def _only_waits(op: Op, poll: Op) -> bool:
-    if isinstance(op, ops.MemoryFence | ops.AsyncProxyFence | ops.TensorMapFence):
+    if isinstance(op, ops.MemoryFence | ops.AsyncProxyFence | ops.TensorMapFence | ops.WaveMeet):
         return True
+    if isinstance(op, ops.Commit | ops.Drain):
+        return isinstance(poll, ops.MemoryOp) and bool(poll.lockstep)  # s_waitcnt
     is_strong = isinstance(op, ops.MemoryOp) and op.order is not Order.WEAK
     if is_strong and isinstance(poll, ops.MemoryOp):
         return not isinstance(op, ops.Store)

@@ -13,7 +13,11 @@ _PROXIED = {StateSpace.SHARED: (Space.SHARED,), StateSpace.GLOBAL: (Space.GLOBAL
 def lower_memory_fence(lowering: Lowering, op: ops.MemoryFence) -> None:
     machine, directions = lowering.machine, (op.order.acquires, op.order.releases)
     fields = reach_of(op.scope), *directions, op.sequential, op.only_inits, op.only_shared
-    lowering.emit(lambda lanes: [] if lanes.maybe else [machine.event(MemoryFence, op, lanes, *fields)])
+    lowering.emit(
+        lambda lanes: (
+            [] if lanes.maybe else [machine.event(MemoryFence, op, lanes, *fields, op.leaves_stores)]
+        )
+    )
 
 
 def lower_proxy_fence(lowering: Lowering, op: ops.AsyncProxyFence) -> None:

@@ -13,11 +13,12 @@ from unrace.ir.program import Program
 from unrace.isa.amd.listing import PADDING, AmdProgram
 from unrace.isa.amd.metadata import Description
 from unrace.isa.amd.opcodes import Kind
-from unrace.isa.amd.translation import scalar, vector
+from unrace.isa.amd.translation import lanes, scalar, vector
 from unrace.isa.amd.translation.addresses import Unsupported
 from unrace.isa.amd.translation.counters import Counters
 from unrace.isa.amd.translation.definitions import CONDITION, ENTRY, VCC, Definitions, Place, View
 from unrace.isa.amd.translation.entry import Entry
+from unrace.isa.amd.translation.lds_flags import flag_accesses
 from unrace.isa.amd.translation.memory import Memory
 from unrace.isa.amd.translation.registers import Renaming, Step
 from unrace.model.errors import InputError
@@ -25,7 +26,7 @@ from unrace.model.errors import InputError
 _HAS_EFFECT = Kind.VMEM | Kind.SMEM | Kind.DS | Kind.CONTROL | Kind.BARRIER
 _HARMLESS = re.compile(r"s_(?:nop|code_end|mem(?:real)?time|dcache_inv\w*|atc_probe\w*)|buffer_wbinvl1\w*")
 # These change which registers or lanes other instructions use, or talk to the host.
-_NOT_FOLLOWED = re.compile(r"s_(?:set_gpr_idx|movrel|setvskip|sendmsg|sethalt|setkill|trap)|v_movrel")
+_NOT_FOLLOWED = re.compile(r"s_(?:set_gpr_idx_(?!off)|movrel|setvskip|sendmsg|sethalt|setkill|trap)|v_movrel")
 _CONDITIONS = {"scc": CONDITION, "vcc": Place(View.MASK, VCC)}
 
 
@@ -59,7 +60,8 @@ class _Translation:
         self.code, self.entry, self.definitions = code, entry, Definitions(code, stack_bytes)
         self.renaming = Renaming(self.definitions, self._translate)
         self.counters = Counters(self.definitions, has_windows)
-        self.memory = Memory(entry, self.counters.queued, has_windows)
+        self.memory = Memory(entry, self.counters.queued, flag_accesses(self.definitions), has_windows)
+        self.indexers = {move.start for move in self.definitions.indexed.values()}
         self.reasons = code.open_end(PADDING) | code.lost_jumps()
         if kernel.settings.get("tg_split"):
             self.reasons[0] = "there are no rules for a workgroup that is split over compute units (tgsplit)"
@@ -105,8 +107,12 @@ class _Translation:
     def _dispatch(self, step: Step, kind: int) -> None:
         if step.name == "s_trap" and not step.position and self.entry.preloaded:
             return  # for firmware that cannot preload arguments; other firmware starts past it
+        if step.position in self.indexers or step.name == "s_set_gpr_idx_off":
+            return
         if step.name == "s_trap" and step.terms == (2,):
             self.endings[step.position] = step.made(ops.Trap())
+        elif move := self.definitions.indexed.get(step.position):
+            lanes.move_indexed(step, move)
         elif _NOT_FOLLOWED.match(step.name):
             raise Unsupported
         elif kind & (Kind.VALU | Kind.MFMA):

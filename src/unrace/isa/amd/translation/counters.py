@@ -6,6 +6,7 @@ one cache. An LDS access that is always waited for before a barrier or a load in
 """
 
 from unrace.ir import ops
+from unrace.isa.amd import write_backs
 from unrace.isa.amd.opcodes import MAX_LGKMCNT, Kind
 from unrace.isa.amd.translation.definitions import Definitions
 from unrace.isa.amd.translation.registers import Step
@@ -51,26 +52,28 @@ class Counters:
         step.emit(ops.NamedBarrier(True, False, None, 0))
 
     def fence(self, step: Step) -> None:
-        """`buffer_wbl2` releases and `buffer_inv` acquires (LLVM's AMDGPU guide, "Memory Model GFX942")."""
-        releases = step.name == "buffer_wbl2"
-        if "sc1" in step.modifiers and not (releases and self._may_overtake_a_store(step.position)):
-            scope = ops.Scope.SYSTEM if "sc0" in step.modifiers else ops.Scope.GPU
-            step.emit(ops.WaveMeet())
-            step.emit(ops.MemoryFence(ops.Order.RELEASE if releases else ops.Order.ACQUIRE, scope))
-            step.emit(ops.WaveMeet())
+        """`buffer_wbl2` releases and `buffer_inv` acquires (LLVM's AMDGPU guide, "Memory Model GFX942").
+
+        They act on caches that the whole workgroup uses, so a barrier may stand between one and the flag.
+        """
+        if "sc1" not in step.modifiers:
+            return
+        scope = ops.Scope.SYSTEM if "sc0" in step.modifiers else ops.Scope.GPU
+        fence = ops.MemoryFence(ops.Order.ACQUIRE, scope, sequential=True)
+        if step.name == "buffer_wbl2":
+            program, position = self._definitions.program, step.position
+            early = write_backs.before_it_ends(program, position)
+            fence.order, fence.leaves_stores = ops.Order.RELEASE, any(map(self._signals, early))
+            fence.sequential = not any(self._code[at].kind & Kind.BARRIER for at in early)
+            if fence.leaves_stores and self._may_overtake_a_store(position):
+                return
+        step.emit(ops.WaveMeet())
+        step.emit(fence)
+        step.emit(ops.WaveMeet())
+
+    def _signals(self, position: int) -> bool:
+        return write_backs.signals(self._code[position])
 
     def _may_overtake_a_store(self, position: int) -> bool:
-        """A release is whole only if the wave waits for its stores before it next writes to memory."""
-        code, definitions = self._code, self._definitions
-        block = definitions.program.blocks[definitions.block_of[position]]
-        flag = next((at for at in range(position + 1, block.stop) if _writes(code[at].opcode)), block[-1])
-        if code[flag].vm_keeps == 0:
-            return False
-        return any(
-            "_store_" in code[at].opcode and _writes(code[at].opcode)
-            for at in definitions.leading_to([flag], lambda at: code[at].vm_keeps == 0)
-        )
-
-
-def _writes(opcode: str) -> bool:
-    return opcode.startswith(("global", "buffer", "flat")) and ("_store_" in opcode or "_atomic_" in opcode)
+        unwaited = self._definitions.leading_to([position], lambda at: self._code[at].vm_keeps == 0)
+        return any(write_backs.is_store(self._code[at]) for at in unwaited)

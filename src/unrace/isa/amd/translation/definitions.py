@@ -13,6 +13,7 @@ from unrace.ir.graph import Graph
 from unrace.ir.machine_program import span
 from unrace.isa.amd import decode, statements
 from unrace.isa.amd.listing import AmdProgram
+from unrace.isa.amd.translation.indexing import VGPRS, indexed_moves
 from unrace.isa.amd.translation.spills import FIRST_SLOT, spill_slots
 from unrace.model.threads import ones
 
@@ -60,6 +61,9 @@ class Definitions:
         for position, slot in self.spills.items():
             if "_store_" in program.instructions[position].opcode:
                 self.writes[position] |= span(slot.first, slot.size)
+        self.indexed = indexed_moves(program)
+        for position, move in self.indexed.items():
+            self.writes[position] |= span(move.first, VGPRS - move.first) * move.is_destination
         self._words = _Reaching(self, map(_members, self.writes))
 
     def reaching(self, place: Place, position: int) -> frozenset[int]:
@@ -165,4 +169,5 @@ def _members(registers: int) -> tuple[int, ...]:
 @cache
 def _implied(opcode: str) -> int:
     scc = 0 if _KEEPS_SCC.match(opcode) else 1 << SCC
-    return scc | (decode.EXEC if "saveexec" in opcode or "wrexec" in opcode else 0)
+    m0 = decode.M0 if opcode.startswith("s_set_gpr_idx") and not opcode.endswith("off") else 0
+    return scc | m0 | (decode.EXEC if "saveexec" in opcode or "wrexec" in opcode else 0)

@@ -49,8 +49,8 @@ class Entry:
         self.params = [_variable(each) for each in renamed.values()]
         self._arguments = tuple(renamed.get(each, each) for each in kernel.arguments)
         self.variables = {
-            name: Variable(f"::{name}", "global", "b8", size, 1, is_array=True)
-            for name, size in kernel.variables.items()
+            name: Variable(f"::{name}", "global", "b8", each.size, 1, is_array=True, initial=each.contents)
+            for name, each in kernel.variables.items()
         }
         self._bases: dict[Scalar, Segment] = {}
 

@@ -1,11 +1,14 @@
 """Moves between the lanes of a wave (CDNA3 and CDNA4 guides, 12.12 and 12.16; 13.3.9 for DPP)."""
 
 import re
+from functools import partial
 
 from unrace.ir.operands import Scalar
+from unrace.ir.ops import WAVE
 from unrace.isa.amd.statements import Register, Term
 from unrace.isa.amd.translation.definitions import Place, View
 from unrace.isa.amd.translation.expressions import PAIR, Expressions
+from unrace.isa.amd.translation.indexing import LONGEST_ARRAY, VGPRS, Indexed
 from unrace.isa.amd.translation.registers import Lanes, Step
 from unrace.isa.amd.translation.scalar import lowest_bit
 
@@ -64,6 +67,20 @@ def permute(step: Step) -> None:
         step.give(step.terms[0], step.from_lane(step.select(step.active, step.word(step.terms[-1]), 0), lane))
 
 
+def push(step: Step) -> Scalar:
+    """`ds_permute_b32`. A lane gets the value of the last one that sends to it, or else zero."""
+    target = step.field(step.add(step.word(step.terms[1]), step.statement.number("offset")), 2, 6)
+    target, value = (
+        step.select(step.active, target, WAVE),
+        step.select(step.active, step.word(step.terms[2]), 0),
+    )
+    received: Scalar = 0
+    for sender in range(WAVE):
+        is_meant = step.do("setp.eq.u32", step.from_lane(target, sender), step.lane())
+        received = step.select(is_meant, step.from_lane(value, sender), received)
+    return received
+
+
 def _swizzled(e: Expressions, offset: str) -> Scalar | None:
     mode, *fields = re.findall(r"\w+", offset.removeprefix("swizzle"))
     if mode == "QUAD_PERM":
@@ -88,6 +105,26 @@ def _swizzled(e: Expressions, offset: str) -> Scalar | None:
 def _in_quads(e: Expressions, choices: list[int]) -> Scalar:
     table = sum(choice << 2 * at for at, choice in enumerate(choices))
     return e.or_(e.and_(e.lane(), 60), e.field(table, e.shl(e.and_(e.lane(), 3), 1), 2))
+
+
+def move_indexed(step: Step, move: Indexed) -> None:
+    """Not between lanes, but between one lane's registers."""
+    setter, (target, source) = step.renaming.step(move.start), step.terms
+
+    def is_picked(offset: int) -> Scalar:
+        return step.do("setp.eq.u32", step.and_(setter.word(setter.terms[0]), 0xFF), offset)
+
+    def written(offset: int) -> Scalar:
+        return step.select(is_picked(offset), step.word(source), step.word(target, offset))
+
+    def read() -> Scalar:
+        value: Scalar = step.unknown()
+        for offset in range(min(LONGEST_ARRAY, VGPRS - move.first)):
+            value = step.select(is_picked(offset), step.word(source, offset), value)
+        return value
+
+    for offset in range(VGPRS - move.first if move.is_destination else 1):
+        step.give(target, partial(written, offset) if move.is_destination else read, index=offset)
 
 
 def is_dpp(step: Step) -> bool:

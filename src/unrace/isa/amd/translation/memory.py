@@ -34,9 +34,10 @@ class Width(NamedTuple):
 
 
 class Memory:
-    """`queued` holds the LDS instructions that are in flight until a wait."""
+    """`queued` holds the LDS instructions that are in flight until a wait, and `flags` the atomic ones."""
 
-    def __init__(self, start: entry.Entry, queued: set[int], has_flat_windows: bool) -> None:
+    def __init__(self, start: entry.Entry, queued: set[int], flags: set[int], has_flat_windows: bool) -> None:
+        self.flags = flags
         self.entry, self.queued, self.has_flat_windows = start, queued, has_flat_windows
 
     def translate(self, step: Step) -> None:
@@ -54,7 +55,9 @@ class Memory:
             found[3] in _UPDATES or found[3][1:] in ("min", "max")
         ):
             self._atomic(step, *found.groups())
-        elif step.name not in ("ds_permute_b32", "ds_nop"):
+        elif step.name == "ds_permute_b32":
+            step.give(step.terms[0], partial(lanes.push, step))
+        elif step.name != "ds_nop":
             raise Unsupported
 
     def _target(self, step: Step, unit: str, terms: list[Term]) -> Target:
@@ -136,7 +139,7 @@ class Memory:
             step.emit(ops.WaveMeet())
 
     def _load(self, step: Step, target: Target, width: Width, into: Register) -> None:
-        order, words = _order(step), []
+        order, words = self._order(step), []
         is_pair = width.size == 8 and order[0] is not Order.WEAK
         size = 8 if is_pair else min(width.size, 4)
         for piece, count in target.pieces(step, size, width.size // size):
@@ -153,7 +156,7 @@ class Memory:
             _give(step, into, index, width, word)
 
     def _store(self, step: Step, target: Target, width: Width, values: list[Scalar]) -> None:
-        order, size = _order(step), min(width.size, 4)
+        order, size = self._order(step), min(width.size, 4)
         if width.size < 4:
             values = [step.shr(values[0], width.half or 0)]
         elif width.size == 8 and order[0] is not Order.WEAK:
@@ -202,15 +205,16 @@ class Memory:
                 View.PAIR if size == 8 else View.WORD,
             )
 
-
-def _order(step: Step) -> tuple[Order, Scope]:
-    """The cache bits give an atomic load or store its scope; both together also mark a volatile one."""
-    bits = step.modifiers.keys() & {"sc0", "sc1"}
-    if not bits or "nt" in step.modifiers:
-        return Order.WEAK, Scope.CTA
-    if len(bits) == 2:
-        return Order.VOLATILE, Scope.SYSTEM
-    return Order.RELAXED, Scope.GPU if "sc1" in bits else Scope.CTA
+    def _order(self, step: Step) -> tuple[Order, Scope]:
+        """The cache bits give an atomic load or store its scope; both together also mark a volatile one."""
+        bits = step.modifiers.keys() & {"sc0", "sc1"}
+        if step.position in self.flags:
+            return Order.RELAXED, Scope.CTA
+        if not bits or "nt" in step.modifiers:
+            return Order.WEAK, Scope.CTA
+        if len(bits) == 2:
+            return Order.VOLATILE, Scope.SYSTEM
+        return Order.RELAXED, Scope.GPU if "sc1" in bits else Scope.CTA
 
 
 def _give(step: Step, into: Register, index: int, width: Width, value: Scalar) -> None:

@@ -74,8 +74,14 @@ class Renaming(Listing):
 
     def _ran_alike(self, writers: frozenset[int], place: Place, position: int) -> bool:
         """They all ran under the very `exec` that holds at `position`."""
-        reaching = self.definitions.reaching
+        reaching, block_of = self.definitions.reaching, self.definitions.block_of
         setter, *others = mask = reaching(ACTIVE, position)
+        if (
+            len(writers) == 1
+            and 0 <= (only := min(writers)) < position
+            and block_of[only] == block_of[position]
+        ):
+            return not any(only <= each < position for each in mask)
         if others or ENTRY in (setter, *writers) or not writers.isdisjoint(reaching(place, setter)):
             return False
         return all(reaching(ACTIVE, each) == mask for each in writers)
