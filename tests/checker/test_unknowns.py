@@ -165,3 +165,27 @@ def test_a_large_grid_is_checked_between_all_its_ctas():
     mul.wide.u32 %rd1, %r3, 4; add.u64 %rd1, %rd1, %out; st.global.u32 [%rd1], %cta;"""
     (race,) = check(body, ctas=2000).findings
     assert [access.ctas for access in race.accesses] == [(5,), (700,)]
+
+
+@pytest.mark.parametrize(("register", "verdict"), [("%warp", "clean"), ("%warpid", "incomplete")])
+def test_a_warps_place_on_its_sm_is_not_its_number(register, verdict):
+    body = f"""mov.u32 %r1, {register}; and.b32 %r2, %t, 31; mad.lo.u32 %r1, %r1, 32, %r2;
+    mad.lo.u32 %r1, %r1, 4, %tile; st.shared.u32 [%r1], %t;"""
+    assert check(body).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("ranks", "barrier", "verdict"),
+    [
+        (1, "barrier.cluster.arrive; barrier.cluster.wait;", "clean"),
+        (1, "bar.sync 0;", "hazard"),
+        (3, "", "incomplete"),
+    ],
+)
+def test_data_may_pick_a_cta_of_the_cluster(ranks, barrier, verdict):
+    body = f"""st.shared.u32 [%own], 0; barrier.cluster.arrive; barrier.cluster.wait;
+    mad.wide.u32 %rd1, %t, 4, %data; ld.global.u32 %r1, [%rd1]; and.b32 %r2, %r1, 252;
+    add.u32 %r2, %r2, %tile; shr.u32 %r3, %r1, 8; and.b32 %r3, %r3, {ranks};
+    mapa.shared::cluster.u32 %r2, %r2, %r3; red.shared::cluster.add.u32 [%r2], 1;
+    {barrier} ld.shared.u32 %r4, [%own];"""
+    assert check(body, ctas=2, cluster=(2, 1, 1)).verdict == verdict

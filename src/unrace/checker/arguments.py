@@ -17,6 +17,7 @@ from unrace.model.launch import Argument, Buffer, Launch, Struct, TensorMap
 # A generic address has its window in the top bits. Global memory is window 0, with a stretch for each buffer.
 WINDOW_SHIFT = 60
 WINDOWS = {"global": 0, "const": 0, "shared": 1, "local": 2, "param": 3}
+_MAX_ZEROS = 1 << 24
 BUFFER_SHIFT = 40  # AMD's buffer descriptors keep 48 bits of an address
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
 _MAX_PARAM_BYTES = 1 << 15
@@ -182,9 +183,8 @@ class Arguments:
         dynamic = [v for v in variables if v.space == "shared" and not v.size_bytes]
         for variable in variables:
             if variable.space not in ends:
-                self.offsets[variable.name] = self._pointer(
-                    (variable.name, 0), Buffer(size_bytes=variable.size_bytes or None, data=variable.initial)
-                )
+                contents = Buffer(size_bytes=variable.size_bytes or None, data=_first_contents(variable))
+                self.offsets[variable.name] = self._pointer((variable.name, 0), contents)
             elif variable not in dynamic:
                 self.offsets[variable.name] = _aligned(ends[variable.space], variable.align)
                 ends[variable.space] = self.offsets[variable.name] + variable.size_bytes
@@ -219,3 +219,8 @@ def _scalar_bytes(value: int | float, param: Variable, problem: str) -> bytes:
 
 def _aligned(offset: int, alignment: int) -> int:
     return -(-offset // alignment) * alignment
+
+
+def _first_contents(variable: Variable) -> bytes | None:
+    """An initialiser may leave out its trailing zeros."""
+    return variable.initial and variable.initial.ljust(min(variable.size_bytes, _MAX_ZEROS), b"\0")

@@ -4,6 +4,8 @@ import re
 
 import numpy as np
 
+from unrace.checker.bounds.formulas import stated
+from unrace.checker.bounds.spans import between
 from unrace.checker.kernel import Kernel, coordinates
 from unrace.checker.values import Known, Sameness, Source, Value
 from unrace.model import cards, targets
@@ -15,6 +17,7 @@ _SPECIAL = re.compile(
     r"%(?:n?tid|n?ctaid|n?clusterid|cluster_n?cta(?:id|rank)|is_explicit_cluster|nsmid|n?warpid|laneid"
     r"|lanemask_(?:eq|lt|le|gt|ge)|(?:dynamic|total)_smem_size)(?:\.[xyz])?$"
 )
+_WARP_SLOTS = 64
 # A cooperative launch passes the two halves of the address of the grid's barrier.
 _GRID_BARRIER = {"%envreg1": 1, "%envreg2": 0}
 
@@ -28,6 +31,8 @@ def special_register(kernel: Kernel, name: str, cluster: Known, rank: int) -> Va
         return _GRID_BARRIER[name]
     if _UNPREDICTABLE.match(name):
         return Source(f"the register {name}").unknown(Sameness.CTA if "id" in name else Sameness.NONE)
+    if name == "%warpid":  # It says where the warp runs, which need not be its number in the CTA.
+        return stated(Source(f"the register {name}").unknown(Sameness.WARP), between(0, _WARP_SLOTS - 1))
     inner = coordinates(rank, kernel.cluster)[axis]
     if stem in ("%clusterid", "%ctaid"):
         scale, offset = (kernel.cluster[axis], inner) if stem == "%ctaid" else (1, 0)
@@ -49,7 +54,7 @@ def special_register(kernel: Kernel, name: str, cluster: Known, rank: int) -> Va
             kernel.cluster_size > 1 or "reqnctapercluster" in kernel.program.directives
         ),
         "%nsmid": kernel.launch.sm_count or cards.nearest_card(kernel.arch).sm_count,
-        "%nwarpid": 64,
+        "%nwarpid": _WARP_SLOTS,
         "%dynamic_smem_size": kernel.launch.smem or 0,
         "%total_smem_size": kernel.arguments.shared_end - targets.SHARED_START,
         "WARP_SZ": 32,
@@ -61,7 +66,6 @@ def special_register(kernel: Kernel, name: str, cluster: Known, rank: int) -> Va
     by_thread = {
         "%tid": coordinates(thread, kernel.block)[axis],
         "%laneid": thread % 32,
-        "%warpid": thread // 32,
         "%lanemask_eq": own,
         "%lanemask_lt": own - 1,
         "%lanemask_le": 2 * own - 1,

@@ -114,3 +114,12 @@ def test_a_poll_of_a_flag_can_give_up_before_another_warp_sets_it(again, found):
 def test_a_counter_that_wraps_below_its_bound_is_a_hang():
     step = "add.u32 %r1, %r1, 8; and.b32 %r1, %r1, 0xFFFF; setp.lt.u32 %p1, %r1, 70000;"
     assert errors(check(f"mov.u32 %r1, 0; A: {step} @%p1 bra A;", threads=1)) == {"hang"}
+
+
+@pytest.mark.parametrize(("step", "verdict"), [("0f3F800000", "clean"), ("0f33000000", "hazard")])
+def test_a_loop_on_a_float_counter_must_end(step, verdict):
+    """Adding 2^-25 leaves 1.0 as it is."""
+    body = (
+        f"mov.f32 %f1, 0f3F800000; A: add.f32 %f1, %f1, {step}; setp.lt.f32 %p1, %f1, 0f42C80000; @%p1 bra A;"
+    )
+    assert check(body).verdict == verdict

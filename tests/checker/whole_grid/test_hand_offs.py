@@ -127,3 +127,21 @@ def test_stolen_tiles_are_compared_between_clusters(counts_tiles, shift, verdict
     sub.u32 %r1, %r1, {shift}; bra TILE;"""
     result = check(body, threads=1, ctas=6, target="sm_100a")
     assert (result.verdict, result.gaps) == (verdict, ())
+
+
+@pytest.mark.parametrize(("first", "verdict"), [("{1}", "clean"), ("{0, 1}", "hazard")])
+def test_an_initialiser_may_leave_out_its_zeros(first, verdict):
+    body = """SPIN: atom.acquire.gpu.global.exch.b32 %r1, [permit], 0; setp.ne.u32 %p1, %r1, 1; @%p1 bra SPIN;
+    st.global.u32 [%out], %cta; st.release.gpu.global.u32 [permit], 1;"""
+    assert (
+        check(body, prelude=f".global .align 4 .b8 permit[4] = {first};", threads=1, ctas=2).verdict
+        == verdict
+    )
+
+
+def test_data_that_is_loaded_into_a_wide_register_leaves_room_for_a_status():
+    body = """setp.eq.u32 %p1, %cta, 0; @!%p1 bra SPIN;
+    ld.global.u32 %rd1, [%out]; or.b64 %rd1, %rd1, 0x100000000; st.volatile.global.u64 [%data], %rd1; ret;
+    SPIN: ld.volatile.global.u64 %rd1, [%data]; shr.u64 %rd1, %rd1, 32;
+    setp.eq.u64 %p2, %rd1, 0; @%p2 bra SPIN;"""
+    assert check(body, threads=1, ctas=2).verdict == "clean"

@@ -122,6 +122,18 @@ def is_cheap(program: Program, operand: Operand, limit: int = 256) -> bool:
     return _cone_passes(program, registers, limit, _is_index_arithmetic)
 
 
+def needs_no_data(program: Program, operand: Operand, limit: int = 256) -> bool:
+    """The same, where the arithmetic may be on floats too."""
+    registers = [item for item in items_of(operand) if isinstance(item, str)]
+    return _cone_passes(
+        program,
+        registers,
+        limit,
+        lambda op: isinstance(op, ops.Compute) or _is_index_arithmetic(op),
+        whole=True,
+    )
+
+
 def _is_index_arithmetic(op: Op) -> bool:
     match op:
         case (
@@ -155,7 +167,9 @@ def _starts_floats(op: Op) -> bool:
     )
 
 
-def _cone_passes(program: Program, registers: list[str], limit: int, allowed: Callable[[Op], bool]) -> bool:
+def _cone_passes(
+    program: Program, registers: list[str], limit: int, allowed: Callable[[Op], bool], *, whole: bool = False
+) -> bool:
     seen: set[str] = set()
     while registers:
         register = registers.pop()
@@ -166,7 +180,8 @@ def _cone_passes(program: Program, registers: list[str], limit: int, allowed: Ca
             writer = program.body[position]
             if len(seen) > limit or not allowed(writer):
                 return False
-            registers += [] if isinstance(writer, ops.Load) or _starts_floats(writer) else writer.sources
+            is_leaf = isinstance(writer, ops.Load) or (_starts_floats(writer) and not whole)
+            registers += [] if is_leaf else writer.sources
     return True
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unrace.checker.rules.functions import comparison_function
-from unrace.checker.rules.registers import is_cheap
+from unrace.checker.rules.registers import needs_no_data
 from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.branches import Branch
 from unrace.checker.slicing.lowering import Effect, Lowering
@@ -162,7 +162,7 @@ def depends_on_data(flow: Flow, block: int) -> bool:
     branches, stack = {block}, [block]
     while stack:
         branch = flow.last(stack[-1])
-        if not is_cheap(flow.program, branch.guard or 0):
+        if not needs_no_data(flow.program, branch.guard or 0):
             return True
         new = set(flow.controllers[stack.pop()]) - branches
         stack += new

@@ -113,3 +113,17 @@ KERNEL(hazard_bulk_store) {
     asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 256; cp.async.bulk.commit_group;"
                  "cp.async.bulk.wait_group 0;" ::"l"(out), "r"(SHARED(tile)) : "memory");
 }
+
+KERNEL(incomplete_data_decides_the_only_store) {
+  __shared__ float kept[128];
+  if (in[T] > 0) kept[T] = in[T];
+  __syncthreads();
+  out[T] = kept[T ^ 1];
+}
+
+KERNEL(clean_data_picks_who_stores) {
+  __shared__ float best;
+  if (T == ints[0]) best = in[0];
+  __syncthreads();
+  out[T] = best;
+}

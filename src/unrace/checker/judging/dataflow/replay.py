@@ -243,7 +243,8 @@ class Replay:
             return memory, self.memories.places("local", place.threads * self.frame, max(1, self.frame))
         if not step.accesses:
             return memory, np.arange(memory.shape[1] - 1)[None]
-        memory, places = self.memories.under(step.accesses[0])
+        theirs = (each for each in step.accesses if each.owner == place.owner)
+        memory, places = self.memories.under(next(theirs, step.accesses[0]))
         return memory, np.unique(places)[None]
 
     def inputs_at(self, step: Step, address: Address, size: int, at: int) -> Bytes:
@@ -288,7 +289,8 @@ class Replay:
             guessed = (
                 "shared" if step.accesses else "local" if self.dependences.is_local(space, address) else ""
             )
-            return [Place(space or guessed or "global", cta, threads, None)]
+            owners = dict.fromkeys(each.owner for each in step.accesses if peers) or [cta]
+            return [Place(space or guessed or "global", owner, threads, None) for owner in owners]
         addresses = known[0, threads] + (address.offset & MASK64)
         windows = addresses >> WINDOW_SHIFT if not space else np.full(len(threads), WINDOWS[space], np.uint64)
         ranks = (addresses >> RANK_SHIFT & 0xFF) * (peers and self.kernel.cluster_size > 1)

@@ -1,14 +1,15 @@
 """Finds the reads of memory that nothing has written, and follows their values.
 
 Rule: shared, tensor and local memory start undefined (PTX ISA 5.1.5, 5.1.7, 9.7.16.1). Reading them is a
-fault only if the value reaches global memory, an address or a branch. It can miss a read of bytes that a
-store under unknown data may have written, or that one at an unknown address may have: those count as written.
+fault only if the value reaches global memory, an address or a branch. Where unknown data decides the only
+store to some bytes, and not their read, that may be a fault. It can miss a read of bytes that any of several
+such stores may have written, or one at an unknown address: those are assumed to be written.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import partial
-from operator import itemgetter
+from collections.abc import Container, Iterator
+from functools import partial, reduce
+from operator import itemgetter, or_
 
 import numpy as np
 
@@ -30,20 +31,44 @@ from unrace.ordering.trace import Chunk
 _BLANK = 0xFF
 
 
-def unwritten_reads(run: Run) -> Iterator[Access]:
-    """The accesses that read shared or tensor memory before any write to some of their bytes."""
+def unwritten_reads(run: Run, skipped: Container[Op] = ()) -> Iterator[Access]:
+    """The accesses that read shared or tensor memory before any write to some of their bytes.
+
+    The `skipped` stores are taken not to happen wherever unknown data decides that.
+    """
     written: dict[tuple[Space, int], int] = defaultdict(int)
-    events = (event for chunk in run.trace.distinct_chunks() for event in chunk.events)
-    for event in dict.fromkeys(event for event in events if type(event) is Access):
-        if not isinstance(event, Access) or event.kind.space > Space.TENSOR:
-            continue
+    for event in _accesses_on_chip(run):
         kind, memory, bits = event.kind, (event.kind.space, event.owner), event.pattern.bits
         if kind.role == Role.DATA and (not kind.writes or _updates(event)):
             missing = bits & ~(written[memory] >> event.base)
             if missing and (kind.space == Space.SHARED or _lacks_a_column(event, missing)):
                 yield event
-        if kind.writes:
+        if kind.writes and not (event.maybe and event.origin in skipped):
             written[memory] |= bits << event.base
+
+
+def lone_stores(run: Run) -> set[Op]:
+    """Those that unknown data decides, and that alone can have written some bytes which are surely read."""
+    covered: dict[tuple[Space, int], int] = defaultdict(int)
+    doubted: dict[tuple[Space, int], list[tuple[Op, int]]] = defaultdict(list)
+    found = set()
+    for event in _accesses_on_chip(run):
+        memory, bits = (event.kind.space, event.owner), event.pattern.bits << event.base
+        if not event.kind.writes:
+            bare = 0 if event.maybe else bits & ~covered[memory]
+            found |= {op for op, theirs in doubted[memory] if theirs & bare} if bare else set()
+        elif event.maybe and not isinstance(event.pattern, Scatter) and not event.pattern.repeats_bytes:
+            covered[memory] |= reduce(or_, (bits & theirs for _, theirs in doubted[memory]), 0)
+            doubted[memory].append((event.origin, bits))
+        else:
+            covered[memory] |= bits
+    return found
+
+
+def _accesses_on_chip(run: Run) -> list[Access]:
+    events = (event for chunk in run.trace.distinct_chunks() for event in chunk.events)
+    accesses = dict.fromkeys(event for event in events if type(event) is Access)
+    return [each for each in accesses if isinstance(each, Access) and each.kind.space <= Space.TENSOR]
 
 
 def _updates(access: Access) -> bool:
@@ -59,19 +84,21 @@ def _lacks_a_column(access: Access, missing: int) -> bool:
     return any(bits >> at & column and not found >> at & column for at in range(0, bits.bit_length(), LANES))
 
 
-def follow_unwritten(dependences: Dependences, reads: list[Op]) -> Followed:
-    return follow(dependences, reads, partial(_Unwritten, dependences))
+def follow_unwritten(dependences: Dependences, reads: list[Op], skipped: Container[Op] = ()) -> Followed:
+    return follow(dependences, reads, partial(_Unwritten, dependences, skipped))
 
 
 class _Unwritten(Taint):
-    def __init__(self, dependences: Dependences, sources: dict[Op, int]) -> None:
+    def __init__(self, dependences: Dependences, skipped: Container[Op], sources: dict[Op, int]) -> None:
         super().__init__(dependences.kernel, dependences, sources, _BLANK)
+        self._skipped = skipped
         self._suspects: set[Access] = set()  # those that may still read unwritten bytes
 
     def chunks(self) -> Iterator[Chunk]:
         """It is over once no mark is left, and none can be made."""
         chunks = self.run.trace.chunks
-        self._suspects = {access for access in unwritten_reads(self.run) if access.origin in self.sources}
+        early = unwritten_reads(self.run, self._skipped)
+        self._suspects = {access for access in early if access.origin in self.sources}
         last_use = {chunk: index for index, chunk in enumerate(chunks)}
         last = {
             event: index
@@ -93,7 +120,12 @@ class _Unwritten(Taint):
         for access in accesses:
             if access in self._suspects and not (self.memories.read(access) == _BLANK).any():
                 self._suspects.remove(access)
-        super().step(ran, accesses)
+        if not (ran.origin in self._skipped and (ran.maybe or ran.guard_is_open)):
+            super().step(ran, accesses)
+
+    def overwritten(self, access: Access) -> None:
+        if not (access.maybe and access.origin in self._skipped):
+            super().overwritten(access)
 
     def taken(self, step: Step, data: Bytes) -> Bytes:
         is_blank, ran = data == _BLANK, step.ran

@@ -1,6 +1,7 @@
 """ld: the access itself, and the value where the run depends on it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from unrace.checker.bounds.formulas import loaded
 from unrace.checker.bounds.guards import read_address
@@ -23,7 +24,7 @@ from unrace.checker.simt.segments import LANES
 from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import MASK64, UNDEFINED, Action, Sameness, Source, Unknown, Value
 from unrace.ir import ops
-from unrace.ir.integers import extend
+from unrace.ir.integers import extend, mask_of
 from unrace.ir.program import Program
 from unrace.ordering.events import Access, Space, Strength
 
@@ -115,6 +116,8 @@ class _Loader:
                 value = loaded(self.op, self._element(space, some, address, self.offset + index * size, size))
                 if self.op.type[0] == "s" and not isinstance(value, Unknown):
                     value = pool.apply(lambda bits: extend(bits, 8 * size, True), value)
+                elif isinstance(value, Unknown) and self._has_known_top(value):
+                    value = replace(value, bits=(0, mask_of(8 * size)))
                 values[index] = value if some is lanes else pool.choose(some.predicate, value, values[index])
         return tuple(values)
 
@@ -148,6 +151,12 @@ class _Loader:
         if pointer is not None:
             return pointer
         return machine.unit(GlobalMemory).loaded(op, lanes, address, offset, has_flags=has_flags)
+
+    def _has_known_top(self, data: Unknown) -> bool:
+        """Data that is loaded into a wider register leaves room for a status beside it."""
+        op = self.op
+        is_extended = op.type[0] in "ub" and op.element_bytes < 8 and op.order is ops.Order.WEAK
+        return is_extended and self.machine.pool.follows_bits and not data.bits
 
     def _parameter(self, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
         machine, arguments = self.machine, self.machine.kernel.arguments

@@ -10,8 +10,10 @@ from functools import cache, partial
 
 import numpy as np
 
+from unrace.checker.bounds.evaluation import span_of
 from unrace.checker.bounds.formulas import ANY_THREADS, from_any_thread
 from unrace.checker.bounds.guards import repeats_on_data
+from unrace.checker.bounds.ranks import split_rank
 from unrace.checker.bounds.spans import Span
 from unrace.checker.cells import Cells
 from unrace.checker.rules.memory.arrays import Array, Arrays, first_stray
@@ -130,14 +132,29 @@ class SharedMemory:
         self, op: Op, lanes: Lanes, address: Unknown, offset: int, size: int, kind: Kind, peers: bool
     ) -> list[Access]:
         machine, arrays = self.machine, self._arrays.meant_by(_address_of(op, kind))
+        owners, address = self._picked_peers(lanes, address) if peers and kind.writes else ([], address)
         owner, span = self._reach(op, lanes, address, offset, peers)
         if not stays_within(machine, op, address, span, size, arrays, "a shared-memory address"):
             return []
-        pattern = self._scatters[span, lanes, size]
-        access = machine.event(Access, op, lanes, kind, owner, pattern, pattern.base, True)
+        pattern = self._scatters[span._replace(free=span.free and not owners), lanes, size]
+        accesses = [
+            machine.event(Access, op, lanes, kind, each, pattern, pattern.base, True)
+            for each in owners or [owner]
+        ]
         if isinstance(op, ops.Atomic):
-            self._scattered_atomics.add(access)
-        return [access]
+            self._scattered_atomics.update(accesses)
+        return accesses
+
+    def _picked_peers(self, lanes: Lanes, address: Unknown) -> tuple[list[int], Unknown]:
+        """The CTAs that unknown data picks from, if it does, and the address in each."""
+        rank, inside = split_rank(address) or (0, address)
+        peers = self.machine.ctas[lanes.cta].peers
+        if not isinstance(rank, Unknown) or not isinstance(inside, Unknown):
+            return [], address
+        ranks = span_of(rank, "u32", self.machine.pool, lanes.threads)
+        if ranks.high >= len(peers):
+            return [], address
+        return [peer.index for peer in peers[ranks.low : ranks.high + 1]], inside
 
     def _reach(self, op: Op, lanes: Lanes, address: Unknown, offset: int, peers: bool) -> tuple[int, Span]:
         span = reach_of(self.machine, op, lanes, address, offset)
