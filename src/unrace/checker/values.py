@@ -57,7 +57,7 @@ class Source:
         return Unknown(frozenset([self]), sameness)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)  # Spelt out, its formula is exponentially long.
 class Unknown:
     """An unknown predicate is still true where `at_least` is, and false where `at_most` is.
 

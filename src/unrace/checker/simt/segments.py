@@ -19,7 +19,7 @@ Step = tuple[int, Any, Callable[[Registers], Any]]
 Finish = Callable[["Group", "Segment"], "Segment | None"]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)  # Spelt out, its graph is exponentially long.
 class Segment:
     """`collect` gathers the events that the steps left in registers. `again` repeats just the `finish`.
 
