@@ -97,3 +97,16 @@ def test_a_value_lies_in_its_span(batch):
             assert fits[runs != 0].all(), (seed, span)
             narrow += isinstance(value, Unknown) and span.choices < 2**16
     assert narrow > 200
+
+
+def test_guards_inside_each_others_operands_are_evaluated_in_bounded_time():
+    value = stated(Source("u8").unknown(Sameness.NONE), whole("u8"))
+    for _ in range(40):
+        other, flag, guarded = (Source("data").unknown(Sameness.NONE) for _ in range(3))
+        other = with_formula(other, Operation("min", ("u32",)), (value, 200))
+        flag = with_formula(flag, Operation("setp", ("u32",), ("le",)), (value, other))
+        value = with_formula(guarded, GUARDED, (value, flag))
+        if not value.formula:
+            break
+        span = span_of(value, "u32", Pool(), np.arange(THREADS))
+        assert (span.low, span.high) == (0, 200)

@@ -2,7 +2,8 @@
 it.
 
 Rule: the integer instructions of PTX ISA 9.7.1 and 9.7.8. An operation with no case here can give any value
-of its type, so a span is never too narrow. It can be too wide, as nothing relates two unknown values.
+of its type, so a span is never too narrow. It can be too wide, as nothing relates two unknown values,
+and past a budget of formulas.
 """
 
 from collections import defaultdict
@@ -19,6 +20,9 @@ from unrace.checker.bounds.spans import Arithmetic, Span, between, clipped, cong
 from unrace.checker.values import Formula, Pool, Unknown, Value
 from unrace.ir.integers import INTEGER_BITS, mask_of
 from unrace.model.threads import Indices
+
+# A guard that tells something new starts the evaluation again, and guards lie in each other's operands.
+_MAX_FORMULAS = 20_000
 
 
 class _Limit(NamedTuple):
@@ -44,6 +48,7 @@ class Evaluation:
         self.math = Arithmetic(pool, threads)
         self._limits: dict[Unknown, list[_Limit]] = defaultdict(list)
         self._spans: dict[tuple[Unknown, int], Span] = {}
+        self._formulas_left = _MAX_FORMULAS
 
     def typed(self, value: Value, type_name: str) -> Span:
         return fitted(self.span(value, type_name), type_name)
@@ -67,6 +72,9 @@ class Evaluation:
 
     def _computed(self, formula: Formula, type_name: str) -> Span | None:
         name, types, modifiers = formula.operation[:3]
+        self._formulas_left -= 1
+        if self._formulas_left < 0:
+            return None
         if name in _ANY_TYPE:
             return _ANY_TYPE[name](self, formula, type_name)
         if (
@@ -86,8 +94,9 @@ class Evaluation:
     def _guarded(self, formula: Formula, type_name: str) -> Span:
         value, *conditions = formula.operands
         for subject, relation, kind, other in (each for one in conditions for each in comparisons(one, True)):
-            self._learn(subject, self._limit(relation, kind, other))
-            self._spans.clear()
+            if (limit := self._limit(relation, kind, other)) not in self._limits[subject]:
+                self._learn(subject, limit)
+                self._spans.clear()
         return self.span(value, type_name)
 
     def _learn(self, value: Unknown, limit: _Limit) -> None:
