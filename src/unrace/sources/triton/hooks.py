@@ -105,6 +105,10 @@ class Interceptor:
 
     def _handle(self, specialised: _Specialised) -> Handle:
         def relaunch(grid: Any, values: Sequence[Any], stream: int | None) -> None:
+            if len(values) != (wanted := len(specialised.signature)):  # as Triton's launcher refuses it
+                raise TypeError(
+                    f"{specialised.kernel} takes exactly {wanted} arguments ({len(values)} given)"
+                )
             bound = dict(zip(specialised.signature, values, strict=True))
             self._launch(specialised, bound, grid, None, starts=True, stream=stream)
 
