@@ -107,3 +107,18 @@ KERNEL warp_products(const half* a, const half* b, float* c) {
   else if (threadIdx.x < 64) warp_product<32, 8, col_major>(a, b, c + 1024, mem_col_major);
   else warp_product<8, 32, row_major>(a, b, c + 2048, mem_row_major);
 }
+
+__device__ __noinline__ int sum_of_squares(int count) {
+  volatile int* squares = (int*)alloca(4 * count);
+  for (int at = 0; at < count; ++at) squares[at] = at * at;
+  int total = 0;
+  for (int at = 0; at < count; ++at) total += squares[at];
+  return total;
+}
+
+KERNEL on_the_stack(int* values) {
+  const int count = values[INDEX];
+  volatile int* sums = (int*)alloca(4 * count + 4);
+  for (int round = 0; round < 200; ++round) sums[round % (count + 1)] = sum_of_squares(round % (count + 1));
+  values[INDEX] = sums[count] + sums[count / 2];
+}

@@ -25,7 +25,6 @@ TILE = ".shared .align 16 .b8 tile[128]; .local .align 4 .b8 own[16];"
         "mov.u32 x, %pm0",
         "call missing",
         "ld.global.v2.u32 {x, a, b}, [start]",
-        "multimem.st.relaxed.sys.global.u32 [at], x",
     ],
 )
 def test_what_has_no_definition_stops_the_run_at_its_line_only_if_it_is_reached(instruction):
@@ -259,3 +258,9 @@ def test_an_estimate_leaves_memory_as_it_was():
 def test_a_missing_argument_is_named():
     with pytest.raises(InputError, match=r"without parameter 0 \(data\)"):
         execute(Launch(snippet(""), block=(32, 1, 1)), DeviceMemory())
+
+
+def test_a_multimem_address_has_the_one_gpu_behind_it():
+    body = """multimem.red.relaxed.sys.global.add.u32 [at], 5;
+        multimem.ld_reduce.relaxed.sys.global.max.u32 x, [at];"""
+    assert run_snippet(body).tolist() == list(range(5, 37))

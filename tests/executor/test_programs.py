@@ -94,3 +94,8 @@ def test_wmma_multiplies_in_each_shape_and_order():
     expected[1].T[:, :8] += a.T[:, :16] @ b.T[:16, :8]
     expected[2, :8] += a[:8, :16] @ b[:16]
     assert (c == expected).all()
+
+
+def test_alloca_gives_each_thread_its_own_bytes_until_its_function_returns():
+    (found,) = run_program("on_the_stack", np.arange(32, dtype=np.int32) % 6, threads=32)
+    assert found.tolist() == [sum(k * k for k in [*range(n % 6), *range(n % 6 // 2)]) for n in range(32)]

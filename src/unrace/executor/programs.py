@@ -40,7 +40,9 @@ def _geometry(ptx: str, ptx_name: str, *fields: Any) -> Launch:
 def _program(ptx: str, ptx_name: str, kernel: str) -> Program:
     module = parse(ptx, ptx_name)
     program = inlined(module, find_kernel(module, kernel))
-    if any(op.callee in module.functions or op.callee in program.writers for _, op in program.find(ops.Call)):
+    callees = {op.callee for _, op in program.find(ops.Call)}
+    uses_stack = any(op.meaning == "stack" for _, op in program.find(ops.Opaque))
+    if uses_stack or callees & {*module.functions, *program.writers}:
         program = inlined(module, linked(module, find_kernel(module, kernel)))
     functions = {name: Variable(name, "function", "b8", 0, 1) for name in module.functions}
     return replace(program, variables=program.variables | functions)

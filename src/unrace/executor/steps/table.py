@@ -104,8 +104,6 @@ def steps_for(op: ops.Op, operands: Operands) -> list[Step]:
         if isinstance(op, _WITHOUT_EFFECT):
             return []
         raise Undefined(op.reason if isinstance(op, ops.Unknown) else "this instruction cannot be executed")
-    if isinstance(op, ops.MemoryOp | ops.BulkCopy) and op.multimem:
-        raise Undefined("it reaches the memory of other GPUs, which are not executed")
     made = _MAKERS[kind](op, operands)
     steps = made if isinstance(made, list) else [made]
     return [exchanges.assemble(_COLLECTIVE[kind]), *steps] if kind in _COLLECTIVE else steps

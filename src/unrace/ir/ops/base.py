@@ -164,7 +164,7 @@ class Hint(Op):
 class Opaque(Op):
     """Has a result that is not defined here. `meaning` says what it is, where an execution can supply it."""
 
-    meaning: Literal["", "cache policy", "pending count", "texture"] = ""
+    meaning: Literal["", "cache policy", "pending count", "stack", "texture"] = ""
 
 
 @dataclass(eq=False, slots=True)

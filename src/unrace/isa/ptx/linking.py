@@ -1,4 +1,4 @@
-"""Joins a kernel and its functions into one body with a stack, for indirect and recursive calls.
+"""Joins a kernel and its functions into one body with a stack, for `alloca`, recursion and indirect calls.
 
 The stack is in local memory. A function's variables, and the parameters that it passes, are in its frame, and
 their names become registers that hold their addresses. A call saves what is live if it can come back to its
@@ -6,6 +6,7 @@ caller's code before it returns, and a return is a jump through a table of the p
 """
 
 from dataclasses import replace
+from functools import partial
 
 from unrace.ir import ops
 from unrace.ir.flow import Flow
@@ -16,7 +17,7 @@ from unrace.isa.ptx.syntax import Function, Instruction, Module
 
 # A GPU gives each thread 1 KiB unless the program asks for more.
 STACK_BYTES = 16 << 10
-_STACK, _TOP, _LINK, _FLAG = "<stack>", "<top>", "<link>", "<flag>"
+_STACK, _TOP, _FRAME, _LINK, _FLAG = "<stack>", "<top>", "<frame>", "<link>", "<flag>"
 _ALIGNMENT = 128
 
 
@@ -74,7 +75,7 @@ class _Linker:
             [] if function.is_kernel else function.params + function.returns,
         )
         framed = {name: each for name, each in function.variables.items() if each.space in ("local", "param")}
-        addresses = [*framed, *(formal.name for formal in formals), _LINK]
+        addresses = [*framed, *(formal.name for formal in formals), _FRAME, _LINK]
         own = {*program.writers, *addresses, *function.labels, *function.branch_tables}
         names = {
             name: f"{name}@{function.name}" for name in own | {name.removesuffix(".low") for name in own}
@@ -85,7 +86,7 @@ class _Linker:
         for table, targets in function.branch_tables.items():
             self.result.branch_tables[names[table]] = tuple(names[target] for target in targets)
         self._label(f"<start>{function.name}")
-        frame_bytes = self._enter(framed, formals, names)
+        self._enter(framed, formals, names)
         flow = Flow(program) if function.name in self._reached(function.name) else None
         starts = []
         for position, (instruction, op) in enumerate(zip(function.body, program.body, strict=True)):
@@ -101,13 +102,16 @@ class _Linker:
                 self._call(op, function, names, saved)
             elif isinstance(op, ops.Exit) and op.returns and not function.is_kernel:
                 self._emit("bra", f"<end>{function.name}", guard=self._source.guard, negated=op.negated)
+            elif instruction.parts[0] in ("alloca", "stacksave", "stackrestore"):
+                self._use_stack()
             else:
                 self.result.body.append(self._source)
         starts.append(len(self.result.body))
         self.result.labels |= {names[label]: starts[position] for label, position in function.labels.items()}
-        self._leave(function, names, frame_bytes)
+        self._leave(function, names)
 
-    def _enter(self, framed: dict[str, Variable], formals: list[Variable], names: dict[str, str]) -> int:
+    def _enter(self, framed: dict[str, Variable], formals: list[Variable], names: dict[str, str]) -> None:
+        self._emit("mov.b64", names[_FRAME], _TOP)
         self._emit("mov.b64", names[_LINK], _LINK)
         for index, formal in enumerate(formals):
             self._emit("mov.b64", names[formal.name], f"<passed>{index}")
@@ -118,16 +122,36 @@ class _Linker:
             end += variable.size_bytes
         end += -end % _ALIGNMENT
         self._emit("add.u64", _TOP, _TOP, end)
-        return end
 
-    def _leave(self, function: Function, names: dict[str, str], frame_bytes: int) -> None:
+    def _use_stack(self) -> None:
+        """The stack grows upwards here, and its top stays aligned for the next frame."""
+        (name, kind), (pointer, *rest) = self._source.parts, self._source.operands
+        emit = partial(self._emit, guard=self._source.guard, negated=self._source.negated)
+        if name == "stackrestore":
+            emit(f"cvt.u64.{kind}", _TOP, pointer)
+            return
+        if name == "alloca":
+            size, alignment = (
+                rest[0],
+                max(_ALIGNMENT, rest[-1] if rest[1:] and isinstance(rest[-1], int) else 0),
+            )
+            emit(f"cvt.u64.{kind}", "<size>", size)
+            emit("add.u64", _TOP, _TOP, alignment - 1)
+            emit("and.b64", _TOP, _TOP, -alignment)
+        emit(f"cvt.{kind}.u64", pointer, _TOP)
+        if name == "alloca":
+            emit("add.u64", _TOP, _TOP, "<size>")
+            emit("add.u64", _TOP, _TOP, _ALIGNMENT - 1)
+            emit("and.b64", _TOP, _TOP, -_ALIGNMENT)
+
+    def _leave(self, function: Function, names: dict[str, str]) -> None:
         self._label(f"<end>{function.name}")
         if function.is_kernel:
             self._emit("exit")
             return
         for index, formal in enumerate(function.returns):
             self._emit("mov.b64", f"<returned>{index}", names[formal.name])
-        self._emit("sub.u64", _TOP, _TOP, frame_bytes)
+        self._emit("mov.b64", _TOP, names[_FRAME])
         self.result.branch_tables.setdefault(f"<callers>{function.name}", ())
         self._emit("brx.idx", names[_LINK], f"<callers>{function.name}")
 
