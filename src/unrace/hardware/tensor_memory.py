@@ -104,6 +104,25 @@ def metadata_columns(descriptor: int, kind: str) -> range:
     return range(descriptor & 1, (descriptor & 1) + 1) if kind in _ELEMENT_BYTES else range(2)
 
 
+def metadata_by_row(words: NDArray[np.uint32]) -> NDArray[np.uint8]:
+    """From the cells of 128 rows, by CTA, column and lane, to their bytes by CTA and row.
+
+    With one column, rows r and r + 8 share two lanes: the first has the low halves of both, as in `mma.sp`.
+    """
+    by_lane = np.ascontiguousarray(words.swapaxes(1, 2))
+    if words.shape[1] > 1:
+        return by_lane.view(np.uint8)
+    halves = by_lane.view(np.uint16).reshape(-1, 2, 8, 2).swapaxes(1, 3)
+    return np.ascontiguousarray(halves).view(np.uint8).reshape(len(words), LANES, -1)
+
+
+def scales_in_a_row(descriptor: int, kind: str, scaling: tuple[str, ...]) -> int:
+    """For one instruction."""
+    if not kind.startswith("mxf4"):
+        return 1
+    return (3 if descriptor >> 31 & 1 else 2) * (2 if {"block16", "scale_vec::4X"} & {*scaling} else 1)
+
+
 def scale_columns(
     descriptor: int, kind: str, scaling: tuple[str, ...], rows: int, *, of_a: bool
 ) -> list[range]:
@@ -112,9 +131,7 @@ def scale_columns(
     Each 32 rows take a column. A row's scales start at the byte that the descriptor names, and at K = 96
     they can run on into a second word.
     """
-    first_byte, count = descriptor >> (29 if of_a else 4) & 3, 1
-    if kind.startswith("mxf4"):
-        count = (3 if descriptor >> 31 & 1 else 2) * (2 if {"block16", "scale_vec::4X"} & {*scaling} else 1)
+    first_byte, count = descriptor >> (29 if of_a else 4) & 3, scales_in_a_row(descriptor, kind, scaling)
     width, pitch = -(-rows // 32), -(-rows // LANES) * 4
     words = -(-(first_byte + count) // 4) if count % 3 == 0 else 1
     return [range(word * pitch, word * pitch + width) for word in range(words)]

@@ -15,12 +15,21 @@ from unrace.executor.steps.tensor_cores.matrices import (
     Packing,
     SharedOperand,
     accumulated,
+    fields,
     numbers,
     scaled,
 )
 from unrace.executor.steps.tensor_cores.tensor_memory import TensorMemory, columns_from, with_peers
 from unrace.executor.stops import Fault, Stopped, Undefined
-from unrace.hardware.tensor_memory import LANES, mma_shape
+from unrace.hardware.tensor_memory import (
+    CELL_BYTES,
+    LANES,
+    metadata_by_row,
+    metadata_columns,
+    mma_shape,
+    scale_columns,
+    scales_in_a_row,
+)
 from unrace.ir import ops
 from unrace.ir.arithmetic.formats import FORMATS
 from unrace.ir.arithmetic.lanes import BOOL, F32, S32, U8, U16, U32, U64, Lanes
@@ -37,7 +46,7 @@ _OPERAND_TYPES = {
     "mxf4": {1: "e2m1"},
     "mxf4nvf4": {1: "e2m1"},
 }
-_SCALE_IDS = 3 << 29 | 3 << 4
+_SCALE_IDS, _SPARSITY_SELECTOR, _IS_SPARSE = 3 << 29 | 3 << 4, 3, 4
 
 
 class _Link(NamedTuple):
@@ -50,28 +59,34 @@ class _Link(NamedTuple):
     scale_a: int
     scale_b: int
     accumulates: int
+    metadata: int
 
 
 def tensor_mma(op: ops.TensorMma, operands: Operands) -> Step:
-    if op.metadata or "ashift" in op.modifiers:
+    if "ashift" in op.modifiers:
         raise Undefined("the manual gives this form's layout only in a figure, so it cannot be executed")
     readers = [operands.reader(op.d, U32), operands.reader(op.descriptor, U32)]
     readers += [operands.reader(op.a, U32 if isinstance(op.a, Address) else U64), operands.reader(op.b, U64)]
     readers += [operands.reader(each, U32) for each in op.scales or (0, 0)]
-    readers += [operands.reader(op.accumulates, BOOL), operands.reader((*op.extras, 0)[0], U64)]
+    readers += [operands.reader(op.accumulates, BOOL), operands.reader(op.metadata or 0, U32)]
+    readers += [operands.reader((*op.extras, 0)[0], U64)]
     readers += [operands.reader(word, U32) for word in op.disabled_lanes]
-    form = op.kind, op.weight_stationary, isinstance(op.a, Address), _blocks(op)
+    form = (
+        op.kind,
+        op.weight_stationary,
+        isinstance(op.a, Address),
+        scales_in_a_row(0, op.kind, op.modifiers),
+        bool(op.metadata),
+    )
+    varies = _SCALE_IDS * bool(op.scales) | _SPARSITY_SELECTOR
 
     def run(strand: Strand, registers: Registers) -> None:
         memory = strand.wave.unit(TensorMemory)
         for rows, values in strand.alike(*(read(registers) for read in readers)):
-            link, (extra, *disabled) = _Link(*values[:7]), values[7:]
+            link, (extra, *disabled) = _Link(*values[:8]), values[8:]
             if extra and op.weight_stationary:
                 raise Undefined("a mask of zero columns cannot be executed")
-            key, ctas = (
-                (form, link.d, link.descriptor & ~(_SCALE_IDS * bool(op.scales)), disabled),
-                rows.tobytes(),
-            )
+            key, ctas = (form, link.d, link.descriptor & ~varies, disabled), rows.tobytes()
             earlier = memory.unfinished.get(ctas)
             if not (isinstance(earlier, _Product) and earlier.key == key and link.accumulates and not extra):
                 memory.finish()
@@ -81,11 +96,6 @@ def tensor_mma(op: ops.TensorMma, operands: Operands) -> Step:
             memory.finish()
 
     return run
-
-
-def _blocks(op: ops.TensorMma) -> int:
-    """How many scales a row has in one instruction."""
-    return 4 if {"block16", "scale_vec::4X"} & set(op.modifiers) else 1 if op.kind == "mxf8f6f4" else 2
 
 
 @dataclass
@@ -122,7 +132,9 @@ class _Product:
             rows_fit and 8 <= shape.columns <= 256 and bits >> 7 & 7 in types and bits >> 10 & 7 in types
         ):
             raise Fault(f"the instruction descriptor {bits:#x} has no valid shape and types")
-        if bits & 4 or shape.a_bytes != 32:
+        if bool(bits & _IS_SPARSE) != bool(op.metadata):
+            raise Fault(f"the instruction and its descriptor {bits:#x} disagree on whether A is sparse")
+        if op.metadata and (shape.rows < LANES or shape.a_bytes != 32):
             raise Undefined("the manual gives this form's layout only in a figure, so it cannot be executed")
 
     def _lanes(self, address: int) -> Lanes:
@@ -143,6 +155,8 @@ class _Product:
         b = b[:, : shape.b_rows]
         if op.paired:
             b = b.reshape(len(ctas) // 2, shape.columns, -1).repeat(2, axis=0)
+        if op.metadata:
+            a = self._with_zeros(ctas, a)
         if op.scales:
             a, b = scaled(a, self._scales(ctas, is_a=True)), scaled(b, self._scales(ctas, is_a=False))
         product = b @ (-a if bits >> 13 & 1 != bits >> 14 & 1 else a).swapaxes(1, 2)
@@ -165,28 +179,43 @@ class _Product:
             return of_a.numbers(
                 of_a.read(self.wave, ctas, [link.a for link in self.links]), type_name, packing
             )
-        words = np.concatenate([self.cells[ctas, columns_from(link.a, 8)] for link in self.links], axis=1)
+        places = (columns_from(link.a, shape.a_bytes // CELL_BYTES) for link in self.links)
+        words = np.concatenate([self.cells[ctas, columns] for columns in places], axis=1)
         rows = words.swapaxes(1, 2)[:, self._lanes(self.links[0].a)].copy()
         return numbers(rows, type_name, "bytes" if packing == "padded" else packing)
+
+    def _with_zeros(self, ctas: Lanes, a: Lanes) -> Lanes:
+        """Each 4 bits of metadata place two units among four. A tf32 is two units, and two fp4 are one."""
+        kind, pieces = self.op.kind, []
+        for link in self.links:
+            columns = metadata_columns(link.descriptor, kind)
+            words = self.cells[ctas, columns_from(link.metadata + columns.start, len(columns))]
+            pieces.append(metadata_by_row(words))
+        indices = fields(np.concatenate(pieces, axis=2), 4)
+        places = (
+            (indices & 3)[..., None] >> 1 if kind == "tf32" else np.stack([indices & 3, indices >> 2], -1)
+        )
+        units = a.reshape(*places.shape, -1)
+        dense = np.zeros((*indices.shape, 2 * places.shape[-1], units.shape[-1]), a.dtype)
+        np.put_along_axis(dense, places[..., None], units, axis=-2)
+        return dense.reshape(*a.shape[:2], -1)
 
     def _scales(self, ctas: Lanes, *, is_a: bool) -> Lanes:
         """Row r has its scales in lane r % 32 of every quarter, and column r // 32."""
         rows = np.arange(self.shape.rows if is_a else self.shape.columns)
         fold, rows = np.divmod(rows, len(rows) // (1 if is_a else self.folds))
-        codes = []
+        kind, modifiers, lanes = self.op.kind, self.op.modifiers, rows % WARP + fold * (LANES // self.folds)
+        codes, count = [], scales_in_a_row(self.links[0].descriptor, kind, modifiers)
         for link in self.links:
             address, first = (
                 (link.scale_a, link.descriptor >> 29 & 3)
                 if is_a
                 else (link.scale_b, link.descriptor >> 4 & 3)
             )
-            column = columns_from(address, rows[-1] // WARP + 1).start
-            words = self.cells[
-                ctas[:, None], column + rows // WARP, rows % WARP + fold * (LANES // self.folds)
-            ]
-            codes.append(
-                np.ascontiguousarray(words)[..., None].view(U8)[..., first : first + _blocks(self.op)]
-            )
+            spans = scale_columns(link.descriptor, kind, modifiers, rows[-1] + 1, of_a=is_a)
+            starts = [columns_from(address + each.start, len(each)).start for each in spans]
+            words = self.cells[ctas[:, None, None], rows[:, None] // WARP + starts, lanes[:, None]]
+            codes.append(np.ascontiguousarray(words).view(U8)[..., first : first + count])
         return FORMATS["ue8m0" if self.links[0].descriptor >> 23 & 1 else "ue4m3"].decode(
             np.concatenate(codes, axis=2)
         )
