@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+import unrace
 from benchmarks.execution import kernels
 from benchmarks.execution.launching import prepared
 from tests.executor.running import bound
@@ -76,3 +77,20 @@ def test_block_scales_and_tensor_maps_made_on_the_device(arch):
     factors = torch.exp2(scales - 127.0).repeat_interleave(32, 2)
     assert torch.equal(out[:100], 1 + (a.float() * factors[0, :100]) @ (right * factors[1]).T)
     assert (out[100:] == 1).all()
+
+
+@triton.jit
+def product_through_descriptors(a, b, out, k):
+    left = tl.make_tensor_descriptor(a, [32, k], [k, 1], [32, 32])
+    right = tl.make_tensor_descriptor(b, [k, 32], [32, 1], [32, 32])
+    total = tl.zeros((32, 32), tl.float32)
+    for step in range(tl.cdiv(k, 32)):
+        total = tl.dot(left.load([0, 32 * step]), right.load([32 * step, 0]), total)
+    tl.make_tensor_descriptor(out, [32, 32], [32, 1], [32, 32]).store([0, 0], total)
+
+
+def test_a_map_made_on_the_device_is_known_though_its_zeros_come_from_a_loop_counter():
+    tensors = torch.ones(32, 128).half(), torch.ones(128, 32).half(), torch.zeros(32, 32)
+    launch, memory = prepared(product_through_descriptors, (1,), (*tensors, 128), {"num_stages": 4}, "sm_100")
+    execute(launch, memory)
+    assert (unrace.check(launch).verdict, tensors[2].unique().tolist()) == ("clean", [128])

@@ -1,4 +1,4 @@
-"""Probes of instructions that involve many threads: exchanges, atomics, matrix products and copies.
+"""Probes of instructions that involve many threads: exchanges, atomics, matrix products and `cp.async`.
 
 Each runs in one warpgroup, with registers r0 to r15 and 16 KiB of shared memory filled from the input, and
 gives back d0 to d15 and, where it writes it, the memory. Products of small integers are exact, and so test
@@ -12,7 +12,6 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks.execution.probes.running import HEADER, Probe, noise
-from unrace.model.launch import TensorMap
 
 THREADS, REGISTERS, TILE = 128, 16, 16384
 _IN_REGISTERS = 4 * THREADS * REGISTERS
@@ -41,7 +40,7 @@ def _list(prefix, first, count, wide=False):
     return "{" + ", ".join(f"{prefix}{'w' * wide}{index}" for index in range(first, first + count)) + "}"
 
 
-def _probe(name, body, *, types=("bits",) * 4, shared="bits", rough=False, dumps="", **fields):
+def warpgroup_probe(name, body, *, types=("bits",) * 4, shared="bits", rough=False, dumps="", **fields):
     """Each of `types` fills four registers. `dumps` is "shared" or "global" for a probe that writes there."""
     columns = [
         _metadata(name, kind[9:])
@@ -92,7 +91,9 @@ def _metadata(seed, type_name):
 
 def _exchanges():
     for mode in ("up", "down", "bfly", "idx"):
-        yield _probe(f"shfl.{mode}", f"shfl.sync.{mode}.b32 d0|p, r0, r1, r2, -1; selp.b32 d1, 1, 0, p;")
+        yield warpgroup_probe(
+            f"shfl.{mode}", f"shfl.sync.{mode}.b32 d0|p, r0, r1, r2, -1; selp.b32 d1, 1, 0, p;"
+        )
     halves = """setp.lt.u32 q, lane, 13; selp.b32 t1, 0x1FFF, 0xFFFFE000, q; and.b32 t0, r0, 0x101;
         setp.ne.u32 q, t0, 0;"""
     for text in (
@@ -105,12 +106,12 @@ def _exchanges():
         *(f"redux.sync.{each} d0, r0" for each in ("add.s32", "min.s32", "max.u32", "and.b32", "xor.b32")),
     ):
         for members in ("-1", "t1"):
-            yield _probe(
+            yield warpgroup_probe(
                 f"{text}, {members}",
                 f"{halves} setp.eq.u32 p, 1, 0; {text}, {members}; selp.b32 d1, 1, 0, p;",
             )
     for text in ("popc.u32 d0", "and.pred p", "or.pred p"):
-        yield _probe(
+        yield warpgroup_probe(
             f"bar.red.{text}", f"{halves} mov.pred p, q; bar.red.{text}, 1, q; selp.b32 d1, 1, 0, p;"
         )
 
@@ -144,25 +145,27 @@ def _atomics():
         if form == "add.f32":
             body += f"""{tiny} st.{space}.b32 {at}, t0; red.{space}.add.f32 {at}, t1;
                 ld.volatile.{space}.b32 d6, {at};"""
-        yield _probe(f"atom.{space}.{form}", body)
+        yield warpgroup_probe(f"atom.{space}.{form}", body)
     for form in ("add.v4.f32", "max.noftz.v4.f16x2", "add.noftz.v4.bf16x2"):
         body = f"atom.global.{form} {_list('d', 0, 4)}, [own], {_list('r', 0, 4)};"
-        yield _probe(f"atom.{form}", body + f"ld.volatile.global.v4.b32 {_list('d', 4, 4)}, [own];")
+        yield warpgroup_probe(f"atom.{form}", body + f"ld.volatile.global.v4.b32 {_list('d', 4, 4)}, [own];")
 
 
 def _transfers():
     scattered = "mul.lo.u32 t0, tid, 37; and.b32 t0, t0, 1023; mad.lo.u32 t0, t0, 16, base;"
     for count, trans in product((1, 2, 4), ("", ".trans")):
         form = f"sync.aligned.m8n8.x{count}{trans}.shared.b16"
-        yield _probe(f"ldmatrix.{form}", f"{scattered} ldmatrix.{form} {_list('d', 0, count)}, [t0];")
-        yield _probe(
+        yield warpgroup_probe(
+            f"ldmatrix.{form}", f"{scattered} ldmatrix.{form} {_list('d', 0, count)}, [t0];"
+        )
+        yield warpgroup_probe(
             f"stmatrix.{form}", f"{scattered} stmatrix.{form} [t0], {_list('r', 0, count)};", dumps="shared"
         )
-    yield _probe("movmatrix", "movmatrix.sync.aligned.m8n8.trans.b16 d0, r0;")
+    yield warpgroup_probe("movmatrix", "movmatrix.sync.aligned.m8n8.trans.b16 d0, r0;")
     for size in (4, 8, 16):
         body = f"""rem.u32 t0, tid, {size + 1};
             cp.async.ca.shared.global [slot], [own+4096], {size}, t0; cp.async.wait_all;"""
-        yield _probe(f"cp.async {size}", body, dumps="shared")
+        yield warpgroup_probe(f"cp.async {size}", body, dumps="shared")
 
 
 def _sums(rough, accumulator, name):
@@ -199,7 +202,7 @@ def _warp_products():
         body = f"{name} {', '.join(lists)}{f', r12, {selector}' * sparse};"
         body += "".join(f"mov.b64 {_list('d', 2 * at, 2)}, dw{at};" for at in range(held * wide))
         types = a, b, c, c if wide else f"metadata {a}"
-        yield _probe(name + " rough" * rough, body, types=types, **_sums(rough, c, name))
+        yield warpgroup_probe(name + " rough" * rough, body, types=types, **_sums(rough, c, name))
 
 
 def _warpgroup_products():
@@ -234,54 +237,10 @@ def _warpgroup_products():
             wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"""
         name = f"{opcode} swizzle {span}" + " registers" * in_registers + " transposed" * transposed
         name += " rough" * rough
-        yield _probe(name, body, types=(a, c, c, f"metadata {a}"), shared=a, **_sums(rough, c, name))
-
-
-def _tensor_copy(name, tiles, corner, reduction=None):
-    """The wait gives up, so a wrong count of bytes cannot hang the GPU."""
-    rank, place = len(corner), f"[a, {{{', '.join(map(str, corner))}}}]"
-    extents = [
-        tiles.box[0],
-        *(-(-n // step) for n, step in zip(tiles.box[1:], tiles.element_strides[1:], strict=True)),
-    ]
-    if reduction is None:
-        copy = f"""mbarrier.init.shared.b64 [barrier], 1; fence.proxy.async;
-            mbarrier.arrive.expect_tx.shared.b64 _, [barrier], {np.prod(extents) * tiles.element_bits // 8};
-            cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes
-                [base+384], {place}, [barrier];
-            AGAIN: mbarrier.try_wait.parity.shared.b64 q, [barrier], 0, 1000; add.u32 t0, t0, 1;
-            setp.lt.and.u32 p, t0, 1000, !q; @p bra AGAIN; selp.b32 d0, 1, 0, q;"""
-    else:
-        stem = "cp.reduce" if reduction else "cp"
-        copy = f"""{stem}.async.bulk.tensor.{rank}d.global.shared::cta{reduction}.bulk_group
-            {place}, [base+1024]; cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
-    body = f"""setp.ne.u32 p, tid, 0; @p bra DONE; mov.u64 a, map; cvta.param.u64 a, a;
-        mov.u32 t0, 0; {copy} DONE:"""
-    return _probe(name, body, dumps="shared" if reduction is None else "global", tensor_map=tiles)
-
-
-def _tensor_copies():
-    def tiles(kind, box, swizzle=0, steps=(1, 1, 1), **fields):
-        bits = int(kind.lstrip("bfstu"))
-        shape, strides = (1976 // bits, 9, 5)[: len(box)], (256, 2560)[: len(box) - 1]
-        return TensorMap(bits, box, swizzle, shape, strides, steps[: len(box)], element_type=kind, **fields)
-
-    for swizzle, corner in product((0, 32, 64, 128), ((0, 0), (112, 4), (-8, -2))):
-        yield _tensor_copy(f"tma load, swizzle {swizzle} at {corner}", tiles("f16", (16, 8), swizzle), corner)
-    for kind in ("f16", "bf16", "f32", "f64", "tf32"):
-        yield _tensor_copy(f"tma load {kind}, NaN fill", tiles(kind, (16, 4), nan_fill=True), (-8, 7))
-    yield _tensor_copy("tma load 1d", tiles("u8", (64,)), (208,))
-    yield _tensor_copy("tma load 3d with steps", tiles("u32", (32, 5, 3), 128, (1, 2, 2)), (32, 5, 1))
-    yield _tensor_copy("tma store 3d", tiles("u16", (64, 4, 2), 128), (64, 7, 3), "")
-    for kind, reduction in (
-        *product(("f16", "bf16", "s32"), (".add", ".min")),
-        ("f32", ".add"),
-        ("u32", ".inc"),
-    ):
-        yield _tensor_copy(f"tma reduce{reduction}.{kind}", tiles(kind, (16, 8), 64), (48, 4), reduction)
+        yield warpgroup_probe(name, body, types=(a, c, c, f"metadata {a}"), shared=a, **_sums(rough, c, name))
 
 
 @cache
 def probes() -> dict[str, Probe]:
-    families = _exchanges, _atomics, _transfers, _warp_products, _warpgroup_products, _tensor_copies
+    families = _exchanges, _atomics, _transfers, _warp_products, _warpgroup_products
     return {probe.name: probe for family in families for probe in family()}

@@ -14,7 +14,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from benchmarks.execution.probes import arithmetic, collectives
+from benchmarks.execution.probes import arithmetic, collectives, tensor_copies
 from benchmarks.execution.probes.running import Probe, assembled, on_card, on_cpu
 
 SAMPLE = Path(__file__).with_name("h200.npz")
@@ -22,11 +22,15 @@ _NUMBERS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f
 
 
 def all_names() -> list[str]:
-    return [*arithmetic.names(), *collectives.probes()]
+    return [*arithmetic.names(), *collectives.probes(), *tensor_copies.probes()]
 
 
 def probe_named(name: str) -> Probe:
-    return arithmetic.probe(name) if "/" in name else collectives.probes()[name]
+    return (
+        arithmetic.probe(name)
+        if "/" in name
+        else collectives.probes().get(name) or tensor_copies.probes()[name]
+    )
 
 
 def digest(result: bytes) -> bytes:

@@ -10,9 +10,9 @@ import numpy as np
 
 from unrace.executor import DeviceMemory, allocate, execute
 from unrace.model.launch import Buffer, Launch, TensorMap
+from unrace.sources.cuda.tensor_maps import to_driver
 
 HEADER = ".version 8.7\n.target sm_90a\n.address_size 64\n"
-_DRIVER_TYPES = ["u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16", "f32.ftz", "tf32"]
 
 
 @dataclass(frozen=True)
@@ -66,29 +66,9 @@ def on_card(driver, probe: Probe, cubin: bytes) -> bytes:
     from unrace.sources.cuda.shapes import Shape
 
     driver.write(address := driver.allocate(len(probe.data)), probe.data)
-    args = [address, _encoded(probe.tensor_map, address)] if probe.tensor_map else [address]
+    args = [address, driver.encode(to_driver(probe.tensor_map, address))] if probe.tensor_map else [address]
     driver.launch(
         driver.function(driver.load(cubin), "probe"), Shape((probe.ctas, 1, 1), (probe.threads, 1, 1)), args
     )
     driver.synchronize()
     return driver.read(address, len(probe.data))[probe.first_result :]
-
-
-def _encoded(tiles: TensorMap, address: int) -> bytes:
-    import ctypes
-
-    from cuda.bindings import driver as cuda
-
-    status, encoded = cuda.cuTensorMapEncodeTiled(
-        cuda.CUtensorMapDataType(_DRIVER_TYPES.index(tiles.element_type)),
-        len(tiles.box),
-        address,
-        *([cuda.cuuint64_t(n) for n in each or (0,)] for each in (tiles.shape, tiles.strides_bytes)),
-        *([cuda.cuuint32_t(n) for n in each] for each in (tiles.box, tiles.element_strides)),
-        cuda.CUtensorMapInterleave(0),
-        cuda.CUtensorMapSwizzle((0, 32, 64, 128).index(tiles.swizzle_bytes)),
-        cuda.CUtensorMapL2promotion(0),
-        cuda.CUtensorMapFloatOOBfill(int(tiles.nan_fill)),
-    )
-    assert not status, status
-    return ctypes.string_at(encoded.getPtr(), 128)

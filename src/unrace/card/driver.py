@@ -195,19 +195,23 @@ class Driver:
     def encode(self, tiled: TiledMap, l2_promotion: int = 0) -> bytes:
         """The 128 bytes of a tensor map."""
         cuda = self._cuda
+        corners = list(tiled.lower_corner), list(tiled.upper_corner)
+        box = (
+            (*corners, *tiled.box) if tiled.lower_corner else ([cuda.cuuint32_t(each) for each in tiled.box],)
+        )
         encoded = self.call(
-            "cuTensorMapEncodeTiled",
+            "cuTensorMapEncodeIm2col" if tiled.lower_corner else "cuTensorMapEncodeTiled",
             cuda.CUtensorMapDataType(tiled.data_type),
-            len(tiled.box),
+            len(tiled.shape),
             tiled.address,
             [cuda.cuuint64_t(each) for each in tiled.shape],
             [cuda.cuuint64_t(each) for each in tiled.strides_bytes or (0,)],
-            [cuda.cuuint32_t(each) for each in tiled.box],
+            *box,
             [cuda.cuuint32_t(each) for each in tiled.element_strides],
-            cuda.CUtensorMapInterleave(0),
+            cuda.CUtensorMapInterleave(tiled.interleave),
             cuda.CUtensorMapSwizzle(tiled.swizzle),
             cuda.CUtensorMapL2promotion(l2_promotion),
-            cuda.CUtensorMapFloatOOBfill(0),
+            cuda.CUtensorMapFloatOOBfill(int(tiled.nan_fill)),
         )
         return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
 

@@ -17,8 +17,8 @@ from unrace.model.launch import TensorMap
 
 MAP_BYTES = 128
 MAX_RANK = 5
-# Offset and size of each field of tensormap.replace. What sizes a copy shares no 16 bytes with what places
-# it, so an unknown address or shape leaves the size known.
+# Offset and size of each field, by its name in tensormap.replace if it has one. What sizes a copy shares no
+# 16 bytes with what places it, so an unknown address or shape leaves the size known.
 FIELDS = {
     "rank": (0, 1),
     "elemtype": (1, 1),
@@ -26,8 +26,11 @@ FIELDS = {
     "swizzle_mode": (3, 1),
     "swizzle_atomicity": (4, 1),
     "fill_mode": (5, 1),
+    "is_im2col": (6, 1),
     "box_dim": (16, 2),
+    "lower_corner": (26, 2),
     "element_stride": (32, 2),
+    "upper_corner": (42, 2),
     "global_address": (48, 8),
     "global_dim": (64, 4),
     "global_stride": (96, 8),
@@ -61,6 +64,10 @@ class Box(NamedTuple):
     def transaction_bytes(self) -> int:
         return prod(self.extents) * self.element_bits // 8
 
+    def of_slices(self, slice_bytes: int) -> "Box":
+        """For extents that count the slices of an interleaved tensor, which lie end to end."""
+        return self._replace(extents=(prod(self.extents) * slice_bytes * 8 // self.element_bits,))
+
     def shared_pieces(self, address: int) -> tuple[NDArray[np.int64], int]:
         """Their addresses, and their size."""
         row_bytes = self.extents[0] * (8 if self.element_type in _PADDED else self.element_bits) // 8
@@ -80,6 +87,18 @@ class Box(NamedTuple):
         for extent, size, stride, at in zip(self.extents[1:], shape[1:], strides, corner[1:], strict=False):
             starts = (np.arange(max(at, 0), min(at + extent, size))[:, None] * stride + starts).ravel()
         return starts, max(1, (last - first) * self.element_bits // 8)
+
+
+def tile_extents(box: Sequence[int], steps: Sequence[int], is_interleaved: bool) -> tuple[int, ...]:
+    """How many elements a tiled copy takes along each dimension.
+
+    An interleaved tensor runs W, H, D, C, N. On an H200 its W counts slices and has a step, and a copy takes
+    one slice of C whatever the box says.
+    """
+    extents = [-(-size // max(1, step)) for size, step in zip(box, steps, strict=True)]
+    if not is_interleaved:
+        return (box[0], *extents[1:])
+    return (*extents[:-2], 1, extents[-1])
 
 
 def problem_with(box: Box, *, is_im2col: bool) -> str:
@@ -122,13 +141,17 @@ def field_place(name: str, dimension: int = 0) -> tuple[int, int]:
 
 def encode(tensor_map: TensorMap, address: int) -> Iterator[tuple[int, int, int]]:
     """Offset, size and value of each field."""
-    rank = len(tensor_map.box)
+    rank = tensor_map.rank
     fields: dict[str, Sequence[int]] = {
         "rank": [rank - 1],
         "elemtype": [_element_type(tensor_map)],
         "swizzle_mode": [_SWIZZLE_BYTES.index(tensor_map.swizzle_bytes)],
         "swizzle_atomicity": [tensor_map.swizzle_atomicity],
         "fill_mode": [tensor_map.nan_fill],
+        "interleave_layout": [tensor_map.interleave_bytes // 16],
+        "is_im2col": [bool(tensor_map.lower_corner)],
+        "lower_corner": [each & 0xFFFF for each in tensor_map.lower_corner],
+        "upper_corner": [each & 0xFFFF for each in tensor_map.upper_corner],
         "box_dim": tensor_map.box,
         "element_stride": tensor_map.element_strides or [1] * rank,
         "global_address": [address],

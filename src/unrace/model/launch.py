@@ -43,12 +43,13 @@ class Buffer:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A tiled TMA descriptor. Dimensions run innermost first, as in `cuTensorMapEncodeTiled`.
+    """A TMA descriptor. Dimensions run innermost first, as in `cuTensorMapEncodeTiled`.
 
     `strides_bytes` has no entry for the innermost dimension. `shape`, `strides_bytes` and `buffer` serve
     only the global-memory checks. `padded` is for 4- and 6-bit elements that take a byte each in shared
     memory. `element_type` is PTX's name for it (`bf16`, `s32`), if known. With `nan_fill`, what lies outside
-    the tensor reads as NaN instead of zero.
+    the tensor reads as NaN instead of zero. An im2col map has the corners of its bounding box, W first, and
+    its `box` is the channels of a pixel and the pixels of a column.
     """
 
     element_bits: int
@@ -63,6 +64,13 @@ class TensorMap:
     element_type: str = field(default="", compare=False)
     nan_fill: bool = False
     swizzle_atomicity: int = 0  # as tensormap.replace numbers it: 16 bytes, 32, 32 with a flip, or 64
+    lower_corner: tuple[int, ...] = ()
+    upper_corner: tuple[int, ...] = ()
+    interleave_bytes: int = 0
+
+    @property
+    def rank(self) -> int:
+        return len(self.lower_corner) + 2 if self.lower_corner else len(self.box)
 
 
 @dataclass(frozen=True)

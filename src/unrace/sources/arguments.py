@@ -218,6 +218,9 @@ _MAP_READERS: dict[str, Callable[[Any], Any]] = {
     "element_type": fields.string,
     "nan_fill": fields.boolean,
     "swizzle_atomicity": lambda value: fields.integer(value, minimum=0),
+    "lower_corner": fields.integers,
+    "upper_corner": fields.integers,
+    "interleave_bytes": fields.integer,
 }
 
 
@@ -239,7 +242,11 @@ def _tensor_map(value: object) -> TensorMap:
 
 
 def _check_tensor_map(tensor_map: TensorMap) -> None:
-    rank = len(tensor_map.box)
+    rank, corners = tensor_map.rank, (tensor_map.lower_corner, tensor_map.upper_corner)
+    if any(corners) and not (len(corners[0]) == len(corners[1]) <= 3 and len(tensor_map.box) == 2):
+        raise InputError("an im2col map needs two corners of one to three entries each, and a box of two")
+    if tensor_map.interleave_bytes not in (0, 16, 32):
+        raise fields.expected("an interleave of 0, 16 or 32 bytes", tensor_map.interleave_bytes)
     if not 1 <= rank <= 5:
         raise fields.expected("a box of one to five dimensions", tensor_map.box)
     if tensor_map.swizzle_bytes not in (0, 32, 64, 128):

@@ -37,10 +37,10 @@ class EncodedMaps(TensorMaps):
                 tuple(made.box[: made.rank]),
                 tuple(made.element_strides[: made.rank]),
             )
-            if not made.interleave:  # The checker knows no other kind, and says so if it meets one.
-                self._remember(
-                    made.tensor_map, TiledMap(made.data_type, made.address or 0, *arrays, made.swizzle)
-                )
+            tiled = TiledMap(
+                made.data_type, made.address or 0, *arrays, made.swizzle, interleave=made.interleave
+            )
+            self._remember(made.tensor_map, tiled)
 
     def _remember(self, address: int, tiled: TiledMap) -> None:
         self.remember(ctypes.string_at(address, MAP_BYTES), tiled)

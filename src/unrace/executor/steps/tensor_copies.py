@@ -29,6 +29,7 @@ from unrace.ir.arithmetic.formats import TF32
 from unrace.ir.arithmetic.lanes import F32, F64, S32, U8, U16, U32, U64, UNSIGNED, Lanes
 from unrace.ir.operands import Address
 from unrace.ir.ops import StateSpace
+from unrace.isa.ptx.declarations import type_bytes
 from unrace.model.targets import RANK_SHIFT
 
 _MAP_ALIGNMENT = 64
@@ -36,13 +37,14 @@ _TILE_ALIGNMENT = 128
 
 
 def tensor_copy(op: ops.BulkCopy, operands: Operands) -> Step:
-    if not str(op.mode).startswith("tile"):
-        raise Undefined("im2col copies cannot be executed")
+    if str(op.mode).startswith("im2col::w"):
+        raise Undefined("the manual gives this form's layout only in a figure, so it cannot be executed")
     is_load = op.to_space is StateSpace.SHARED
     tensor, shared = (op.source, op.destination) if is_load else (op.destination, op.source)
     readers = [operands.reader(tensor, U64)]
     readers += [operands.reader(each or 0, U32) for each in (shared, op.barrier, op.multicast)]
     readers += [operands.reader(coordinate, S32) for coordinate in tensor.coordinates]
+    readers += [operands.reader(offset, U16) for offset in op.im2col_offsets]
 
     def run(strand: Strand, registers: Registers) -> None:
         wave = strand.wave
@@ -56,8 +58,8 @@ def tensor_copy(op: ops.BulkCopy, operands: Operands) -> Step:
         ):
             alike[key].append(issuer)
         for (encoded, start), those in alike.items():
-            tiling = _checked(op, encoded, start, len(corner))
             corners = np.array(corner, np.int64).T[those]
+            tiling = _checked(op, encoded, start, corners[:, : len(tensor.coordinates)])
             if is_load:
                 ranks = (
                     starts[those, None] >> RANK_SHIFT << RANK_SHIFT if wave.grid.cluster_size > 1 else None
@@ -78,17 +80,24 @@ def tensor_copy(op: ops.BulkCopy, operands: Operands) -> Step:
     return run
 
 
-def _checked(op: ops.BulkCopy, encoded: bytes, start: int, coordinates: int) -> Tiling:
+def _checked(op: ops.BulkCopy, encoded: bytes, start: int, corners: Lanes) -> Tiling:
+    coordinates = corners.shape[1]
     try:
-        tiling = tiling_of(encoded, four_rows=op.mode != "tile")
+        tiling = tiling_of(encoded, four_rows=str(op.mode).startswith("tile::"))
     except ValueError as error:
         raise Fault(str(error)) from None
     except NotImplementedError as error:
         raise Undefined(str(error)) from None
-    if op.mode == "tile" and len(tiling.shape) != coordinates:
+    if str(op.mode).startswith("im2col") != bool(tiling.walk):
+        if not tiling.walk and len(tiling.shape) == 2:
+            raise Undefined("the corners of this im2col map are not given")
+        raise Fault(f"the tensor map is not one for {op.mode} copies")
+    if not tiling.four_rows and len(tiling.shape) != coordinates:
         raise Fault(f"the tensor map has {len(tiling.shape)} dimensions, and the instruction {coordinates}")
     if start % _TILE_ALIGNMENT:
         raise Fault(f"the tile in shared memory is not aligned to {_TILE_ALIGNMENT} bytes", "stray")
+    if tiling.walk and not tiling.walk.starts_inside(tiling.shape[1:], corners[:, 1:]):
+        raise Undefined("the manual does not define an im2col copy that starts outside its bounding box")
     return tiling
 
 
@@ -138,7 +147,7 @@ def _store(op: ops.BulkCopy, wave: Wave, rows: Lanes, tiling: Tiling, corners: L
     data = gather([in_shared(who, tiling.shared_pieces(start, size), size, peers=False)])
     type_name = tiling.type_name.replace("tf32", "f32")
     update = (
-        Update(op.reduction, type_name, tiling.element_bits // 8, flushes=tiling.flushes)
+        Update(op.reduction, type_name, type_bytes(type_name), flushes=tiling.flushes)
         if op.reduction
         else None
     )

@@ -1,4 +1,4 @@
-"""Between a launch's `TensorMap` and the codes of `cuTensorMapEncodeTiled`."""
+"""Between a launch's `TensorMap` and the codes of `cuTensorMapEncodeTiled` and `cuTensorMapEncodeIm2col`."""
 
 import itertools
 import math
@@ -27,7 +27,7 @@ _GUESSED_ELEMENTS = 1 << 24
 
 @dataclass(frozen=True)
 class TiledMap:
-    """The arguments of `cuTensorMapEncodeTiled` that decide what a copy touches, in the driver's codes."""
+    """What decides the bytes that a copy touches, in the driver's codes. Only an im2col map has corners."""
 
     data_type: int
     address: int
@@ -37,6 +37,9 @@ class TiledMap:
     element_strides: tuple[int, ...]
     swizzle: int
     nan_fill: bool = False
+    interleave: int = 0
+    lower_corner: tuple[int, ...] = ()
+    upper_corner: tuple[int, ...] = ()
 
 
 class TensorMaps:
@@ -80,6 +83,9 @@ def from_driver(tiled: TiledMap, buffer: Buffer) -> TensorMap:
         "".join(_ELEMENT_TYPES[tiled.data_type :][:1]),
         tiled.nan_fill,
         max(0, tiled.swizzle - 3),
+        tiled.lower_corner,
+        tiled.upper_corner,
+        16 * tiled.interleave,
     )
 
 
@@ -107,6 +113,10 @@ def to_driver(tensor_map: TensorMap, address: int) -> TiledMap:
         tensor_map.box,
         steps,
         _SWIZZLE_BYTES.index(tensor_map.swizzle_bytes) + tensor_map.swizzle_atomicity,
+        tensor_map.nan_fill,
+        tensor_map.interleave_bytes // 16,
+        tensor_map.lower_corner,
+        tensor_map.upper_corner,
     )
 
 
@@ -119,8 +129,9 @@ def extent_bytes(tensor_map: TensorMap) -> int:
 
 def _layout(tensor_map: TensorMap) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """A map without a shape gets a large dense one; a copy beyond it reads zeros and writes nothing."""
-    side = 1 << (_GUESSED_ELEMENTS.bit_length() - 1) // len(tensor_map.box)
-    shape = tensor_map.shape or tuple(max(side, size) for size in tensor_map.box)
+    side = 1 << (_GUESSED_ELEMENTS.bit_length() - 1) // tensor_map.rank
+    least = (*tensor_map.box, *(1 for _ in tensor_map.lower_corner))
+    shape = tensor_map.shape or tuple(max(side, size) for size in least)
     dense = tuple(
         count * tensor_map.element_bits // 8 for count in itertools.accumulate(shape[:-1], operator.mul)
     )

@@ -11,7 +11,7 @@ from unittest import mock
 
 from unrace.isa.ptx.parser import parse
 from unrace.isa.ptx.syntax import Module
-from unrace.model.launch import Argument, Buffer, Launch, Struct
+from unrace.model.launch import Argument, Buffer, Launch
 from unrace.plumbing.patching import Patches
 from unrace.sources.cuda.tensor_maps import TiledMap, from_driver
 from unrace.virtual.adapters.device import Device, Pointers
@@ -94,7 +94,7 @@ class _Call:
         self._device = device
         self._module = module
         self._functions = {str(each.attrs["global_symbol"]): each for each in functions.functions.values()}
-        self._maps: dict[int, TiledMap | None] = {}
+        self._maps: dict[int, TiledMap] = {}
 
     def run(self, executable: Callable[..., Any], *args: Any) -> Any:
         _Call.current = self
@@ -105,15 +105,25 @@ class _Call:
         if function == _TILED:
             self._encode(*args)
         elif function == _IM2COL:
-            self._maps[args[0].value] = None
+            self._encode_im2col(*args)
         elif function not in _DO_NOTHING:
             self._launch(function, *args)
 
     def _encode(self, place: Any, data_type: int, rank: int, address: Any, *rest: int) -> None:
         shape, strides, box, steps = (rest[rank * index :][:rank] for index in range(4))
         interleave, swizzle, _promotion, fill = rest[4 * rank :][:4]
-        tiled = TiledMap(data_type, address.value, shape, strides[1:], box, steps, swizzle, bool(fill))
-        self._maps[place.value] = None if interleave else tiled
+        self._maps[place.value] = TiledMap(
+            data_type, address.value, shape, strides[1:], box, steps, swizzle, bool(fill), interleave
+        )
+
+    def _encode_im2col(self, place: Any, data_type: int, rank: int, address: Any, *rest: int) -> None:
+        shape, strides, steps = (rest[rank * index :][:rank] for index in range(3))
+        corners = rest[3 * rank :][: rank - 2], rest[4 * rank - 2 :][: rank - 2]
+        pixels, channels, interleave, swizzle, _promotion, fill = rest[-6:]
+        layout = shape, strides[1:], (channels, pixels), steps
+        self._maps[place.value] = TiledMap(
+            data_type, address.value, *layout, swizzle, bool(fill), interleave, *corners
+        )
 
     def _launch(self, name: str, *values: Any) -> None:
         function, pointers = self._functions[name], self._device.pointers()
@@ -147,11 +157,7 @@ class _Call:
         if value.value not in self._maps:
             return pointers.buffer_at(value.value, name) or Buffer() if value.value else 0
         tiled = self._maps[value.value]
-        return (
-            from_driver(tiled, pointers.buffer_at(tiled.address, name) or Buffer())
-            if tiled
-            else Struct(bytes(128))
-        )
+        return from_driver(tiled, pointers.buffer_at(tiled.address, name) or Buffer())
 
 
 @cache

@@ -3,9 +3,11 @@
 Rule: a tensor copy touches the part of its box that lies inside the tensor (PTX ISA 5.5.3), so a tile at the
 edge is no stray access.
 
-Misses nothing: im2col and strided copies are not followed, and count as touching any byte of their tensor.
+Misses nothing: im2col loads, and strided and interleaved copies, are not followed, and count as touching any
+byte of their tensor.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from math import gcd, prod
@@ -20,6 +22,7 @@ from unrace.checker.simt.machine import Machine
 from unrace.checker.values import Known, Unknown, Value
 from unrace.checker.varying import distinct, signed
 from unrace.footprints.patterns import Pattern
+from unrace.hardware.im2col import Walk, places
 from unrace.hardware.tensor_maps import masked_runs
 from unrace.ir import ops
 from unrace.ir.operands import Address
@@ -98,8 +101,8 @@ class GlobalTiles:
         if unknown := next((value for value in fields if isinstance(value, Unknown)), None):
             self.machine.note_unknown(unknown)
             unplaced(unknown)
-        elif "im2col" in (op.mode or "") or not tensor_map.shape:
-            unplaced("the addresses of im2col and strided tensor copies are not followed")
+        elif not tensor_map.shape or ("im2col" in (op.mode or "") and not (kind.writes and tensor_map.walk)):
+            unplaced("the addresses of im2col loads, and of strided and interleaved copies, are not followed")
         elif 0 in tensor_map.shape and tensor_map.home is None:
             unplaced("a tensor map's shape is not given")
         elif kind.writes or not self._fits(tensor_map) or self._is_written(tensor_map, place):
@@ -148,6 +151,8 @@ class GlobalTiles:
     ) -> list[tuple[Pattern, Indices, Indices]]:
         """For each size to which the box is cut: its pattern, the clusters that have it, and their bases."""
         box, rank = tensor_map.box, len(tensor_map.shape)
+        if tensor_map.walk:
+            return self._pixels(thread, tensor_map, tensor_map.walk, corner, rows)
         if len(corner) > rank:  # a gather or scatter has a coordinate for each row
             one_row = tensor_map._replace(box=box._replace(extents=(box.extents[0], 1)))
             return [
@@ -178,6 +183,30 @@ class GlobalTiles:
                 )
                 found.append((pattern, rows[chosen], bases[chosen] + least))
         return found
+
+    def _pixels(
+        self, thread: Lanes, tensor_map: Map, walk: Walk, corner: tuple[Known, ...], rows: Indices
+    ) -> list[tuple[Pattern, Indices, Indices]]:
+        """The same for an im2col store, whose pattern depends on where in an image it starts."""
+        box, rank = tensor_map.box, len(corner)
+        fields = [signed(_in_rows(at, rows).view(np.uint64), 32) for at in corner]
+        fields += [
+            _in_rows(each, rows) for each in (*tensor_map.shape, *tensor_map.strides, tensor_map.tensor)
+        ]
+        found: dict[Pattern, list[tuple[int, int]]] = defaultdict(list)
+        for row, values in zip(rows.tolist(), np.stack(fields, axis=1), strict=True):
+            first, shape, strides = values[:rank], values[rank : 2 * rank], values[2 * rank : -1]
+            starts, inside = places(
+                walk.pixels(shape[1:], first[None, 1:], box.extents[1]), shape[1:], strides
+            )
+            low, high = max(first[0], 0), min(first[0] + box.extents[0], shape[0])
+            if low < high and inside.any():
+                size_bytes, starts = int(-(-(high - low) * box.element_bits // 8)), starts[inside]
+                pattern, least = self.kernel.patterns.place(
+                    np.full(len(starts), thread.first), starts, size_bytes
+                )
+                found[pattern].append((row, values[-1] + low * box.element_bits // 8 + least))
+        return [(pattern, np.array(pairs)[:, 0], np.array(pairs)[:, 1]) for pattern, pairs in found.items()]
 
 
 def _in_rows(value: Value, rows: Indices) -> Indices:

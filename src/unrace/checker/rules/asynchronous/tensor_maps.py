@@ -7,7 +7,7 @@ It can miss: a map that one cluster edits and another uses, unless each is the f
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,8 @@ from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import MASK64, Known, Unknown, Value
-from unrace.hardware.tensor_maps import MAP_BYTES, MAX_RANK, Box, field_place, problem_with
+from unrace.hardware.im2col import Walk, walk_of
+from unrace.hardware.tensor_maps import MAP_BYTES, MAX_RANK, Box, field_place, problem_with, tile_extents
 from unrace.ir import ops
 from unrace.ir.integers import mask_of
 from unrace.ir.operands import Address
@@ -49,6 +50,7 @@ class Map(NamedTuple):
     tensor: Value
     shape: tuple[Value, ...]
     strides: tuple[Value, ...]
+    walk: Walk | None = None
 
 
 class TensorMaps:
@@ -104,20 +106,11 @@ class TensorMaps:
         def number(name: str, dimension: int = 0) -> int:
             return machine.spread(lanes, op, "the size of a tensor copy", field(name, dimension))[0][1][0]
 
-        dimensions = range(min(number("rank") + 1, MAX_RANK))
-        if number("interleave_layout"):
-            raise Undecided(op, "there is no rule for interleaved tensor maps")
-        steps = [1, *(max(1, number("element_stride", at)) for at in dimensions[1:])]
-        extents = tuple(-(-number("box_dim", at) // steps[at]) for at in dimensions)
-        box = Box(number("elemtype"), extents, number("swizzle_mode"), number("swizzle_atomicity"))
-        if problem := problem_with(box, is_im2col="im2col" in (op.mode or "")):
-            raise Undecided(op, problem)
-        if op.mode == "tile" and len(operand.coordinates) != len(extents):
-            counts = f"{len(operand.coordinates)} coordinates, and its tensor map {len(extents)} dimensions"
-            raise Undecided(op, f"this copy has {counts}")
-        shape = tuple(field("global_dim", at) for at in dimensions) if max(steps) == 1 else ()
+        dimensions, walk = range(min(number("rank") + 1, MAX_RANK)), walk_of(number)
+        box, is_dense = _box(op, len(operand.coordinates), number, walk)
+        shape = tuple(field("global_dim", at) for at in dimensions) if is_dense else ()
         strides = tuple(field("global_stride", at) for at in dimensions[:-1])
-        return Map(box, None if in_params else home, field("global_address"), shape, strides)
+        return Map(box, None if in_params else home, field("global_address"), shape, strides, walk)
 
     def _not_given(self, op: Op, operand: Address, offset: int | None) -> Exception:
         kernel = self.machine.kernel
@@ -129,6 +122,28 @@ class TensorMaps:
         if param and (offset is not None or not kernel.program.find(ops.TensorMapEdit, ops.TensorMapPublish)):
             return InputError(arguments.missing(param, "a tensor map"))
         return Undecided(op, "this copy uses a tensor map in global memory whose contents are unknown")
+
+
+def _box(
+    op: ops.BulkCopy, coordinates: int, number: Callable[..., int], walk: Walk | None
+) -> tuple[Box, bool]:
+    """What a copy moves, and whether its place in the tensor can be followed."""
+    rank, is_im2col = min(number("rank") + 1, MAX_RANK), "im2col" in (op.mode or "")
+    sizes, steps = ([number(name, at) for at in range(rank)] for name in ("box_dim", "element_stride"))
+    slice_bytes = 16 * number("interleave_layout")
+    if slice_bytes and op.mode != "tile":
+        raise Undecided(op, f"there is no rule for {op.mode} copies of an interleaved tensor")
+    if walk and not is_im2col:
+        raise Undecided(op, "this tiled copy has an im2col tensor map")
+    extents = tuple(sizes[:2]) if walk else tile_extents(sizes, steps, bool(slice_bytes))
+    box = Box(number("elemtype"), extents, number("swizzle_mode"), number("swizzle_atomicity"))
+    if problem := problem_with(box, is_im2col=is_im2col):
+        raise Undecided(op, problem)
+    if (walk or op.mode == "tile") and coordinates != rank:
+        raise Undecided(op, f"this copy has {coordinates} coordinates, and its tensor map {rank} dimensions")
+    if slice_bytes:
+        return box.of_slices(slice_bytes), False
+    return box, bool(walk) or max([1, *steps[1:]]) == 1
 
 
 def stores_to_map(kernel: Kernel, op: ops.Store | ops.Atomic) -> bool:
@@ -207,6 +222,9 @@ def lower_publish(lowering: Lowering, op: ops.TensorMapPublish) -> None:
         for warp in lanes.units(WARP):
             leader, home = warp.units(1)[0], maps.home(op, warp, to, destination.offset)
             for access in _whole_map(machine, op, leader, place, source.offset, writes=False):
+                for at in range(access.base, access.base + MAP_BYTES, 8):  # Which stores must be followed?
+                    if isinstance(word := shared.load(op, leader, at, 0, 8, peers=False), Unknown):
+                        machine.note_unknown(word)
                 shared.cells[access.owner].copy_to(maps.globals.cells, access.base, home, MAP_BYTES)
                 yield access
             yield maps.access(op, leader, home, MAP_BYTES, writes=True)
