@@ -99,9 +99,9 @@ TREATMENTS = [
     (
         "cp",
         "9.7.9.25, 27",
-        """Copies, with their groups and mbarriers. A prefetch changes nothing. A tensor map with an
-        interleaved layout or the 96-byte swizzle is `incomplete`, as the manual gives no addresses for them.
-        So is an im2col copy of a tensor that the kernel writes.""",
+        """Copies, with their groups and mbarriers. A prefetch changes nothing. A tensor map with the
+        96-byte swizzle is `incomplete`, as the manual gives no addresses for it. So is an im2col load, or an
+        interleaved copy, of a tensor that the kernel writes.""",
     ),
     (
         "tensormap",

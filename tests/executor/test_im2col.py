@@ -35,7 +35,8 @@ def test_a_walk_visits_the_windows_of_a_convolution_in_order(lower, upper, steps
 def test_im2col_stores_race_only_if_they_share_a_pixel(pixels_apart, verdict):
     ptx = f""".version 8.7\n.target sm_90a\n.address_size 64
         .entry store(.param .align 64 .b8 map[128]) {{ .shared .align 128 .b8 tile[640];
-        mov.u64 a, map; cvta.param.u64 a, a; mov.u32 x, %ctaid.x; cvt.u64.u32 b, x; mul.lo.u32 x, x, {pixels_apart};
+        mov.u64 a, map; cvta.param.u64 a, a; mov.u32 x, %ctaid.x; cvt.u64.u32 b, x;
+        mul.lo.u32 x, x, {pixels_apart};
         rem.u32 w, x, 7; div.u32 x, x, 7; rem.u32 h, x, 5; div.u32 n, x, 5;
         {"".join(f"st.shared.v2.b64 [tile+{at}], {{a, b}};" for at in range(0, 640, 16))} fence.proxy.async;
         cp.async.bulk.tensor.4d.global.shared::cta.im2col_no_offs.bulk_group [a, {{0, w, h, n}}], [tile];

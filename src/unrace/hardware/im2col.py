@@ -51,4 +51,4 @@ def places(
     pixels: NDArray[np.int64], sizes: Sequence[int], strides: Sequence[int]
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """Each pixel's offset in bytes, and whether it is inside the tensor."""
-    return pixels @ np.array(strides, np.int64), ((pixels >= 0) & (pixels < sizes)).all(axis=-1)
+    return pixels @ np.array(strides, np.int64), np.asarray(((pixels >= 0) & (pixels < sizes)).all(axis=-1))
