@@ -8,25 +8,21 @@ Configure them with CMAKE_CUDA_RUNTIME_LIBRARY=Shared, and build them under `unr
 import argparse
 import contextlib
 import os
-import resource
+import time
 from pathlib import Path
 
 import unrace
 
 
-def children_seconds() -> float:
-    return sum(resource.getrusage(who).ru_utime for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-
-
 def outcome(program: Path, arguments: list[str], budget_s: float) -> tuple[bool, str]:
-    began = children_seconds()
+    began = time.monotonic()
     with contextlib.chdir(program.parent), open(f"{program.name}.log", "w") as log:
         report = unrace.run(program, arguments, arch="sm_90", jobs=1, time_budget=budget_s, stdout=log)
     stops = [gap.reason for each in report for gap in each.gaps if each.kernel == "<program>"]
     passes = not (report.failures or report.partial) and not any("stop" in each for each in stops)
     reasons = [*report.failures, *(each.code for each in report.findings if each.severity == "error")]
     reasons += [gap.reason for each in report for gap in each.gaps]
-    summary = f"{report.verdict:10} {len(report.results):4} results {children_seconds() - began:5.0f} s"
+    summary = f"{report.verdict:10} {len(report.results):4} results {time.monotonic() - began:5.0f} s"
     return passes, f"{summary}  {'; '.join(dict.fromkeys(reasons))[:300]}"
 
 

@@ -23,12 +23,13 @@ class Graph:
     """Its branches fork from the launch's stream, and join it again.
 
     Once it has been launched, only its nodes' work may change. A copy knows its nodes by their `originals`.
-    `preludes` run before any node.
+    `preludes` run before any node. `kept` is memory that its kernels know only by address.
     """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.preludes: list[Work] = []
+        self.kept: list[object] = []
         self.originals: dict[Node, Node] = {}
         self._branches: dict[Node, Stream] = {}
         self._last_launch: Clock = {}
@@ -41,6 +42,7 @@ class Graph:
         copied = Graph()
         twins = copied.originals = {node: replace(node) for node in self.nodes}
         copied.nodes, copied.preludes = list(twins.values()), list(self.preludes)
+        copied.kept = self.kept
         for node in copied.nodes:
             node.needs = [twins[each] for each in node.needs]
         return copied

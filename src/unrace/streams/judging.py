@@ -25,6 +25,7 @@ _EVERYWHERE = Runs(np.array([0]), np.array([1 << 60]))
 class _Touched(NamedTuple):
     footprint: Footprint
     runs: Runs
+    touches_some: bool  # as an indexing operator does of its view, and a tensor copy of its tensor
 
 
 def judge(meeting: Meeting, results: Mapping[str, Result]) -> Iterator[Finding | Gap]:
@@ -35,15 +36,14 @@ def judge(meeting: Meeting, results: Mapping[str, Result]) -> Iterator[Finding |
         later = [each for each in later if each.footprint.before_grid_wait]
         # With no trigger of its own, a kernel has read all that it will before the next one starts.
         earlier = [each for each in earlier if each.footprint.writes or meeting.earlier.operation.triggers]
-    for first, its_runs in earlier:
-        for second, runs in later:
+    for one in earlier:
+        for other in later:
+            first, second = one.footprint, other.footprint
             conflicts = (first.writes or second.writes) and not (
                 first.atomic and (second.atomic or _may_signal_host(meeting))
             )
-            if conflicts and (byte := its_runs.first_common(runs)) is not None:
-                is_sure = (first.exact and (second.exact or _covers(its_runs, runs, meeting.later))) or (
-                    second.exact and _covers(runs, its_runs, meeting.earlier)
-                )
+            if conflicts and (byte := one.runs.first_common(other.runs)) is not None:
+                is_sure = _is_sure(one, other) or _is_sure(other, one)
                 if doubt := _doubt(meeting, is_sure, results):
                     names = f"{meeting.earlier.operation.name} and {meeting.later.operation.name}"
                     reason = f"whether {names}, which nothing orders, race: {doubt}"
@@ -55,7 +55,7 @@ def judge(meeting: Meeting, results: Mapping[str, Result]) -> Iterator[Finding |
 def _touched(use: Use, results: Mapping[str, Result], shift_bytes: int) -> Iterator[_Touched]:
     if isinstance(use.part, View):
         footprint, runs = _of_view(use, use.part)
-        yield _Touched(footprint, Runs(runs.starts + shift_bytes, runs.ends + shift_bytes))
+        yield _Touched(footprint, Runs(runs.starts + shift_bytes, runs.ends + shift_bytes), True)
         return
     result = results.get(use.operation.launch)
     for footprint in result.footprints if result else ():
@@ -64,7 +64,8 @@ def _touched(use: Use, results: Mapping[str, Result], shift_bytes: int) -> Itera
                 runs = Runs.of_boxes(footprint.boxes, _MAX_RUNS) if footprint.boxes else _EVERYWHERE
             except TooManyRuns:
                 footprint, runs = replace(footprint, exact=False), _EVERYWHERE
-            yield _Touched(footprint, Runs(runs.starts + shift_bytes, runs.ends + shift_bytes))
+            is_tiled = "bulk.tensor" in footprint.access.opcode
+            yield _Touched(footprint, Runs(runs.starts + shift_bytes, runs.ends + shift_bytes), is_tiled)
 
 
 def _of_view(use: Use, view: View) -> tuple[Footprint, Runs]:
@@ -80,10 +81,10 @@ def _of_view(use: Use, view: View) -> tuple[Footprint, Runs]:
     return Footprint("", access, use.may_write, exact=is_exact), runs
 
 
-def _covers(outer: Runs, inner: Runs, use: Use) -> bool:
-    """Some of a view is sure to be used, so it does not matter which if the other side has it all."""
-    holds = (outer.starts <= inner.starts[0]) & (inner.ends[-1] <= outer.ends)
-    return isinstance(use.part, View) and bool(holds.any())
+def _is_sure(outer: _Touched, inner: _Touched) -> bool:
+    """Which of the inner bytes are touched does not matter if some are, and the outer hold them all."""
+    holds = (outer.runs.starts <= inner.runs.starts[0]) & (inner.runs.ends[-1] <= outer.runs.ends)
+    return outer.footprint.exact and (inner.footprint.exact or (inner.touches_some and bool(holds.any())))
 
 
 def _may_signal_host(meeting: Meeting) -> bool:

@@ -55,10 +55,13 @@ def test_a_race_in_a_cute_kernel_is_reported_at_its_python_line(run):
 
 @needs("tilelang")
 @pytest.mark.nvcc
-def test_each_call_of_a_tilelang_kernel_is_a_launch_with_its_own_shape(run):
-    results, launches = run("tilelang_matmul.py")
+def test_each_call_of_a_tilelang_kernel_is_a_launch_with_its_own_shape_and_stream(run):
+    results, launches = run("tilelang_matmul.py", "racy")
 
-    assert [result["verdict"] for result in results] == ["clean", "clean"]
+    assert [result["verdict"] for result in results] == ["clean", "hazard"]
+    (race,) = results[1]["findings"]
+    lines = [Path(each["file"]).read_text().splitlines()[each["line"] - 1] for each in race["accesses"][1:]]
+    assert (race["code"], *map(str.strip, lines)) == ("stream-race", "a.zero_()", "kept = kernel(a, b)")
     assert {(each.grid, each.args[0].shape) for each in launches} == {
         ((2, 3, 1), (256, 192)),
         ((2, 5, 1), (256, 320)),

@@ -1,5 +1,7 @@
 """A pipelined matmul with a dynamic number of rows, whose output TileLang allocates."""
 
+import sys
+
 import tilelang
 import tilelang.language as T
 import torch
@@ -28,3 +30,16 @@ kernel = tilelang.compile(matmul, out_idx=[2])
 for rows in (192, 320):
     a, b = (torch.rand(shape, device="cuda", dtype=torch.half) for shape in ((rows, 256), (256, 128)))
     torch.testing.assert_close(kernel(a, b), a @ b)
+
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    doubled = kernel(a + a, b) + 1
+a.mul_(0.5)
+graph.replay()
+torch.testing.assert_close(doubled, (a + a) @ b + 1)
+
+with torch.cuda.stream(side := torch.cuda.Stream()):
+    kept = kernel(a, b)
+if "racy" not in sys.argv:
+    torch.cuda.current_stream().wait_stream(side)
+a.zero_()

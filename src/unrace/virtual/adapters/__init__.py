@@ -1,4 +1,4 @@
-"""Compile-only adapters: CuTe DSL, TileLang and Inductor kernels become launches, with no GPU.
+"""Compile-only adapters: CuTe DSL and Inductor kernels become launches, with no GPU.
 
 Each lets the framework's own compiler and host code run, and steps in only where they would reach the driver.
 """
@@ -12,7 +12,7 @@ from unrace.plumbing.importing import when_imported
 from unrace.plumbing.patching import Patches
 from unrace.virtual.adapters.device import Device
 
-_ADAPTERS = {"cutlass": "cute_dsl", "tilelang": "tile_lang", "torch": "inductor"}
+_ADAPTERS = {"cutlass": "cute_dsl", "torch": "inductor"}
 
 
 @contextmanager

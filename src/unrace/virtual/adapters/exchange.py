@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from unrace.virtual.adapters.device import Device
-from unrace.virtual.shim.extensions import as_cuda_capsule
+from unrace.virtual.shim.dlpack import as_cuda_capsule
 
 _DL_CUDA = 2
 

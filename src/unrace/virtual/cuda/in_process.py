@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from unrace.model.results import Gap
 from unrace.plumbing.patching import Patches
 from unrace.sources.cuda import WITH_LINE_INFO
-from unrace.virtual.cuda import library
+from unrace.virtual.cuda import library, line_info
 from unrace.virtual.cuda.calls import Status
 from unrace.virtual.cuda.channel import CALL, Call, Local
 from unrace.virtual.gpu import Gpu
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from unrace.virtual.cuda.interface import Interface
 
 FOLDER_VARIABLE = "_UNRACE_LIBRARIES"
+_WITHOUT_KEPT_TIMINGS = {"TILELANG_AUTO_TUNING_DISABLE_CACHE": "1"}
 
 
 def install(patches: Patches, gpu: Gpu) -> None:
@@ -51,7 +52,12 @@ def install(patches: Patches, gpu: Gpu) -> None:
         return Status.UNKNOWN
 
     gpu.has_libraries = True
-    for name, value in {**WITH_LINE_INFO, "NVCC_APPEND_FLAGS": library.NVCC_FLAGS}.items():
+    line_info.install(patches)
+    for name, value in {
+        **WITH_LINE_INFO,
+        **_WITHOUT_KEPT_TIMINGS,
+        "NVCC_APPEND_FLAGS": library.NVCC_FLAGS,
+    }.items():
         if name not in os.environ:
             os.environ[name] = value
             patches.callback(os.environ.pop, name, None)

@@ -48,9 +48,9 @@ def build(folder: Path, imports: Iterable[str] = ()) -> None:
     }
     (folder / "names.h").write_text("".join(f"FORWARD({name})\n" for name in sorted(names)))
     (folder / "versions").write_text("".join(f"{runtime} {{}};" for runtime in RUNTIMES))
-    source = here / "forwarder.c"
+    sources = here / "forwarder.c", here / "line_info.c"
     tools.run(
-        [*command, "-pthread", f"-Wl,-soname,{DRIVER}", "-I", folder, source, "-o", folder / DRIVER, "-ldl"]
+        [*command, "-pthread", f"-Wl,-soname,{DRIVER}", "-I", folder, *sources, "-o", folder / DRIVER, "-ldl"]
     )
     tools.run([*command, "-c", "-fno-builtin", here / "host_io.c", "-o", folder / "host_io.o"])
     for runtime in RUNTIMES:  # These hold the version that programs ask for, and lead to the driver's.

@@ -25,7 +25,6 @@ class Block:
     history: History = field(default_factory=History)
     recorded: set[Stream] = field(default_factory=set)
     is_followed: bool = False
-    is_shared: bool = False  # with a second stream
 
 
 class Allocator:
@@ -51,8 +50,7 @@ class Allocator:
             block.history.before.append((last.history, 0))
         return block
 
-    def note_use(self, storage: Any, block: Block, stream: Stream) -> None:
-        block.is_shared |= stream is not block.home
+    def follow(self, storage: Any, block: Block) -> None:
         if not block.is_followed:
             block.is_followed = True
             weakref.finalize(storage, self._free, storage.nbytes(), block).atexit = False
@@ -61,7 +59,7 @@ class Allocator:
         safe = {stream.number for stream in block.recorded}
         block.history.uses = {key: times for key, times in block.history.uses.items() if key[0] not in safe}
         block.history.is_freed, block.history.before = True, []
-        if block.is_shared:
+        if any(number != block.home.number for number, _ in block.history.uses):
             self._freed.append((size_bytes, block))
         elif block.history.uses:
             if len(self._unshared) >= _FOLLOWED_BLOCKS:

@@ -5,7 +5,6 @@ memory, and crosses back as the shim's. The operators that the extension calls c
 CPU.
 """
 
-import ctypes
 import functools
 import sys
 from collections.abc import Callable
@@ -22,26 +21,12 @@ from unrace.plumbing.patching import Patches
 from unrace.streams.torch_operators import has_kernel, tensors_in
 from unrace.virtual.gpu import Gpu
 from unrace.virtual.shim import storages
+from unrace.virtual.shim.dlpack import Exchange, as_cuda_capsule
 from unrace.virtual.shim.fake_devices import has_runtime
 from unrace.virtual.shim.storages import TensorMemory, map_tensors, plain_torch, state_of
 
 _Key = torch._C.DispatchKey
 _CUDA_LIBRARIES = {"libcudart", "libcuda", "libc10_cuda", "libtorch_cuda"}
-_DL_CUDA, _DL_DEVICE_OFFSET = 2, 8  # DLDeviceType, and where a DLTensor holds it
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def as_cuda_capsule(tensor: Any, address: int | None = None) -> Any:
-    """For DLPack: a CPU tensor, said to be on the first CUDA device, and to lie at `address`."""
-    with plain_torch():
-        capsule = torch.utils.dlpack.to_dlpack(tensor.detach())
-    exported = _capsule_pointer(capsule, b"dltensor")
-    if address is not None:
-        ctypes.c_uint64.from_address(exported).value = address  # torch exports no byte offset.
-    ctypes.c_int32.from_address(exported + _DL_DEVICE_OFFSET).value = _DL_CUDA
-    return capsule
 
 
 class Extensions:
@@ -59,6 +44,8 @@ class Extensions:
             if "libc10" in needed and needed & _CUDA_LIBRARIES:
                 self._adopt(args[0])
 
+        if not self._gpu.card.is_amd:
+            Exchange(self._gpu, self._locate, self._relocate).install(patches)
         if torch.backends.cuda.is_built():
             patches.wrap(ExtensionFileLoader, "exec_module", load)
             patches.callback(when_imported("tvm_ffi", lambda: self._adopt_ffi_modules(patches)))
@@ -105,8 +92,10 @@ class Extensions:
         return alias.requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
 
     def to_shim(self, tensor: Any) -> Any:
-        if not tensor.is_cuda:
-            return tensor
+        return self._relocate(tensor) if tensor.is_cuda else tensor
+
+    def _relocate(self, tensor: Any) -> Any:
+        """The shim's tensor over the same memory."""
         with plain_torch():
             if not tensor.numel():
                 found = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")

@@ -80,6 +80,8 @@ class Machine:
         if torch._C._has_storage(tensor):
             self._addressed.add(tensor.untyped_storage())
             self._operators.note_forward(tensor)
+            if capture := self._queues.captures.get(self._queues.stream()):
+                capture.graph.kept.append(tensor.untyped_storage())
 
     def _located(self) -> Iterator[TensorMemory]:
         for storage in list(self._addressed):

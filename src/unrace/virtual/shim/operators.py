@@ -61,7 +61,7 @@ class OperatorMode(TorchDispatchMode):
         state = storages.storage_state(storage)
         state.block = state.block or self.allocator.allocate(storage.nbytes() * state.on_device, stream)
         if state.on_device:
-            self.allocator.note_use(storage, state.block, stream)
+            self.allocator.follow(storage, state.block)
         return state.block
 
     def note_forward(self, *tensors: Any) -> None:
