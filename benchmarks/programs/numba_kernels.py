@@ -26,7 +26,8 @@ def matmul(a, b, c):
 
 @cuda.jit
 def histogram(values, bins):
-    if (at := cuda.grid(1)) < values.size:
+    at = cuda.grid(1)
+    if at < values.size:
         cuda.atomic.add(bins, values[at] % bins.size, 1)
 
 

@@ -5,11 +5,13 @@ from contextlib import suppress
 
 from pycxxfilt import itanium_demangle
 
+_ABI_TAG = re.compile(r"\[abi:\w+\]")  # numba's are a hundred characters long
+
 
 def demangled(symbol: str) -> str:
     """`void ops::gemm<1>(float*)`; `symbol` itself if it is no mangled name."""
     with suppress(ValueError):
-        return (symbol.startswith("_Z") and itanium_demangle(symbol)) or symbol
+        return _ABI_TAG.sub("", (symbol.startswith("_Z") and itanium_demangle(symbol)) or symbol)
     return symbol
 
 

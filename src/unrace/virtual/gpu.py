@@ -18,7 +18,7 @@ from unrace.streams.queues import Queues
 from unrace.streams.sites import call_site
 from unrace.streams.timeline import Touch
 from unrace.streams.uses import Meeting, View
-from unrace.virtual.memory import Allocation, Memory
+from unrace.virtual.memory import Allocation, Block, Memory
 from unrace.virtual.reads import NotComputed, is_explaining_failure
 from unrace.virtual.repeats import Repeats
 
@@ -171,7 +171,7 @@ class Gpu:
         if self._repeats.changes_nothing(identity, before):
             return ""
         try:
-            printed = self._call_executor(start, found)
+            has_effects = self._call_executor(start, found)
         except executor.Trapped as trap:
             raise KernelTrap(f"CUDA error: device-side assert triggered in {start.kernel}: {trap}") from None
         except executor.TooLong as error:
@@ -181,14 +181,14 @@ class Gpu:
             if isinstance(error, executor.Fault) and not any(each.uncomputed for each in found):
                 self.observer.faulted(start.launch, error)
             return str(error)
-        if not found and not printed:
+        if not found and not has_effects:
             self._repeats.executed(
                 identity, time.monotonic() - began, before, self._repeats.state(identity, given)
             )
         return ""
 
     def _call_executor(self, start: Start, found: list[Allocation]) -> bool:
-        """Says whether the kernel printed."""
+        """Says whether the kernel printed or allocated, which a repeat would do anew."""
         from unrace import executor
 
         def find(address: int) -> "tuple[int, Bytes] | None":
@@ -209,7 +209,11 @@ class Gpu:
             progress=_Progress(start.kernel),
             output=lambda text: outcomes.append(self.output(text)),
         )
-        return bool(outcomes)
+        heap = [each for name, each in memory.named.items() if name.startswith("the heap block")]
+        for region in heap:  # What a kernel allocates outlasts it.
+            self.memory.add(block := Block(region.array.size, region.address, region.array))
+            block.was_written(None)
+        return bool(outcomes or heap)
 
 
 _DERIVED = "a value made from "
