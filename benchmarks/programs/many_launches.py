@@ -1,4 +1,4 @@
-"""A decoding loop of N launches on two streams, with no wait by the host. With `distinct`, no two are alike."""
+"""N launches on two streams, with no wait by the host. With `distinct`, no two are alike."""
 
 import sys
 
