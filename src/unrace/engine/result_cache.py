@@ -1,6 +1,7 @@
 """Checks each distinct launch once: results are kept by the launch's content and the checker's own."""
 
 import dataclasses
+import pickle
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -39,6 +40,7 @@ class Checker:
         self._executor = executor
         self._global_memory = global_memory
         self._futures: dict[str, Future[Result]] = {}
+        self._alike: dict[str, Future[Result]] = {}
         self._waiting: deque[tuple[_Work, Future[Result]]] = deque()
 
     def submit(self, launch: Launch) -> Future[Result]:
@@ -67,17 +69,24 @@ class Checker:
             pass
         return outcome(future)
 
+    def shared(self, future: Future[Result]) -> Future[Result]:
+        """One finished future for all equal results, since most of a long program's launches have them."""
+        if future.cancelled() or future.exception():
+            return future
+        return self._alike.setdefault(digest(pickle.dumps(future.result())), future)
+
     def stop(self) -> None:
         """From now on only the cache answers."""
         self._executor = None
         self._waiting.clear()
-        for future in self._futures.values():
+        for future in list(self._futures.values()):
             future.cancel()
 
     def _submit(self, content: str, work: _Work) -> Future[Result]:
         key = digest("result", checker_version(), content) if self._cache.folder else content
         if key not in self._futures:
-            self._futures[key] = self._recall(key) or self._start(work, key)
+            self._futures[key] = future = self._recall(key) or self._start(work, key)
+            future.add_done_callback(lambda done: self._futures.update({key: self.shared(done)}))
         return self._futures[key]
 
     def _recall(self, key: str) -> Future[Result] | None:

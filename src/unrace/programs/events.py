@@ -4,18 +4,20 @@ import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 from unrace.model.launch import Launch
 from unrace.model.results import Finding, Gap
+from unrace.plumbing.cache import digest
 from unrace.sources.triton.configs import Config
 from unrace.streams.uses import Meeting
 
 PROGRAM = "<program>"  # stands for the kernel in what concerns no one kernel
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Announced:
     """A launch was made. Unless another event with its token follows, it was lost."""
 
@@ -127,6 +129,7 @@ Event = (
 )
 Emit = Callable[[Event], None]
 _SUFFIX = ".events"
+_KEPT_TEXTS = 64
 
 
 class SpoolWriter:
@@ -138,11 +141,21 @@ class SpoolWriter:
         os.register_at_fork(after_in_child=self._renew_lock)
 
     def __call__(self, event: Event) -> None:
-        data = pickle.dumps(event)
         if not self._folder.exists():  # A process that the program left running has outlived the run.
             return
+        if isinstance(event, Captured):
+            event = replace(event, launch=replace(event.launch, ptx=self._file_of(event.launch.ptx)))
+        data = pickle.dumps(event)
         with self._lock, open(self._folder / f"{os.getpid()}{_SUFFIX}", "ab") as file:
             file.write(len(data).to_bytes(8, "little") + data)
+
+    def _file_of(self, ptx: str) -> str:
+        """A kernel's text is written once, however many launches it has."""
+        path = self._folder / f"{os.getpid()}-{digest(ptx)}.ptx"
+        with self._lock:
+            if not path.exists():
+                path.write_bytes(pickle.dumps(ptx))
+        return path.name
 
     def _renew_lock(self) -> None:
         self._lock = threading.Lock()
@@ -154,6 +167,7 @@ class SpoolReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._offsets: dict[Path, int] = {}
+        self._text = lru_cache(_KEPT_TEXTS)(lambda name: pickle.loads((folder / name).read_bytes()))
 
     def new_events(self) -> Iterator[Event]:
         for path in sorted(self._folder.glob(f"*{_SUFFIX}")):
@@ -163,5 +177,10 @@ class SpoolReader:
                     data = file.read(size := int.from_bytes(header, "little"))
                     if len(data) < size:
                         break
-                    yield pickle.loads(data)
                     self._offsets[path] = file.tell()
+                    yield self._with_ptx(pickle.loads(data))
+
+    def _with_ptx(self, event: Event) -> Event:
+        if not isinstance(event, Captured):
+            return event
+        return replace(event, launch=replace(event.launch, ptx=self._text(event.launch.ptx)))

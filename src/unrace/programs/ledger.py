@@ -21,7 +21,7 @@ from unrace.sources.triton.configs import describe
 _LONGEST_STEM = 120
 
 
-@dataclass
+@dataclass(slots=True)
 class _Entry:
     """`dropped` says why an autotuner would not run it."""
 
@@ -55,6 +55,7 @@ class Ledger:
         self._save = save
         self._ptx_only = ptx_only
         self._entries: dict[str, _Entry] = {}
+        self._unsettled: set[str] = set()
         self._distinct: set[Hashable] = set()
         self._failures: list[str] = []
         self._pairs: list[events.Met] = []
@@ -64,6 +65,7 @@ class Ledger:
         match event:
             case events.Announced():
                 self._entries[event.token] = _Entry(event)
+                self._unsettled.add(event.token)
             case events.Captured() if event.token in self._entries:
                 self._take_launch(event)
             case events.Unchecked():
@@ -103,7 +105,7 @@ class Ledger:
 
     def progress(self) -> tuple[int, int]:
         """How many launches are settled, and how many there are so far."""
-        return sum(entry.is_settled for entry in self._entries.values()), len(self._entries)
+        return len(self._entries) - len(self._open_entries()), len(self._entries)
 
     def launches(self) -> int:
         return sum(entry.future is not None for entry in self._entries.values())
@@ -113,7 +115,11 @@ class Ledger:
         return any((name, value) in entry.launch.config.items() for entry in self._entries.values())
 
     def is_checking(self) -> bool:
-        return any(entry.future and not entry.future.done() for entry in self._entries.values())
+        return self.backlog() > 0
+
+    def backlog(self) -> int:
+        """How many launches wait to be checked."""
+        return sum(entry.future is not None for entry in self._open_entries())
 
     def report(self) -> Report:
         results, failures, dropped = dict[str, Result](), list(self._failures), []
@@ -145,6 +151,14 @@ class Ledger:
         return Report(
             tuple(with_races(results, self._pairs).values()), tuple(dict.fromkeys(failures)), tuple(notes)
         )
+
+    def _open_entries(self) -> list[_Entry]:
+        for token in list(self._unsettled):
+            if not (entry := self._entries.get(token)) or entry.is_settled:
+                self._unsettled.remove(token)
+                if entry and entry.future:
+                    entry.future = self._checker.shared(entry.future)
+        return [self._entries[token] for token in self._unsettled]
 
     def _take_launch(self, event: events.Captured) -> None:
         key = event.launch.identity()

@@ -1,6 +1,7 @@
 """Running an unchanged program and checking every launch that it makes."""
 
 import dataclasses
+import math
 import os
 import shutil
 import signal
@@ -24,7 +25,7 @@ from unrace.plumbing.overwrites import note_read
 from unrace.plumbing.reading import PathLike
 from unrace.programs import compiled, recording
 from unrace.programs.compiled import cuda_imports
-from unrace.programs.events import SpoolReader
+from unrace.programs.events import Captured, SpoolReader
 from unrace.programs.ledger import Ledger, unlaunched
 from unrace.programs.planning import plans
 from unrace.programs.policy.acceptance import Policy
@@ -33,6 +34,7 @@ from unrace.report.wording import count
 
 Progress = Callable[[int, int], None]
 _POLL_S = 0.05
+_MOST_WAITING = 256
 _GRACE_S = 1.5
 
 
@@ -111,8 +113,8 @@ class _Watch:
             except OSError as error:
                 raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
             try:
-                while process.poll() is None:
-                    self._read(spool)
+                # A program that outruns the checker waits on disk, not in memory.
+                while self._read(spool, _MOST_WAITING) or process.poll() is None:
                     self._work()
             except Terminated:
                 process.send_signal(signal.SIGINT)
@@ -130,9 +132,14 @@ class _Watch:
     def ending(self) -> str:
         return "" if self._status is None else f"; the program {_fate(self._status)}"
 
-    def _read(self, spool: SpoolReader) -> None:
-        for event in spool.new_events():
+    def _read(self, spool: SpoolReader, most_waiting: float = math.inf) -> bool:
+        """Says whether it stopped because that many launches wait."""
+        room = most_waiting - self._ledger.backlog()
+        for event in spool.new_events() if room > 0 else ():
             self._ledger.take(event)
+            if (room := room - isinstance(event, Captured)) <= 0:
+                break
+        return room <= 0
 
     def _show_progress(self) -> None:
         if self._progress:
