@@ -47,25 +47,27 @@ GLOBAL_BOUNDS_CHECK = "bounds of global buffers"
 
 def check_launch(launch: Launch, *, global_memory: GlobalMemory = "auto", shortcuts: bool = True) -> Result:
     """Without `shortcuts`, every cluster and every iteration is checked on its own; tests compare the two."""
+    with _no_cycle_collection():  # It resumes only once the check's own objects are let go.
+        return _checked(launch, global_memory, shortcuts)
+
+
+def _checked(launch: Launch, global_memory: GlobalMemory, shortcuts: bool) -> Result:
     resolved = resolve(launch)
     name, arch = resolved.kernel or "", resolved.arch or ""
     if not cards.has_rules(arch):
         return Result(name, arch, gaps=(Gap(f"there are no rules for {arch}"),), config=launch.config)
-    with _no_cycle_collection():
-        kernel = Kernel(resolved)
-        check = _Check(kernel, shortcuts, merges_branches=shortcuts).run(global_memory)
-        if check.has_merged_branches and check.found.gaps and not check.found.has_errors:
-            check = _Check(kernel, shortcuts, merges_branches=False).run(global_memory)
-        if not launch.has_grid:
-            _ask_for_grid(kernel, check.found)
-        if launch.block is None and "reqntid" not in kernel.program.directives:
-            check.assumptions.append(
-                "the block is as large as the launch bounds allow (--block was not given)"
-            )
-        found, coverage = check.found, check.coverage(global_memory != "off")
-        return Result(
-            name, arch, found.findings, found.gaps, coverage, launch.config, footprints=check.footprints
-        )
+    kernel = Kernel(resolved)
+    check = _Check(kernel, shortcuts, merges_branches=shortcuts).run(global_memory)
+    if check.has_merged_branches and check.found.gaps and not check.found.has_errors:
+        check = _Check(kernel, shortcuts, merges_branches=False).run(global_memory)
+    if not launch.has_grid:
+        _ask_for_grid(kernel, check.found)
+    if launch.block is None and "reqntid" not in kernel.program.directives:
+        check.assumptions.append("the block is as large as the launch bounds allow (--block was not given)")
+    found, coverage = check.found, check.coverage(global_memory != "off")
+    return Result(
+        name, arch, found.findings, found.gaps, coverage, launch.config, footprints=check.footprints
+    )
 
 
 def _ask_for_grid(kernel: Kernel, found: Collector) -> None:

@@ -18,7 +18,7 @@ from unrace.checker.rules.functions import (
     float_function,
     integer_function,
 )
-from unrace.checker.rules.tiled_arithmetic import applied
+from unrace.checker.rules.tiled_arithmetic import applied, joining_words, splitting_words
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.segments import LANES
 from unrace.checker.slicing.lowering import Effect, Lowering
@@ -259,16 +259,18 @@ def _lower_move(lowering: Lowering, op: ops.Move) -> None:
     def pack(*pieces: Any) -> Any:
         return sum((piece & mask) << index * width for index, piece in enumerate(pieces))
 
+    join, field = (partial(pool.select_bits, each) for each in (pack, lambda bits, at, _: bits >> at & mask))
+    is_in_words = (op.bits, width) == (64, 32)
     if len(op.values) > 1:
-        (target,), table = (
-            op.destinations,
-            pool.memo(("pack", width), lambda: partial(pool.select_bits, pack)),
+        (target,) = op.destinations
+        table = pool.memo(
+            ("pack", width, is_in_words), lambda: joining_words(pool, join) if is_in_words else join
         )
         lowering.define(target, table, *(_padding(lowering, part) for part in op.values))
         return
     table = pool.memo(
-        ("unpack", width),
-        lambda: recording(_FIELD, partial(pool.select_bits, lambda bits, at, _: bits >> at & mask)),
+        ("unpack", width, is_in_words),
+        lambda: recording(_FIELD, splitting_words(pool, field) if is_in_words else field),
     )
     for index, part in enumerate(op.destinations):
         lowering.define(part, table, *map(lowering.read, (op.values[0], index * width, width)))

@@ -35,6 +35,35 @@ def applied(pool: Pool, operation: Operation, function: Function) -> Callable[..
     return compute
 
 
+def joining_words(pool: Pool, join: Callable[..., Value]) -> Callable[..., Value]:
+    """`join`, which makes 64 bits of two halves. AMD code holds every pointer so."""
+
+    def compute(low: Value, high: Value) -> Value:
+        if not isinstance(low, Unknown) and not isinstance(high, Unknown) and is_mixed((low, high)):
+            upper = pool.lift(high, 32)
+            if lower := pool.unwrapped(pool.lift(low, 32), False, 64):
+                return pool.sum(
+                    lower, pool.scaled(Tiled(upper.offset, upper.base, upper.kinds, upper.rows, 64), 1 << 32)
+                )
+        return join(low, high)
+
+    return compute
+
+
+def splitting_words(pool: Pool, field: Callable[..., Value]) -> Callable[..., Value]:
+    """`field`, which takes the 32 bits at `start` from 64."""
+    shift = applied(pool, Operation("shr", ("u64",)), lambda bits, by: bits >> by)
+
+    def compute(value: Value, start: int, width: int) -> Value:
+        if type(value) is not Tiled or value.bits < 64:
+            return field(value, start, width)
+        if start:
+            return shift(value, start)
+        return pool.by_key(lambda bits: bits & 0xFFFFFFFF, (value,), (value.kinds.array,), 32)
+
+    return compute
+
+
 class _Shortcuts:
     def __init__(self, pool: Pool, operation: Operation, function: Function) -> None:
         self.pool, self.operation, self.function = pool, operation, function

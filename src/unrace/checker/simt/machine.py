@@ -15,7 +15,7 @@ from unrace.checker.outcomes import Broken, MissingArgument, Misuse, Party, Run,
 from unrace.checker.plans import Plan
 from unrace.checker.simt.lanes import Lanes, LaneTable
 from unrace.checker.values import Known, Memo, Sameness, Source, Unknown, Value, Varying
-from unrace.ir.ops import Op
+from unrace.ir.ops import Op, Store
 from unrace.model.threads import from_flags, from_members
 from unrace.ordering.events import Event
 from unrace.ordering.trace import Batch, Chunk, Trace
@@ -85,7 +85,7 @@ class Machine:
 
     def __init__(self, kernel: Kernel, focus: Focus, tracked: frozenset[Op]) -> None:
         self.kernel, self.pool = kernel, kernel.pool
-        self.focus, self.tracked = focus, tracked
+        self.focus, self.tracked = focus, _with_their_lines(kernel, tracked)
         self.at_end: list[Callable[[], None]] = []  # called when a run is over
         self.lanes = LaneTable(kernel.threads, kernel.pool)
         self.assumptions: dict[str, None] = {}
@@ -273,6 +273,13 @@ class Machine:
         if isinstance(predicate, int):
             return lanes.mask if predicate & 1 else 0
         return from_flags(predicate.array[0] & 1) & lanes.mask
+
+
+def _with_their_lines(kernel: Kernel, tracked: frozenset[Op]) -> frozenset[Op]:
+    """One store in the source is often many in the code, and each would else start the run again."""
+    lines = {(op.location, op.opcode) for op in tracked if isinstance(op, Store)}
+    stores = kernel.program.find(Store) if lines else []
+    return tracked | {op for _, op in stores if (op.location, op.opcode) in lines}
 
 
 def in_threads(value: Known, lanes: Lanes) -> Any:

@@ -5,7 +5,7 @@ that its address was made from, and at a multiple of its size (6.4.1). `arrays` 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -44,6 +44,7 @@ _OFFSET_BITS = mask_of(RANK_SHIFT)
 # A store by more threads than this is taken for a tile of data, unless the run turns out to need it.
 _MAX_FOLLOWED_THREADS = 32
 _MAX_TABLE_ENTRIES = 1024
+_FOLLOWABLE = (ops.Store, ops.Atomic, ops.RemoteStore, ops.Fill, ops.MatrixTransfer)
 
 
 class SharedMemory:
@@ -179,8 +180,9 @@ class SharedMemory:
             if type(access) is not Access or not access.kind.writes or access.kind.space != Space.SHARED:
                 continue
             cells = self.cells[access.owner]
-            if self._writes.get(access) != cells.extent:
-                self._writes[access] = cells.extent
+            extent = self._writes.pop(access, None)
+            self._writes[access] = cells.extent  # The latest comes last.
+            if extent != cells.extent:
                 base, end = access.base, access.base + access.pattern.span
                 for start, (size, _) in list(cells.stored.items()):
                     if base - size < start < end and access.pattern.bits << 8 >> start - base + 8 & mask_of(
@@ -205,8 +207,12 @@ class SharedMemory:
             for index, value in enumerate(values):
                 if not isinstance(value, Unknown):
                     value = pool.apply(lambda bits: bits & mask_of(8 * element_bytes), value)
+                in_all = self.of_thread(value, 0) if isinstance(value, Unknown) and not value.bits else None
                 for start, thread in starts.items():
-                    place, new = access.base + start + index * element_bytes, self.of_thread(value, thread)
+                    place, new = (
+                        access.base + start + index * element_bytes,
+                        in_all or self.of_thread(value, thread),
+                    )
                     if access.maybe:
                         new = self._either(
                             access, self._load_one(access.origin, access.owner, place, element_bytes), new
@@ -282,18 +288,24 @@ class SharedMemory:
         )
         if value is not None and not is_changed:
             return value
-        needs = frozenset(
-            access.origin
-            for access in self._writes
-            if access.owner == owner
-            and access.base - size < offset < access.base + access.pattern.span
-            and isinstance(
-                access.origin, ops.Store | ops.Atomic | ops.RemoteStore | ops.Fill | ops.MatrixTransfer
-            )
-            and access.origin not in self.machine.tracked
-            and access.pattern.bits << 8 >> offset - access.base + 8 & mask_of(size)
-        )
+        writers = (each for each in self._last_writers(owner, offset, size) if isinstance(each, _FOLLOWABLE))
+        needs = frozenset[Op](writers) - self.machine.tracked
         return Source("data in shared memory", op, needs=needs).unknown(Sameness.CTA)
+
+    def _last_writers(self, owner: int, offset: int, size: int) -> Iterator[Op]:
+        """Of the writes that were not followed. An update keeps something of the write before it."""
+        unwritten = mask_of(size)
+        for access in reversed(self._writes):
+            if access.owner != owner or not access.base - size < offset < access.base + access.pattern.span:
+                continue
+            if written := access.pattern.bits << 8 >> offset - access.base + 8 & unwritten:
+                yield access.origin
+                if (
+                    isinstance(access.origin, ops.Store)
+                    and not access.maybe
+                    and not (unwritten := unwritten ^ written)
+                ):
+                    return
 
     def _place(self, address: Known, lanes: Lanes, size: int) -> list[tuple[Lanes, Pattern, int]]:
         addresses = in_threads(address, lanes).astype(np.int32).astype(np.int64)

@@ -86,6 +86,7 @@ class _Translation:
             for position in block:
                 body += (*renaming.body.get(position, ()), *renaming.copies.get(position, ()))
                 body += [self.endings[position]] if position in self.endings else []
+        renaming.let_go()
         return body, labels
 
     def _translate(self, step: Step) -> None:

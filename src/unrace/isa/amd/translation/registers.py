@@ -44,12 +44,17 @@ class Renaming(Listing):
     def __init__(self, definitions: Definitions, rule: Callable[["Step"], None]) -> None:
         super().__init__(definitions)
         self.rule, self.masked = rule, partly_masked(definitions)
-        self.step: Callable[[int], Step] = cache(lambda position: Step(self, position))
+        self._steps: dict[int, Step] = {}
         self.copies: dict[int, list[ops.Op]] = defaultdict(list)
         self._results: dict[Wanted, Scalar] = {}
         self._merged: dict[tuple[frozenset[int], Place, Lanes], str] = {}
         self._owed: deque[tuple[str, Wanted, bool]] = deque()
         self._depth = 0
+
+    def step(self, position: int) -> "Step":
+        if position not in self._steps:
+            self._steps[position] = Step(self, position)
+        return self._steps[position]
 
     def read(self, step: "Step", place: Place, lanes: Lanes) -> Scalar:
         writers = self.definitions.reaching(place, step.position)
@@ -71,6 +76,12 @@ class Renaming(Listing):
             value = self._result(wanted) if is_shared else self.compute(*wanted)
             copy = step.made(ops.Move(_bits(*wanted[1:]), (name,), (value,)), (name,), (value,))
             (self.copies if is_shared else self.body)[step.position].append(copy)
+
+    def let_go(self) -> None:
+        """Steps and their renaming refer to each other, and the cycle collector is slow to free so many."""
+        for step in self._steps.values():
+            vars(step).clear()
+        vars(self).clear()
 
     def _ran_alike(self, writers: frozenset[int], place: Place, position: int) -> bool:
         """They all ran under the very `exec` that holds at `position`."""
@@ -122,6 +133,11 @@ class Renaming(Listing):
         return step.select(step.active, value, self.read(step, place, lanes), _bits(place, lanes))
 
 
+@cache
+def _word_at(register: int) -> Place:
+    return Place(View.WORD, register)
+
+
 def _bits(place: Place, lanes: Lanes) -> int:
     return 64 if lanes is Lanes.SHADOW else _BITS[place.view]
 
@@ -153,7 +169,7 @@ class Step(Expressions):
 
     def word(self, term: Term, index: int = 0, lanes: Lanes = Lanes.ACTIVE) -> Scalar:
         if isinstance(term, Register):
-            return self.read(Place(View.WORD, term.first + index), lanes)
+            return self.read(_word_at(term.first + index), lanes)
         if isinstance(term, float):
             form = "<e" if self.name.endswith("16") and "bf16" not in self.name else "<f"
             return int.from_bytes(struct.pack(form, term), "little")
