@@ -2,6 +2,8 @@
 
 Values hold a row for each cluster. Whenever a value decides something, the clusters that disagree with the
 first are set aside for another run. Those left at the end did exactly what the first did.
+
+Where clusters run side by side, a row stands for a whole set of them that shares no byte with another's.
 """
 
 import math
@@ -9,9 +11,11 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from unrace.checker.arguments import BUFFER_SHIFT
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.values import Known, Pool, Varying
 from unrace.checker.varying import ZERO, Tiled
+from unrace.model.threads import Indices
 
 _ELEMENTS_WORTH_A_RESTART = 500_000
 _SPARSE = 4
@@ -36,6 +40,7 @@ class Class:
         self._patience = pool.elements + _ELEMENTS_WORTH_A_RESTART if may_start_over else math.inf
         self.row = int(alive.argmax())
         self.cluster = pool.of(clusters[:, None])
+        self._shifts: dict[int, Indices] = {}
 
     def example(self, value: Known) -> Known:
         """The first cluster's value, for something on which the others need not agree."""
@@ -54,12 +59,37 @@ class Class:
         if value.by_cluster:
             firsts = value.at(lanes.first)
             self.alive &= firsts == firsts[min(self.row, len(firsts) - 1)]
-        if isinstance(value, Tiled) and value.kinds is not ZERO:
-            rows = value.rows.array[:, lanes.threads]
-            steps, kinds = rows - rows[:, :1], value.kinds.array
-            self.alive &= (steps == steps[kinds[self.row]]).all(axis=1)[kinds]
+        self._agree_in_steps(value, lanes)
         example = self.example(value)
         if isinstance(example, int):
             return example
         row = example.array[0, lanes.threads]
         return int(row[0]) if (row == row[0]).all() else example
+
+    def keep_first(self) -> None:
+        self.alive &= np.arange(len(self.alive)) == self.row
+
+    def shifted(self, address: Known, lanes: Lanes) -> Known:
+        """The first row's global address. Another stays if its own has that row's shift for the buffer."""
+        if len(self.alive) == 1:
+            return address
+        self._agree_in_steps(address, lanes)
+        self.shift_by(np.asarray(address if isinstance(address, int) else address.at(lanes.first), np.uint64))
+        example = self.example(address)
+        if not isinstance(example, int) and np.ptp(example.at(lanes.threads) >> BUFFER_SHIFT):
+            self.keep_first()
+        return example
+
+    def shift_by(self, addresses: NDArray[np.uint64]) -> None:
+        """The same, for an address in each row."""
+        addresses = np.broadcast_to(addresses, len(self.alive))
+        shifts, buffers = (addresses - addresses[self.row]).view(np.int64), addresses >> BUFFER_SHIFT
+        self.alive &= buffers == buffers[self.row]
+        self.alive &= shifts == self._shifts.setdefault(int(buffers[self.row]), shifts)
+
+    def _agree_in_steps(self, value: Known, lanes: Lanes) -> None:
+        """From one thread to the next."""
+        if isinstance(value, Tiled) and value.kinds is not ZERO:
+            rows = value.rows.array[:, lanes.threads % value.rows.array.shape[1]]
+            steps, kinds = rows - rows[:, :1], value.kinds.array
+            self.alive &= (steps == steps[kinds[self.row]]).all(axis=1)[kinds]

@@ -1,7 +1,7 @@
 """Runs the slice once, for one class of clusters or for several clusters side by side."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from unrace.checker.classes import Class
 from unrace.checker.judging.hangs import describe_hang
@@ -13,6 +13,7 @@ from unrace.checker.simt.segments import LANES, Group
 from unrace.checker.slicing.slice import Slice
 from unrace.checker.values import Known, Memo
 from unrace.ir.ops import Op
+from unrace.model.threads import Indices
 
 _STEPS_TO_START_A_CTA = 200
 _CTAS_IN_A_HANG = 4
@@ -30,13 +31,15 @@ class Runner:
         self.stop: Undecided | None = None
         self._filled_in = Memo(lambda slot, cluster, rank: self.slice.lowering.per_cta[slot](cluster, rank))
 
-    def run(self, group: Class, plan: Plan, clusters: Sequence[int] = (), at_once: int | None = None) -> Run:
-        """Runs the class's first cluster; or else `clusters`, of which `at_once` can be resident."""
+    def run(self, group: Class, plan: Plan, sets: Indices | None = None, at_once: int | None = None) -> Run:
+        """Runs the class's first cluster; or else the first of `sets`, of which `at_once` can be resident.
+
+        `sets` has a row of clusters for each row of the class.
+        """
         run = self.machine.start(group, plan)
         self.stop = None
-        starts: list[tuple[Known, int]] = [(number, number) for number in clusters] or [
-            (group.cluster, int(group.clusters[group.row]))
-        ]
+        columns = group.clusters[None] if sets is None else sets.T
+        starts = [(self.kernel.pool.of(each[:, None]), int(each[group.row])) for each in columns]
         try:
             self.scheduler.run(self._launch(deque(starts), at_once or len(starts)))
             run.trace.finished = not self.scheduler.blocked

@@ -43,10 +43,11 @@ class Knowledge:
         """The bits that some thread of the team may not know."""
         bits = self._unordered.get(team)
         if bits is None:
-            common = -1
+            common, own = -1, 0
             for atom in team:
                 common &= self.held[atom]
-            bits = self._unordered[team] = self.live & ~common | self.private
+                own |= self.layout.mine[atom]
+            bits = self._unordered[team] = self.live & ~common | self.private & own
         return bits | self.fresh
 
     def known_to(self, atom: int) -> Facts:

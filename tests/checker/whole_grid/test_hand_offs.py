@@ -8,7 +8,7 @@ from tests.checker.cuda_files import check_cuda, kernels_in
 from tests.checker.support import check, errors
 from unrace import Buffer, Launch
 from unrace.checker.launch_check import check_launch
-from unrace.checker.whole_grid import global_check
+from unrace.checker.whole_grid import signalling
 from unrace.sources.nvcc import compile_cuda
 
 SOURCE = Path(__file__).with_name("hand_offs.cu")
@@ -86,7 +86,7 @@ def test_tickets_stay_below_the_number_of_threads(words, verdict):
 
 
 def test_too_many_ctas_that_signal_are_given_up_at_once(monkeypatch):
-    monkeypatch.setattr(global_check, "MAX_STEPS", 1000)
+    monkeypatch.setattr(signalling, "MAX_STEPS", 1000)
     gaps = check_cuda(SOURCE, "clean_ticket_lock", threads=1, ctas=100).gaps
     assert any("too many to run together" in gap.reason for gap in gaps)
 

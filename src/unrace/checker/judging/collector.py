@@ -5,7 +5,7 @@ one way, where that may be impossible, is a gap and not an error.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from unrace.checker.judging.cases import Case, Evidence, Ruling
@@ -93,6 +93,10 @@ class Collector:
 
     def _doubt(self, op: Op, reason: str) -> None:
         self._doubts.setdefault((op.location, reason), Gap(reason, *op.location, op.ptx_line))
+
+    def add_outcomes(self, outcomes: Sequence[tuple[Run, list[Fault]]]) -> None:
+        self.add_runs([run for run, _ in outcomes])
+        self.add_faults((fault, run) for run, faults in outcomes for fault in faults)
 
     def add_runs(self, runs: list[Run]) -> None:
         alike: dict[object, tuple[Misuse, list[Run]]] = {}

@@ -21,7 +21,7 @@ _BATCHES_PER_CHUNK = 12
 _MAX_JOINS_RELEASED = 16
 _REPEAT_CHECK_PERIOD = 4096
 _LONG_LOOK = range(4 * _REPEAT_CHECK_PERIOD, 21 * _REPEAT_CHECK_PERIOD)  # covers a 16-bit counter's cycle
-ELEMENTS_PER_STEP = 16
+_ELEMENTS_PER_STEP = 16
 _VISITS_BEFORE_SHORTCUT = 32
 _STEPS_WORTH_A_SHORTCUT = 8
 
@@ -54,7 +54,7 @@ class Scheduler:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.budget = 0
+        self.budget = self.spent_on_arrays = 0
         self.segments: list[Segment] = []
         self.exit_hooks: list[Callable[[Cta], None]] = []
         self.first_resorts: list[Callable[[], bool]] = []
@@ -271,7 +271,9 @@ class Scheduler:
 
     def _charge(self, op: Op | None, *, stop: bool = True) -> None:
         elements = self.machine.pool.elements
-        self.budget -= (elements - self._elements) // ELEMENTS_PER_STEP
+        steps = (elements - self._elements) // _ELEMENTS_PER_STEP
+        self.budget -= steps
+        self.spent_on_arrays += steps
         self._elements = elements
         if self.budget < 0 and stop:
             raise OutOfSteps(op, "the check ran out of steps")

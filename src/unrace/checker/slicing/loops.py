@@ -118,6 +118,7 @@ class CountedBranch(Branch):
         is_by_cluster = isinstance(guard, Varying) and guard.by_cluster and not guard.by_thread
         is_alone = group.lanes.is_everyone and not group.lanes.maybe and machine.kernel.cluster_size == 1
         is_worth_it = self._failures < _FAILURES_TO_CARRY and machine.clusters_guard == 1
+        is_alone = is_alone and not machine.focus.as_events
         return is_by_cluster and is_alone and is_worth_it and self._is_repeatable
 
     @cached_property

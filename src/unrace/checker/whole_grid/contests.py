@@ -6,7 +6,7 @@ way are one contest, for which one example is run.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ from unrace.footprints.overlap import MAX_PIECES, Copies, in_shared_runs, overla
 from unrace.footprints.runs import Runs, TooManyRuns
 from unrace.model.threads import WARP, Indices
 from unrace.ordering.events import Kind, Reach, Strength
+
+Conflict = Callable[[int, int], bool]  # of two uses
 
 
 class Use(IntEnum):
@@ -56,17 +58,22 @@ def conflict(a: int, b: int) -> bool:
     return not {a, b} <= {Use.READ, Use.ATOMIC_READ}
 
 
-def find_contests(placements: Sequence[Placement]) -> Iterator[Contest]:
+def communicate(a: int, b: int) -> bool:
+    """Whether one can tell of the other."""
+    return not {a, b} <= {Use.READ, Use.ATOMIC_READ}
+
+
+def find_contests(placements: Sequence[Placement], conflict: Conflict = conflict) -> Iterator[Contest]:
     by_buffer: dict[int, list[Placement]] = defaultdict(list)
     for placement in placements:
         by_buffer[placement.low >> BUFFER_SHIFT].append(placement)
     for found in by_buffer.values():
         uses = {use_of(each.kind) for each in found}
         if any(conflict(a, b) for a in uses for b in uses):
-            yield from _in_one_buffer(found)
+            yield from _in_one_buffer(found, conflict)
 
 
-def _in_one_buffer(placements: list[Placement]) -> Iterator[Contest]:
+def _in_one_buffer(placements: list[Placement], conflict: Conflict) -> Iterator[Contest]:
     groups: dict[tuple[Spread, int], list[Placement]] = defaultdict(list)
     for placement in placements:
         groups[placement.spread, placement.rank].append(placement)

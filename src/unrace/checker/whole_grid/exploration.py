@@ -15,7 +15,6 @@ from unrace.checker.rules.asynchronous.tiles import Duplicate, Tiles
 from unrace.checker.rules.flags.operations import Flags
 from unrace.checker.runner import Runner
 from unrace.checker.simt.machine import Focus
-from unrace.checker.simt.scheduler import ELEMENTS_PER_STEP
 from unrace.checker.varying import MAX_ELEMENTS, TooWide
 from unrace.ir import ops
 from unrace.ir.ops import Op
@@ -187,7 +186,7 @@ class _Explorer:
 
     def _steps_left(self) -> int:
         """Not counting the work on arrays, which a single cluster does not need."""
-        return self.runner.scheduler.budget + self.kernel.pool.elements // ELEMENTS_PER_STEP
+        return self.runner.scheduler.budget + self.runner.scheduler.spent_on_arrays
 
 
 def _others(plans: Plans, plan: Plan, run: Run) -> list[Plan]:

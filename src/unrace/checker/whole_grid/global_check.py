@@ -1,7 +1,7 @@
 """The verdict on global memory, from the footprints of every class.
 
 Bounds come from the footprints alone. Where footprints meet, an example is run side by side and ordered.
-Where clusters signal to one another, they are all run side by side, in several orders.
+Where clusters signal to one another, `signalling` runs them with their flags, in several orders.
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,8 @@ from unrace.checker.simt.machine import Focus
 from unrace.checker.whole_grid.contests import Contest, Use, conflict, find_contests, use_of
 from unrace.checker.whole_grid.exploration import Exploration
 from unrace.checker.whole_grid.residency import residency
-from unrace.checker.whole_grid.side_by_side import MAX_STEPS, SideBySide
+from unrace.checker.whole_grid.side_by_side import SideBySide
+from unrace.checker.whole_grid.signalling import Signalling
 from unrace.checker.whole_grid.strays import Stray, find_strays
 from unrace.footprints.runs import TooManyRuns
 from unrace.ir import ops
@@ -31,7 +32,6 @@ from unrace.ordering.faults import Fault
 
 # Once there is an error the verdict stands, and only this many more examples are run to name other lines.
 _EXAMPLES_AFTER_AN_ERROR = 6
-_ORDERS_WITH_FAULTS = 2
 _TABLES_FIT = "an index from unknown data stays inside a table that the module initialises and never writes"
 
 
@@ -82,46 +82,31 @@ class GlobalCheck:
 
     def all_together(self, found: Collector, *, with_shared: bool) -> bool:
         """Whether every run came to its end. `with_shared` checks everything else as well."""
-        if self.explored.steps_one_by_one > 2 * MAX_STEPS:
+        kernel, resident = self.kernel, residency(self.kernel)
+        focus = Focus(self._unsettled(), skips_shared=not with_shared, runs_flags=True)
+        together = Signalling(kernel, self.explored, focus, resident.clusters)
+        # Only a run of every cluster can tell whether one strays.
+        outcomes = (None if self.strays else together.set_by_set()) or together.all_together()
+        if outcomes is None:
             reason = (
                 "the CTAs signal to one another, and are too many to run together: check a smaller launch"
             )
             found.gap(min(self.explored.flag_reads, key=lambda op: op.ptx_line), reason)
             self._add_strays(found, self.strays)
             return False
-        kernel, resident = self.kernel, residency(self.kernel)
-        focus = Focus(self._unsettled(), skips_shared=not with_shared, runs_flags=True)
-        outcomes = self._in_each_order(focus, 0, resident.clusters)
-        if thieves := self.explored.resident_clusters:
-            outcomes += self._in_each_order(focus, thieves, thieves)
         runs = [run for run, _ in outcomes]
-        self._add_outcomes(found, outcomes)
+        found.add_outcomes(outcomes)
         self._add_strays(found, [each for each in self.strays if each.placement.op not in focus.followed])
         self._add_strays(found, find_strays(kernel, [each for run in runs for each in run.placements]))
         self._add_unplaced(found, self._undecided(runs))
         self._add_open_sums(found, runs)
         self.missing = next((run.missing for run in runs if run.missing), "")
-        self.assumptions += filter(None, [resident.assumption])
+        self.assumptions += [*together.assumptions, *filter(None, [resident.assumption])]
         if kernel.clusters > resident.clusters:
             self.assumptions.append("CTAs that cannot all be resident start in the order of their index")
         if self.whole_runs is None and all(run.trace.finished for run in runs):
             self.whole_runs = runs
         return not any(run.gaps for run in runs)
-
-    def _in_each_order(self, focus: Focus, thieves: int, at_once: int) -> list[tuple[Run, list[Fault]]]:
-        """Until an error shows. With `thieves`, only that many clusters start, and they cancel the rest."""
-        together = SideBySide(self.kernel, self.explored.tracked, focus, thieves)
-        outcomes: list[tuple[Run, list[Fault]]] = []
-        for run, faults in together.outcomes(range(thieves or self.kernel.clusters), at_once):
-            outcomes.append((run, faults))
-            if run.is_misused:
-                break
-            if faults and sum(bool(each) for _, each in outcomes) == _ORDERS_WITH_FAULTS:
-                self._add_outcomes(so_far := Collector(self.kernel), outcomes)
-                if so_far.has_errors:
-                    break
-        self.assumptions += together.assumptions
-        return outcomes
 
     def _unsettled(self) -> frozenset[Op]:
         """The accesses to every buffer about which the classes leave a question."""
@@ -180,16 +165,12 @@ class GlobalCheck:
                 found.gap(None, "the check ran out of steps before it had compared all the CTAs that meet")
             if together.is_spent or not left:
                 break
-            outcomes = list(together.outcomes(clusters))
+            outcomes = list(together.outcomes(np.array([clusters])))
             for fault in (fault for _, faults in outcomes for fault in faults):
                 fault.pairs = _pairs_of(fault, alike)
-            self._add_outcomes(found, outcomes)
+            found.add_outcomes(outcomes)
             left = min(left - 1, _EXAMPLES_AFTER_AN_ERROR) if found.has_errors else left
         self.assumptions += together.assumptions
-
-    def _add_outcomes(self, found: Collector, outcomes: Sequence[tuple[Run, list[Fault]]]) -> None:
-        found.add_runs([run for run, _ in outcomes])
-        found.add_faults((fault, run) for run, faults in outcomes for fault in faults)
 
     def _undecided(self, runs: Sequence[Run]) -> list[Unplaced]:
         """Of the accesses that could be anywhere, those that could race or stray."""

@@ -1,7 +1,7 @@
 """Runs chosen clusters together, with their global accesses as events, and finds what is out of order."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -19,13 +19,14 @@ from unrace.checker.whole_grid.exploration import (
 )
 from unrace.footprints.runs import TooManyRuns
 from unrace.ir.ops import Op
+from unrace.model.threads import Indices
 from unrace.ordering.faults import Fault, TooLarge
 from unrace.ordering.global_races import find_global_faults
 
 MAX_STEPS = 40_000_000
 _STEPS_FOR_ORDERS = 2_000_000  # of the flags, after the first
 _STEPS_TO_ORDER_AN_EVENT, _STEPS_TO_COMPARE_A_THREAD = 30, 4
-_FEW_CLUSTERS = 16
+FEW_CLUSTERS = 16
 
 
 class SideBySide:
@@ -39,25 +40,28 @@ class SideBySide:
         )
         self._start(tracked, MAX_STEPS)
         self.assumptions: list[str] = []
+        self.alike = np.ones(1, bool)
 
     @property
     def is_spent(self) -> bool:
         return self.runner.scheduler.budget < 0
 
-    def outcomes(
-        self, clusters: Sequence[int], at_once: int | None = None
-    ) -> Iterator[tuple[Run, list[Fault]]]:
-        """For each guess, and each order of the flags. At most `at_once` clusters are resident."""
+    def outcomes(self, sets: Indices, at_once: int | None = None) -> Iterator[tuple[Run, list[Fault]]]:
+        """Of the clusters in the first row, for each guess and each order of the flags.
+
+        At most `at_once` are resident. Afterwards `alike` marks the rows that would have done the same.
+        """
+        self.alike = np.ones(len(sets), bool)
         # In a large grid, the order of the index keeps waits and look-backs shortest.
-        first = Plan(policy=Policy.FIRST_TO_LAST if len(clusters) > _FEW_CLUSTERS else Policy.IN_TURN)
+        first = Plan(policy=Policy.FIRST_TO_LAST if sets.size > FEW_CLUSTERS else Policy.IN_TURN)
         plans, queue, seen, guessed = Plans(MOST_ORDERS), deque([first]), set(), 0
         for_orders = _STEPS_FOR_ORDERS
         while queue:
             plan, start = queue.popleft(), self.runner.scheduler.budget
             if plan.is_reordered:
-                run = self._run_within(for_orders, clusters, plan, at_once) if for_orders > 0 else None
+                run = self._run_within(for_orders, sets, plan, at_once) if for_orders > 0 else None
             else:
-                run, guessed = self._run(clusters, plan, at_once), guessed + 1
+                run, guessed = self._run(sets, plan, at_once), guessed + 1
                 # Enough for the other fixed orders, unless they are much longer.
                 for_orders += min(3 * (start - self.runner.scheduler.budget), MAX_STEPS // 8) * (guessed == 1)
             if run:
@@ -78,11 +82,16 @@ class SideBySide:
             for_orders -= (start - self.runner.scheduler.budget) * plan.is_reordered
         self.assumptions += [*self.runner.machine.assumptions, *orders_assumption(plans)]
 
-    def _run_within(self, steps: int, clusters: Sequence[int], plan: Plan, at_once: int | None) -> Run | None:
+    def finishes_one_by_one(self, sets: Indices) -> bool:
+        """Whether the clusters need only those before them, whatever their data."""
+        run = self._run(sets, Plan(policy=Policy.FIRST_TO_LAST), 1)
+        return run.trace.finished and not run.guessed
+
+    def _run_within(self, steps: int, sets: Indices, plan: Plan, at_once: int | None) -> Run | None:
         """None if it takes longer."""
         kept = max(self.runner.scheduler.budget - steps, 0)
         self.runner.scheduler.budget -= kept
-        run = self._run(clusters, plan, at_once)
+        run = self._run(sets, plan, at_once)
         self.runner.scheduler.budget += kept
         return None if isinstance(self.runner.stop, OutOfSteps) else run
 
@@ -90,12 +99,14 @@ class SideBySide:
         self.runner = Runner(self.kernel, tracked, budget, self.focus)
         self.runner.machine.resident_clusters = self.resident_clusters
 
-    def _run(self, clusters: Sequence[int], plan: Plan, at_once: int | None) -> Run:
+    def _run(self, sets: Indices, plan: Plan, at_once: int | None) -> Run:
         self.runner.scheduler.budget -= STEPS_TO_REORDER
         while True:
-            group = Class(self.kernel.pool, np.array(clusters[:1]), np.ones(1, bool))
+            group = Class(self.kernel.pool, sets[:, 0], self.alike)
             try:
-                return self.runner.run(group, plan, clusters, at_once)
+                run = self.runner.run(group, plan, sets, at_once)
+                self.alike = group.alive
+                return run
             except Widen as wider:
                 self._start(self.runner.machine.tracked | wider.stores, self.runner.scheduler.budget)
 

@@ -73,7 +73,7 @@ class Recorder:
             self._runners[focus], runner.machine.resident_clusters = runner, thieves
             try:
                 group = Class(kernel.pool, np.array(clusters[:1]), np.ones(1, bool))
-                return runner.run(group, plan or Plan(), clusters if clusters[1:] else ())
+                return runner.run(group, plan or Plan(), np.array([clusters]))
             except Widen as wider:
                 runner = Runner(kernel, runner.machine.tracked | wider.stores, MAX_STEPS, focus)
 

@@ -8,7 +8,7 @@ byte of their tensor.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from math import gcd, prod
 
@@ -81,10 +81,21 @@ class GlobalTiles:
             key = op, kind, thread, tensor_map, known
             self._log[key] = self._log.get(key, 0) + 1
             return []
-        pieces = self._clipped(thread, tensor_map, known, np.zeros(1, np.int64))
-        return [
-            self.accesses.event(op, kind, thread, pattern, int(bases[0]), 1) for pattern, _, bases in pieces
-        ]
+        return list(self._events(op, kind, thread, tensor_map, known))
+
+    def _events(
+        self, op: ops.BulkCopy, kind: Kind, thread: Lanes, tensor_map: Map, corner: tuple[Known, ...]
+    ) -> Iterator[Access]:
+        """Of the class's first row. The others stay in it if their tiles are cut and shifted alike."""
+        group = self.machine.group
+        for pattern, rows, bases in self._clipped(thread, tensor_map, corner, np.flatnonzero(group.alive)):
+            has_it = np.isin(np.arange(len(group.alive)), rows)
+            group.alive &= has_it == has_it[group.row]
+            if has_it[group.row]:
+                addresses = np.zeros(len(has_it), np.int64)
+                addresses[rows] = bases
+                group.shift_by(addresses.view(np.uint64))
+                yield self.accesses.event(op, kind, thread, pattern, int(addresses[group.row]), 1)
 
     def _rounded_up(self, tensor_map: Map) -> Map:
         """On an H200 a store writes all of a row's last 16 bytes, past the tensor's edge."""

@@ -216,6 +216,8 @@ class _Operation:
             ]
         if is_valued and not self.polls:
             self.machine.run.single_looks.add(op)
+        if space == "global":
+            address, operands = self.words.of_first_row(lanes, address, operands)
         results: dict[Lanes, list[Value]] = {}
         for word in self.words.of(op, space, lanes, address):
             self._take_note(group, word)

@@ -22,7 +22,7 @@ from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.simt.scheduler import Scheduler
-from unrace.checker.values import MASK64, UNDEFINED, Known, Sameness, Source, Value, where
+from unrace.checker.values import MASK64, UNDEFINED, Known, Sameness, Source, Value, Varying, where
 from unrace.ir import ops
 from unrace.ir.integers import extend, mask_of
 from unrace.ordering.events import Access, Channel, Event, FlagRead, FlagWrite
@@ -65,6 +65,17 @@ class Words:
     def reset(self) -> None:
         pass
 
+    def of_first_row(
+        self, lanes: Lanes, address: Known, values: Sequence[Value]
+    ) -> tuple[Known, list[Value]]:
+        """Sets of clusters that run as one have their own global flags, which hold the same values."""
+        return self.machine.group.shifted(address, lanes), [self._agreed(each, lanes) for each in values]
+
+    def _agreed(self, value: Value, lanes: Lanes) -> Value:
+        is_by_row = isinstance(value, Varying) and value.by_cluster
+        agreed: Value = self.machine.agree[value, lanes] if is_by_row else value
+        return agreed
+
     def of(self, op: ops.MemoryOp, space: str, lanes: Lanes, address: Known) -> Iterator[Word]:
         for some, (place,) in self.machine.spread(lanes, op, "", address):
             if space == "shared":
@@ -98,9 +109,8 @@ class Words:
             pieces = zip(access.pattern.starts.tolist(), access.pattern.threads.tolist(), strict=True)
             for start, thread in pieces if len(access.pattern.starts) <= _MAX_PLAIN_THREADS else ():
                 lanes = self.machine.lanes.get(access.cta, 1 << thread)
-                self._set(
-                    op, Word(lanes, self.globals.cells, Channel("flag", NOBODY, access.base + start)), values
-                )
+                word = Word(lanes, self.globals.cells, Channel("flag", NOBODY, access.base + start))
+                self._set(op, word, [self._agreed(each, lanes) for each in values])
 
     def _set(self, op: ops.Store, word: Word, values: Sequence[Value]) -> None:
         for index, value in enumerate(values):

@@ -124,10 +124,13 @@ class GlobalAccesses:
             if not length:
                 continue
             if not isinstance(address, Unknown):
-                pattern, base = self._placed[address, some, length]
+                pattern, base = self._placed[self.machine.group.shifted(address, some), some, length]
                 yield self.event(op, kind, some, pattern, base + offset, alignment)
             elif span := self._span(op, kind, some, address, offset, length):
-                scatter = Scatter(span, some, length)
+                self.machine.group.keep_first()
+                scatter = Scatter(
+                    span._replace(offsets=self.machine.group.example(span.offsets)), some, length
+                )
                 yield self.event(op, kind, some.doubted(), scatter, scatter.base + offset, 1)
 
     def event(self, op: Op, kind: Kind, lanes: Lanes, pattern: Pattern, base: int, alignment: int) -> Access:

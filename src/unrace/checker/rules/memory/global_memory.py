@@ -47,7 +47,8 @@ class GlobalMemory:
         kernel, focus, size = self.kernel, self.machine.focus, op.element_bytes
         if isinstance(address, Unknown) or not kernel.may_be_written(op.address):
             return self.contents(op, lanes, address, offset, size)
-        place = self.machine.known(address, lanes, op, "") if focus.runs_flags else None
+        place = self.machine.group.shifted(address, lanes) if focus.runs_flags else None
+        place = None if place is None else self.machine.known(place, lanes, op, "")
         if isinstance(place, int) and (stored := self.cells.read(place + offset & MASK64, size)) is not None:
             return stored
         if not self._written.isdisjoint(kernel.buffers(op.address)) and not focus.as_events:
