@@ -48,6 +48,8 @@ def _has_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _has_gpu():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("cuda_torch") and not pytest.importorskip("torch").backends.cuda.is_built():
+        pytest.skip("needs a CUDA build of torch")
     for marker, program in (("nvcc", "nvcc"), ("browser", "chromium")):
         if item.get_closest_marker(marker) and not shutil.which(program):
             pytest.skip(f"needs {program} on PATH")
@@ -55,7 +57,7 @@ def pytest_runtest_setup(item):
 
 def _refuse_skip(report, node):
     """A missing tool or package must not shrink the suite unseen."""
-    is_excused = node.get_closest_marker("gpu") or hasattr(report, "wasxfail")
+    is_excused = any(map(node.get_closest_marker, ("gpu", "cuda_torch"))) or hasattr(report, "wasxfail")
     if report.skipped and node.config.getoption("no_skips") and not is_excused:
         report.outcome, report.longrepr = "failed", f"{report.longrepr[-1]} (and --no-skips is given)"
     return report

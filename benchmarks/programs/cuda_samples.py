@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--time-budget", type=float, default=300)
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     built = (each for each in options.folder.resolve().rglob("*") if each.name == each.parent.name)
     programs = {each.name: each for each in sorted(built) if each.is_file() and os.access(each, os.X_OK)}
     passed = 0

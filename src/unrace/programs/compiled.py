@@ -52,8 +52,8 @@ def environment(imports: set[str] | None, spool: Path) -> dict[str, str]:
         FOLDER_VARIABLE: str(folder),
         "_UNRACE_SERVER": f"unset {SPOOL_VARIABLE} LD_PRELOAD; {server} &",
     }
-    if imports is not None:  # Even ahead of a path that was built into it, and of cuBLAS.
+    if imports is not None:
         settings["LD_PRELOAD"] = " ".join(
-            [*os.environ.get("LD_PRELOAD", "").split(), library.DRIVER, *library.RUNTIMES]
+            [*os.environ.get("LD_PRELOAD", "").split(), *library.preloads(folder, imports)]
         )
     return settings | library.environment(folder)

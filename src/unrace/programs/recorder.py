@@ -19,7 +19,7 @@ from unrace.sources.triton.support import require_triton
 from unrace.virtual import adapters, nvidia_smi, timings
 from unrace.virtual.adapters.device import Device
 from unrace.virtual.adapters.triton_launches import TritonLaunches
-from unrace.virtual.cuda import in_process
+from unrace.virtual.cuda import in_process, line_info
 from unrace.virtual.gpu import Gpu
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ class Recorder:
                 self._replace_gpu(patches, self._device)
             else:
                 self._watch_gpu(patches)
+            line_info.install(patches)
             patches.callback(when_imported("triton", lambda: self._watch_triton(patches)))
             yield
 

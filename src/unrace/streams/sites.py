@@ -21,6 +21,7 @@ _TOOLS = {
     "numba_cuda",
     "cutlass",
     "tilelang",
+    "tvm",
     "tvm_ffi",
     "wrapt",
 }

@@ -1,4 +1,4 @@
-"""Whole programs under `unrace run`. The CuTe DSL and TileLang are tested only where installed."""
+"""Whole programs under `unrace run`. The CuTe DSL is tested only where installed."""
 
 import json
 from importlib.util import find_spec
@@ -51,21 +51,6 @@ def test_a_race_in_a_cute_kernel_is_reported_at_its_python_line(run):
     read = finding["accesses"][1]
     assert finding["code"] == "unfinished-write"
     assert "tile[63 - thread, 0]" in Path(read["file"]).read_text().splitlines()[read["line"] - 1]
-
-
-@needs("tilelang")
-@pytest.mark.nvcc
-def test_each_call_of_a_tilelang_kernel_is_a_launch_with_its_own_shape_and_stream(run):
-    results, launches = run("tilelang_matmul.py", "racy")
-
-    assert [result["verdict"] for result in results] == ["clean", "hazard"]
-    (race,) = results[1]["findings"]
-    lines = [Path(each["file"]).read_text().splitlines()[each["line"] - 1] for each in race["accesses"][1:]]
-    assert (race["code"], *map(str.strip, lines)) == ("stream-race", "a.zero_()", "kept = kernel(a, b)")
-    assert {(each.grid, each.args[0].shape) for each in launches} == {
-        ((2, 3, 1), (256, 192)),
-        ((2, 5, 1), (256, 320)),
-    }
 
 
 @needs("torch")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from unrace.model.results import Gap
 from unrace.plumbing.patching import Patches
 from unrace.sources.cuda import WITH_LINE_INFO
-from unrace.virtual.cuda import library, line_info
+from unrace.virtual.cuda import library
 from unrace.virtual.cuda.calls import Status
 from unrace.virtual.cuda.channel import CALL, Call, Local
 from unrace.virtual.gpu import Gpu
@@ -52,7 +52,6 @@ def install(patches: Patches, gpu: Gpu) -> None:
         return Status.UNKNOWN
 
     gpu.has_libraries = True
-    line_info.install(patches)
     for name, value in {
         **WITH_LINE_INFO,
         **_WITHOUT_KEPT_TIMINGS,

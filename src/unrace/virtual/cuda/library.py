@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from unrace.binaries import tools
@@ -17,6 +17,7 @@ RUNTIMES = ("libcudart.so.12", "libcudart.so.13")
 # What is built meanwhile gets the shared runtime, and line info, with which even a cubin carries its PTX.
 NVCC_FLAGS = "-cudart shared -lineinfo"
 SPARE, SPARES = "unrace_spare_", 2048  # for the functions that a program asks for by name
+_LINE_INFO = "libunrace_line_info.so"
 _SUFFIXES = [version + stream for version in ("", "_v2", "_v3", "_v4") for stream in ("", "_ptsz", "_ptds")]
 _CUDA_NAME = re.compile(r"(__cuda|cuda|cublas|cu)[A-Z]\w*", re.ASCII)
 _HEADERS = ("cuda.h", "cuda_runtime_api.h")
@@ -48,9 +49,9 @@ def build(folder: Path, imports: Iterable[str] = ()) -> None:
     }
     (folder / "names.h").write_text("".join(f"FORWARD({name})\n" for name in sorted(names)))
     (folder / "versions").write_text("".join(f"{runtime} {{}};" for runtime in RUNTIMES))
-    sources = here / "forwarder.c", here / "line_info.c"
+    source = here / "forwarder.c"
     tools.run(
-        [*command, "-pthread", f"-Wl,-soname,{DRIVER}", "-I", folder, *sources, "-o", folder / DRIVER, "-ldl"]
+        [*command, "-pthread", f"-Wl,-soname,{DRIVER}", "-I", folder, source, "-o", folder / DRIVER, "-ldl"]
     )
     tools.run([*command, "-c", "-fno-builtin", here / "host_io.c", "-o", folder / "host_io.o"])
     for runtime in RUNTIMES:  # These hold the version that programs ask for, and lead to the driver's.
@@ -61,6 +62,15 @@ def build(folder: Path, imports: Iterable[str] = ()) -> None:
         )
         tools.run([*command, *flags, folder / "host_io.o", folder / DRIVER, "-ldl", "-o", folder / runtime])
     (folder / "libcuda.so").symlink_to(DRIVER)
+
+
+def preloads(folder: Path, imports: Collection[str]) -> list[str]:
+    """For a compiled program: ahead even of a path that was built into it, and of cuBLAS."""
+    if "nvrtcCompileProgram" not in imports:
+        return [DRIVER, *RUNTIMES]
+    source = Path(__file__).with_name("line_info.c")
+    tools.run([compiler() or "cc", "-shared", "-fPIC", source, "-o", folder / _LINE_INFO, "-ldl"])
+    return [DRIVER, *RUNTIMES, _LINE_INFO]
 
 
 def environment(folder: Path) -> dict[str, str]:

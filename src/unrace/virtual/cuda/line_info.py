@@ -1,6 +1,6 @@
 """Asks the compilers that Python calls for line info, with which a cubin carries its PTX.
 
-They find NVRTC and nvJitLink by handle, past line_info.c. Only their public interfaces are wrapped.
+Only public functions and classes are wrapped. line_info.c does the same for a compiled program.
 """
 
 import sys
