@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.checker.support import check
 from tests.ir.operations import operation_of
 from unrace.checker.rules.functions import (
     carry_function,
@@ -128,3 +129,19 @@ def test_half_floats_are_converted_and_compared(kind, one, tie, rounded):
     narrow, widen = float_operation(f"cvt.rn.{kind}.s32"), float_operation(f"cvt.rzi.s32.{kind}")
     assert (narrow(1), widen(narrow(tie))) == (one, rounded)
     assert [comparison("ne", kind)(bits, narrow(0)) for bits in (one, 0x8000, 0x7FFF)] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("pointer", "verdict"),
+    [
+        ("mov.u64 %rd1, own;", "clean"),
+        ("mov.u64 %rd1, first;", "hazard"),
+        ("ld.global.u64 %rd1, [%data];", "incomplete"),
+    ],
+)
+def test_a_function_that_a_pointer_may_not_name_proves_no_error(pointer, verdict):
+    store = ".func {}(.reg .b32 %at) {{ .reg .b32 %id; mov.u32 %id, %tid.x; st.shared.u32 [{}], %id; ret; }}"
+    prelude = f""".shared .b32 word; {store.format("own", "%at")} {store.format("first", "word")}
+    .global .u64 table[2] = {{own, first}};"""
+    body = f"{pointer} SHAPE: .callprototype _ (.reg .b32 _); call %rd1, (%own), SHAPE;"
+    assert check(body, prelude=prelude).verdict == verdict

@@ -37,7 +37,7 @@ class Run:
     """`clusters` counts those that it stands for. `cta_numbers` and `cluster_of` place its CTAs in the grid.
 
     `guessed` holds the outcome taken at each branch on unknown data. If two of them rest on the same data,
-    `doubtful` names the second: the path may be impossible.
+    or one picks a function to call, `doubtful` names it: the path may be impossible.
     """
 
     trace: Trace

@@ -29,7 +29,7 @@ _MAY_BE_STALE = (
     "this read can miss an earlier write to its flag, and what follows then is not checked: "
     "order the two with a release and an acquire, or with a fence.sc in both threads"
 )
-_DOUBT = "this branch rests on the same unknown data as an earlier one, and if both can go this way: "
+_DOUBT = "unknown data may never lead this way, but if it does: "
 
 
 class Collector:

@@ -15,7 +15,7 @@ from unrace.checker.outcomes import Broken, MissingArgument, Misuse, Party, Run,
 from unrace.checker.plans import Plan
 from unrace.checker.simt.lanes import Lanes, LaneTable
 from unrace.checker.values import Known, Memo, Sameness, Source, Unknown, Value, Varying
-from unrace.ir.ops import Op, Store
+from unrace.ir.ops import Branch, Op, Store
 from unrace.model.threads import from_flags, from_members
 from unrace.ordering.events import Event
 from unrace.ordering.trace import Batch, Chunk, Trace
@@ -249,7 +249,8 @@ class Machine:
         run = self.run
         if len(run.guessed) >= MAX_GUESSES:
             raise Undecided(instruction, self.explain(predicate, "how often the threads synchronise"))
-        if self._guessed_sources & predicate.sources:
+        picks_callee = isinstance(instruction, Branch) and instruction.picks_callee
+        if picks_callee or self._guessed_sources & predicate.sources:
             run.doubtful = run.doubtful or instruction
         self._guessed_sources |= predicate.sources
         flipped = len(run.guessed) < len(self.plan.flips) and self.plan.flips[len(run.guessed)]

@@ -125,6 +125,7 @@ class Branch(Op):
 
     targets: tuple[str, ...]
     index: Operand | None = None
+    picks_callee: bool = False  # it stands for an indirect call, and tries one function that might be meant
 
 
 @dataclass(eq=False, slots=True)

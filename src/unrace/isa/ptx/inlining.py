@@ -35,6 +35,9 @@ def inlined(module: Module, kernel: Function) -> Program:
         if isinstance(op, ops.Call):
             op.passes_scalars = flat.scalar_calls[instruction]
             op.target = _target(module, op.callee, body)
+    for branch in (body[position] for position in flat.dispatches):
+        assert isinstance(branch, ops.Branch)
+        branch.picks_callee = True
     variables = flat.variables
     if _SCRATCH.name in module.text and any(_SCRATCH.name in op.sources for op in body):
         variables[_SCRATCH.name] = _SCRATCH
@@ -125,9 +128,9 @@ class _Inliner:
         self._passed: dict[str, str] = {}
         self._structs: set[str] = set()
         self.scalar_calls: dict[Instruction, bool] = {}
-        self._has_dispatched = False
+        self.dispatches: list[int] = []  # the branches that try the targets of indirect calls
         self._append(kernel, {}, (kernel.name,))
-        if self._has_dispatched:
+        if self.dispatches:
             self._place_functions()
 
     @cached_property
@@ -232,10 +235,11 @@ class _Inliner:
         for callee in fitting:
             if callee.name in stack or len(self.body) > _MAX_INSTRUCTIONS_TO_DISPATCH:
                 return False
-            self._has_dispatched, other = True, f"#other@{len(self.body)}"
+            other = f"#other@{len(self.body)}"
             self.body.append(
                 _become(plain, "setp.ne.u64", "%is" + other, pointer, self._addresses[callee.name])
             )
+            self.dispatches.append(len(self.body))
             self.body.append(replace(_become(plain, "bra", other), guard="%is" + other))
             self._inline(plain, callee, passed, returned, (*stack, callee.name))
             self.body.append(_become(plain, "bra", done))
