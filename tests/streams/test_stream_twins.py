@@ -97,3 +97,12 @@ def test_the_fixed_compiled_twins_are_clean_and_print_what_a_card_does(compiled,
 
     assert (report.verdict, report.findings) == ("clean", ())
     assert capfd.readouterr().out == "2 2 16843009 0 0 0 3 1 64 16384 2 1 2 16843010 1 1 1 "
+
+
+@everywhere
+def test_a_program_with_no_kernel_of_its_own_gets_a_verdict_on_its_order(arch, root):
+    report = unrace.run(root / "benchmarks/programs/training_streams.py", arch=arch, ptx_only=True, jobs=1)
+
+    assert [(each.kernel, each.verdict) for each in report] == [
+        ("<program>", "clean")
+    ] and not report.failures

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from unrace.model.results import Finding, Gap, Result
+from unrace.model.results import Coverage, Finding, Gap, Result
 from unrace.programs import events
 from unrace.streams.judging import judge
 
@@ -26,6 +26,10 @@ def with_races(results: Mapping[str, Result], pairs: Iterable[events.Met]) -> di
                 seen.add(key)
                 joined[owner] = with_problem(joined.get(owner) or Result(events.PROGRAM, pair.arch), problem)
     return joined
+
+
+def order_only(arch: str) -> Result:
+    return Result(events.PROGRAM, arch, coverage=Coverage(checks=(_CHECK,)))
 
 
 def with_problem(result: Result, problem: Finding | Gap) -> Result:

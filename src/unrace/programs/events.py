@@ -93,6 +93,13 @@ class Met:
 
 
 @dataclass(frozen=True)
+class Parallel:
+    """The program has work whose order matters, even if it launches no kernel of its own."""
+
+    arch: str
+
+
+@dataclass(frozen=True)
 class Inventory:
     """The program's Triton kernels, each with its file, and the names of those that it used."""
 
@@ -123,6 +130,7 @@ Event = (
     | NotExecuted
     | Faulted
     | Met
+    | Parallel
     | Inventory
     | Failed
     | Halted

@@ -13,7 +13,7 @@ from unrace.model.launch import Launch
 from unrace.model.results import Finding, Gap, Report, Result
 from unrace.plumbing.writing import write_text
 from unrace.programs import events
-from unrace.programs.between_launches import with_problem, with_races
+from unrace.programs.between_launches import order_only, with_problem, with_races
 from unrace.report.wording import LISTED, listed
 from unrace.sources.saved import save_launch
 from unrace.sources.triton.configs import describe
@@ -59,6 +59,7 @@ class Ledger:
         self._distinct: set[Hashable] = set()
         self._failures: list[str] = []
         self._pairs: list[events.Met] = []
+        self._parallel: dict[str, None] = {}
         self._faults: dict[str, Finding | Gap] = {}
 
     def take(self, event: events.Event) -> None:
@@ -84,6 +85,8 @@ class Ledger:
                 self._faults[event.launch] = event.problem
             case events.Met():
                 self._pairs.append(event)
+            case events.Parallel():
+                self._parallel[event.arch] = None
             case events.Inventory():
                 self.defined.update(event.defined)
                 self.used.update(event.used)
@@ -121,7 +124,8 @@ class Ledger:
         """How many launches wait to be checked."""
         return sum(entry.future is not None for entry in self._open_entries())
 
-    def report(self) -> Report:
+    def report(self, *, with_order: bool = False) -> Report:
+        """With `with_order`, a program that has only copies and operators gets a result for their order."""
         results, failures, dropped = dict[str, Result](), list(self._failures), []
         kept = {(each.launch.kernel, each.launch.arch) for each in self._entries.values() if not each.dropped}
         for token, entry in self._entries.items():
@@ -142,6 +146,8 @@ class Ledger:
                 self.binaries.append(launch.kernel)
             else:
                 results[entry.identity or f"#{token}"] = result
+        if not results and with_order:
+            results = {arch: order_only(arch) for arch in self._parallel}
         notes = [
             *without_ptx(self.binaries),
             *listed(dropped, "configuration", "that an autotuner would drop too, so not checked"),

@@ -39,7 +39,9 @@ class Plan:
     execute_seconds: float = 60
 
     def gpu(self, reporter: Reporter) -> Gpu:
-        return Gpu(card_for(self.arch or ""), reporter, self.execute_seconds, trust_reads=self.trust_reads)
+        gpu = Gpu(card_for(self.arch or ""), reporter, self.execute_seconds, trust_reads=self.trust_reads)
+        gpu.queues.timeline.on_parallel = reporter.parallel
+        return gpu
 
 
 class Recorder:
@@ -133,6 +135,7 @@ class Recorder:
         self._capture = capture = patches.enter_context(
             cupti.capturing(on_launch, on_unchecked, wanted=wanted, on_meeting=met)
         )
+        capture.ordering.queues.timeline.on_parallel = self._reporter.parallel
 
         def watch_operators() -> None:
             from unrace.card.cupti.operators import OperatorWatch

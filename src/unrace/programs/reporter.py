@@ -99,6 +99,10 @@ class Reporter:
             self._meetings += 1
             self._emit(events.Met(meeting, self._arch))
 
+    def parallel(self) -> None:
+        if self._selection.wants(events.PROGRAM):  # A filter that selects nothing must not pass.
+            self._emit(events.Parallel(self._arch))
+
     def _report_call(self, token: str, call: "Call", compiled: Future[Any]) -> None:
         from triton.runtime.errors import OutOfResources
 

@@ -81,8 +81,12 @@ def run(
         except KeyboardInterrupt as cause:
             checker.stop()
             stopped = cause
-        report = ledger.report()
+        report = ledger.report(with_order=True)
     notes += [*report.notes, *_closing_notes(ledger, checker, verbose)]
+    if not (report.results or ledger.progress()[1]):
+        notes.append(
+            "the program launched no kernel, or none that the filters select, so nothing was checked"
+        )
     report = dataclasses.replace(report, failures=(*report.failures, *failures), notes=tuple(notes))
     return as_partial(report, stopped, watch.ending()) if stopped else report
 
@@ -215,5 +219,3 @@ def _closing_notes(ledger: Ledger, checker: Checker, verbose: bool) -> Iterator[
             f"compiled {ledger.compiled}, checked {checker.checked}, reused {checker.reused} from the cache"
         )
         yield f"{count(launches, 'distinct launch')}: {work}"
-    elif not ledger.progress()[1]:
-        yield "the program launched no kernel, or none that the filters select, so nothing was checked"

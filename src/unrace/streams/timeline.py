@@ -46,9 +46,12 @@ class Dependent(NamedTuple):
 
 
 class Timeline(Clocks):
+    """`on_parallel` is called once, when work first runs beside the default stream's."""
+
     def __init__(self, on_meeting: Callable[[Meeting], None]) -> None:
         super().__init__()
         self._on_meeting = on_meeting
+        self.on_parallel: Callable[[], None] | None = None
         self._lock = threading.RLock()
 
     def kernel(
@@ -63,6 +66,8 @@ class Timeline(Clocks):
         """`time` is for one that `tick` has queued already."""
         with self._lock:
             time = time or self.tick(stream)
+            if stream is not self.legacy:
+                self._note_parallel()
             overlap_from = stream.overlap_from if dependent and dependent.touches_before_wait else None
             self._touch(stream, operation, list(touches), time, overlap_from or stream.time + 1)
             if not (dependent and dependent.lets_next_overlap and stream.overlap_from):
@@ -79,6 +84,7 @@ class Timeline(Clocks):
         """The host's accesses are over before it queues anything else, so they need not be remembered."""
         with self._lock:
             for touch in touches:
+                self._note_parallel()
                 use = Use(operation, HOST, touch.part, touch.may_write)
                 for _, earlier in self._unordered(touch.history, use.may_write, None, 0):
                     self._on_meeting(Meeting(earlier, use, "streams"))
@@ -92,6 +98,11 @@ class Timeline(Clocks):
         """Whether any use may still be running when new work on that stream starts."""
         with self._lock:
             return any(self._unordered(history, True, seen_from, seen_from.time + 1 if seen_from else 0))
+
+    def _note_parallel(self) -> None:
+        if notify := self.on_parallel:
+            self.on_parallel = None
+            notify()
 
     def _touch(
         self, stream: Stream, operation: Operation, touches: list[Touch], time: int, overlap_from: int
