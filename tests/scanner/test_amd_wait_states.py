@@ -12,6 +12,9 @@ CODE = "missing-wait-states"
 FOUR = "v_mfma_f32_16x16x16_f16 v[0:3], v[40:41], v[42:43], v[4:7]"
 WIDE = "v_mfma_f32_32x32x64_f8f6f4 v[0:15], v[40:47], v[48:55], v[0:15]"
 READ = "v_add_f32_e32 v60, v1, v1"
+READ_LAST = "v_add_f32_e32 v60, v15, v15"
+OTHER = "v_mov_b32_e32 v61, 0"
+OFFSET_STORE = "buffer_store_dwordx4 v[0:3], v8, s[0:3], s4 offen"
 
 # The two instructions, then the wait states on gfx942 and on gfx950, from the guides' tables.
 PAIRS = [
@@ -72,11 +75,12 @@ PAIRS = [
     ("s_setreg_b32 hwreg(HW_REG_MODE, 28, 1), s0", READ, 2, 2),
     ("s_setvskip s0, 0", "s_getreg_b32 s1, hwreg(HW_REG_MODE)", 2, 2),
     ("s_setvskip s0, 0", "s_setvskip 0, 0", 0, 0),
-    ("v_pk_add_f16 v1, v2, v3 op_sel:[0,1]", READ, 0, 0),
+    ("v_pk_add_f16 v1, v2, v3 op_sel:[0,1] op_sel_hi:[0,1]", READ, 0, 0),
     ("v_dot2_f32_f16 v1, v2, v3, v1", READ, 3, 3),
     ("v_dot2_f32_f16 v1, v2, v3, v1", "v_dot2_f32_f16 v1, v4, v5, v1", 0, 0),
     ("global_store_dwordx4 v[8:9], v[0:3], off", "v_mov_b32_e32 v2, 0", 2, 2),
-    ("buffer_store_dwordx4 v[0:3], v8, s[0:3], s4 offen", "v_mov_b32_e32 v2, 0", 0, 0),
+    (OFFSET_STORE, "v_pk_mul_f32 v[0:1], v[4:5], v[6:7]", 1, 1),
+    (OFFSET_STORE, "v_mov_b32_e32 v8, 0", 0, 0),
     ("s_mov_b32 m0, s4", "global_load_lds_dword v[8:9], off", 1, 1),
 ]
 
@@ -119,14 +123,35 @@ def test_only_the_last_writer_of_a_register_counts():
         (["v_cvt_pk_fp8_f32 v1, v2, v3 op_sel:[0,0,1]", "v_mov_b32_e32 v1, 0"], "note"),
         (["v_cmpx_lt_f32_e32 vcc, v0, v1", "global_store_dword v0, v1, s[0:1]"], "note"),
         (["s_mov_b32 m0, s4", "buffer_load_dword v0, s[0:3], 0 offen lds"], "note"),
-        ([WIDE, *["v_mov_b32_e32 v61, 0"] * 19, READ], "warning"),
-        ([WIDE, *["v_mov_b32_e32 v61, 0"] * 18, READ], "error"),
+        (["v_pk_mul_f32 v[0:1], v[4:5], v[6:7]", READ], "note"),
+        (["v_mfma_f64_4x4x4_4b_f64 v[0:1], v[2:3], v[4:5], 0", "v_fma_f64 v[8:9], v[6:7], 1.0, 0"], "note"),
+        (["global_load_dword v1, v0, s[0:1]", "global_load_dword v2, v2, s[0:1]"], "note"),
+        (["s_load_dword s4, s[0:1], 0x0", "s_load_dwordx2 s[0:1], s[2:3], 0x0"], "note"),
+        ([OFFSET_STORE, "v_mov_b32_e32 v2, 0"], "warning"),
+        ([WIDE, *[OTHER] * 19, READ], "note"),
+        ([WIDE, *[OTHER] * 19, READ_LAST], "warning"),
+        ([WIDE, *[OTHER] * 18, READ_LAST], "error"),
+        ([FOUR, *[OTHER] * 6, READ], "warning"),
+        ([FOUR, *[OTHER] * 5, READ], "error"),
+        ([FOUR, *["v_mfma_f32_16x16x16_f16 v[8:11], v[40:41], v[42:43], v[8:11]"] * 3, READ], "warning"),
         ([FOUR, "s_waitcnt vmcnt(0)", "s_barrier", "v_mov_b32_e32 v5, 0"], "error"),
         ([FOUR, "global_load_lds_dword v[8:9], off", "s_waitcnt vmcnt(0)", "v_mov_b32_e32 v5, 0"], "warning"),
     ],
 )
-def test_only_where_llvm_and_the_guide_differ_is_it_less_than_an_error(lines, severity):
+def test_only_where_llvm_or_amds_own_code_differs_from_the_guide_is_it_less_than_an_error(lines, severity):
     assert found(amd(*lines, arch="gfx950")) == [(CODE, severity, 0, len(lines) - 1)]
+
+
+def test_a_nop_or_other_registers_make_a_clause_safe():
+    assert found(amd("global_load_dword v1, v0, s[0:1]", "s_nop 0", "global_load_dword v2, v2, s[0:1]")) == []
+    assert found(amd("global_load_dword v1, v0, s[0:1]", "global_load_dword v2, v0, s[0:1]")) == []
+
+
+@pytest.mark.parametrize("wait", ["", "s_waitcnt vmcnt(0)"])
+def test_a_flag_may_not_overtake_a_write_back(wait):
+    lines = ["global_store_dword v0, v1, s[0:1]", "s_waitcnt vmcnt(0)", "buffer_wbl2 sc1", wait or "s_nop 0"]
+    result = amd(*lines, "global_atomic_add v0, v1, s[2:3]")
+    assert found(result) == ([] if wait else [("missing-waitcnt", "warning", 2, 4)])
 
 
 @given(

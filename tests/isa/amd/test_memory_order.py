@@ -105,6 +105,53 @@ def test_a_flag_needs_its_write_back_its_wait_and_its_invalidation(removed):
     assert not result.gaps
 
 
+@pytest.mark.parametrize(
+    ("access", "expected"),
+    [("global_store_dword v1, v0,", ["global-race"]), ("global_load_dword v6, v1,", "clean")],
+)
+def test_a_write_back_that_is_not_waited_for_releases_loads_but_not_stores(access, expected):
+    body = HANDOFF.replace("buffer_wbl2 sc1|s_waitcnt vmcnt(0)", "s_waitcnt vmcnt(0)|buffer_wbl2 sc1")
+    body = body.replace("global_store_dword v1, v0,", access).replace(
+        "global_load_dword v5, v1,", "global_store_dword v1, v3,"
+    )
+    assert outcome(checked(body, 64, 2, source=bytes(4))) == expected
+
+
+@pytest.mark.parametrize("moved", ["", "after the barrier"])
+def test_one_wave_can_signal_for_all_that_wrote_back_before_a_barrier(moved):
+    between = [BARRIER, LANDED] if moved else [LANDED, BARRIER]
+    body = HANDOFF.replace("sc1|s_waitcnt vmcnt(0)\n", "|".join(["sc1", *between]) + "\n")
+    body = body.replace("buffer_inv sc1", "s_or_b64 exec, exec, s[8:9]|s_barrier|buffer_inv sc1")
+    assert checked(body, 128, 2, source=bytes(4)).verdict == ("hazard" if moved else "clean")
+
+
+def test_a_flag_that_nobody_sets_is_a_hang():
+    assert outcome(checked(HANDOFF.replace("v3, 1", "v3, 0"), 64, 2, source=bytes(4))) == ["hang"]
+
+
+LDS_HANDOFF = """
+    v_mov_b32_e32 v2, 0|v_mov_b32_e32 v3, {}|ds_write_b32 v2, v2 offset:1024|s_waitcnt lgkmcnt(0)|s_barrier
+    v_readfirstlane_b32 s8, v0|s_cmp_lg_u32 s8, 0|s_cbranch_scc1 .Lspin
+    {}|s_endpgm
+    .Lspin:|ds_read_b32 v4, v2 offset:1024|s_waitcnt lgkmcnt(0)
+    v_cmp_eq_u32_e32 vcc, 0, v4|s_cbranch_vccnz .Lspin
+    v_and_b32_e32 v5, 0xfc, v1|ds_read_b32 v5, v5
+"""
+SET_FLAG = "ds_write_b32 v2, v3 offset:1024"
+
+
+@pytest.mark.parametrize(
+    ("value", "order", "expected"),
+    [
+        (1, [WRITE, SET_FLAG], "clean"),
+        (1, [SET_FLAG, WRITE], ["read-write-race"]),
+        (0, [WRITE, SET_FLAG], ["hang"]),
+    ],
+)
+def test_a_flag_in_lds(value, order, expected):
+    assert outcome(checked(LDS_HANDOFF.format(value, "|".join(order)))) == expected
+
+
 def test_a_wave_that_has_ended_is_not_waited_for():
     ends = "v_readfirstlane_b32 s8, v0|s_cmp_eq_u32 s8, 0|s_cbranch_scc0 .Lon|s_endpgm|.Lon:"
     assert outcome(checked(f"{ends}|{BARRIER}|{STORE}")) == "clean"

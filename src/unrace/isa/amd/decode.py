@@ -137,8 +137,8 @@ def _read_memory(instruction: AmdInstruction, operands: str, registers: list[int
         instruction.kind |= Kind.LOAD_TO_LDS | Kind.READS_M0
         return 0
     if instruction.kind & Kind.WIDE_STORE:
-        if is_buffer and registers[-1]:  # an offset in an SGPR lifts the rule
-            instruction.kind &= ~Kind.WIDE_STORE
+        if is_buffer and registers[-1]:
+            instruction.kind ^= Kind.WIDE_STORE | Kind.OFFSET_STORE
         instruction.special = registers[0 if is_buffer else min(1, len(registers) - 1)]
     if "_atomic_" in instruction.opcode and _RETURNS.search(operands):
         instruction.kind |= Kind.ACCUMULATES if is_buffer else 0
@@ -162,6 +162,8 @@ def _read_vector(instruction: AmdInstruction, operands: str, registers: list[int
         instruction.writes |= EXEC
     if "_" in operands and not kind & Kind.MFMA:
         instruction.kind |= _modifier_kinds(instruction, operands)
+    if "op_sel_hi:[0" in operands:
+        instruction.kind &= ~Kind.PACKED
     if instruction.kind & Kind.DPP and not kind & Kind.DOT:
         instruction.special |= next((each for each in registers[1:] if each & VECTOR), 0)
     for flag, mask in (("vccz", VCC), ("execz", EXEC)):

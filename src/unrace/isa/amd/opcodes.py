@@ -41,6 +41,8 @@ class Kind:
     MERGES = 1 << 28  # keeps the part of its destination that it does not write
     HARDWARE_REGISTER = 1 << 29
     ZERO_FLAG = 1 << 30  # has vccz or execz as an operand
+    PACKED = 1 << 31  # its first source has op_sel_hi, which LLVM takes for a shifted result
+    OFFSET_STORE = 1 << 32  # a wide store to a buffer, with an offset in an SGPR
 
 
 _VMEM = "(?:t?buffer|global|scratch|flat)"
@@ -88,6 +90,7 @@ _TRAITS = (
     (r"s_set_gpr_idx_on", Kind.INDEXING),
     (r"v_cmpx", Kind.WRITES_EXEC),
     (r"v_pk_(?:fma|mul|add)_f32", Kind.PACKED_F32),
+    (r"v_pk_(?!fmac_)", Kind.PACKED),
 )
 
 

@@ -13,15 +13,18 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
+from unrace.isa.amd import write_backs
 from unrace.isa.amd.decode import AmdInstruction, names
 from unrace.isa.amd.listing import AmdProgram
 from unrace.isa.amd.opcodes import MAX_LGKMCNT, MAX_VMCNT, Kind
+from unrace.model.codes import Severity
 from unrace.scanner.dataflow import EVERYTHING, Overlap, Track, overlaps, within
 from unrace.scanner.summary import Violation
 
 _LONG_AFTER_LDS = 128  # wait states, which take 512 cycles or more: several times what an LDS read takes
 _MANY_BRANCHES = 2
 _RESTS_ON_TIMING = f"an LDS read is used with no wait, though at least {_LONG_AFTER_LDS} instructions later"
+_RELEASES_NOTHING = "a release does not wait for its write-back, so other workgroups can miss plain stores"
 RESTS_ON_BRANCHES = (
     "a register is used before its load is waited for, if several branches can go this way together"
 )
@@ -98,6 +101,25 @@ def violations(counters: Counters) -> Iterator[Violation]:
                 yield found._replace(severity="warning", message=RESTS_ON_BRANCHES)
             else:
                 yield found
+
+
+def unawaited_write_backs(counters: Counters, severity: Severity) -> Iterator[Violation]:
+    """Whether another workgroup reads the stores that stay behind is for `check` to say."""
+    program, code = counters.program, counters.program.instructions
+    vector = counters.of_kind(Kind.VMEM)
+    if not any(write_backs.is_store(code[at]) and not write_backs.signals(code[at]) for at in vector):
+        return
+    for first in (at for at in vector if code[at].opcode == "buffer_wbl2" and "sc1" in code[at].text):
+        if flags := [
+            at for at in write_backs.before_it_ends(program, first) if write_backs.signals(code[at])
+        ]:
+            flag = min(flags, key=lambda at: (at < first, at))
+            does = (
+                "can signal first, with no `s_waitcnt vmcnt(0)` before it; LLVM pull request 178316 adds that"
+            )
+            yield Violation(
+                "missing-waitcnt", first, "writes L2 back", flag, does, severity, _RELEASES_NOTHING
+            )
 
 
 def _decisions(instruction: AmdInstruction) -> int:

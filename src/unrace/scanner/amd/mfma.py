@@ -4,6 +4,7 @@ Where the guide and LLVM's hazard recogniser differ, the smaller number is used.
 """
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -87,6 +88,29 @@ def describe(instruction: AmdInstruction, arch: str) -> Mfma | None:
 def chains_freely(instruction: AmdInstruction, arch: str) -> bool:
     mfma = describe(instruction, arch)
     return mfma is not None and _WAITS[arch][mfma].same_c == 0
+
+
+def lands_by(first: AmdInstruction, registers: int, states: int, arch: str) -> int:
+    """After how many wait states these of its results are written, if each pass writes the next few.
+
+    The guides give only `states`, for the whole result. AMD's assembly kernels read each register this early.
+    """
+    mfma, result = describe(first, arch), first.writes
+    if not mfma or mfma.unit != "xdl" or registers & ~result:
+        return states
+    later = result.bit_length() - registers.bit_length()
+    return states - later * mfma.passes // result.bit_count()
+
+
+def elapsed(run: Sequence[AmdInstruction], arch: str) -> int:
+    """The wait states after the first of these, given that an MFMA waits for the last one's passes."""
+    clock = free = -1
+    for each in run:
+        if mfma := describe(each, arch):
+            clock = max(clock, free)
+            free = clock + mfma.passes
+        clock += each.slots
+    return clock
 
 
 def required(first: AmdInstruction, second: AmdInstruction, arch: str) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from unrace.isa.amd.translation.definitions import Definitions
 from unrace.isa.amd.translation.exec_masks import partly_masked
 from unrace.model.results import Coverage, Result
 from unrace.scanner import summary
-from unrace.scanner.amd import counters, lds, mfma, packed, wait_states
+from unrace.scanner.amd import clauses, counters, lds, mfma, packed, wait_states
 
 TARGETS = ("gfx942", "gfx950")
 _ON_REGISTERS = (
@@ -62,7 +62,12 @@ def _without_dead_edges(program: AmdProgram) -> AmdProgram | None:
 
 def _apply_rules(program: AmdProgram, arch: str, with_lds: bool) -> Result:
     memory = counters.Counters(program)
-    found = [*counters.violations(memory), *wait_states.violations(program, arch)]
+    found = [
+        *counters.violations(memory),
+        *wait_states.violations(program, arch),
+        *clauses.violations(memory),
+    ]
+    found += counters.unawaited_write_backs(memory, "warning" if with_lds else "note")
     checks, coverage = [*_ON_REGISTERS], _ON_LDS if with_lds else Coverage()
     if with_lds:
         found += lds.violations(memory)

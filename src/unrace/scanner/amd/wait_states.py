@@ -6,6 +6,7 @@ counts N + 1. Where only LLVM's hazard recogniser asks for a wait, its absence i
 
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from unrace.isa.amd.decode import EXEC, HARDWARE, M0, MODE, SCALAR, VCC, VECTOR, AmdInstruction, names
@@ -24,9 +25,14 @@ _RARE = (
     | Kind.PARTIAL
     | Kind.DOT
     | Kind.WIDE_STORE
+    | Kind.OFFSET_STORE
+    | Kind.PACKED
     | Kind.HARDWARE_REGISTER
 )
+_STORES = Kind.WIDE_STORE | Kind.OFFSET_STORE
 _VECTOR_ALU = Kind.VALU | Kind.MFMA
+_DOUBLE_FMAS = ("v_fma_f64", "v_fmac_f64")  # they share a unit with the FP64 MFMAs
+_LANDED = ", and the pass that writes it is over by then, though the guide does not promise that"
 _GUIDES = {"gfx942": ("CDNA3", "7.5"), "gfx950": ("CDNA4", "7.6")}
 
 Shared = Callable[[AmdInstruction, AmdInstruction], int]
@@ -50,6 +56,10 @@ def _moved(first: AmdInstruction, second: AmdInstruction) -> int:
 
 def _overwritten(first: AmdInstruction, second: AmdInstruction) -> int:
     return first.writes & second.writes & VECTOR
+
+
+def _used(first: AmdInstruction, second: AmdInstruction) -> int:
+    return first.writes & (second.reads | second.writes)
 
 
 def _same_hardware_register(first: AmdInstruction, second: AmdInstruction) -> int:
@@ -77,7 +87,7 @@ def _dot_result(first: AmdInstruction, second: AmdInstruction) -> int:
 
 
 def _small_float(first: AmdInstruction, second: AmdInstruction) -> int:
-    return first.writes & (second.reads | second.writes) if "_fp4_" in first.opcode else 0
+    return _used(first, second) if "_fp4_" in first.opcode else 0
 
 
 def _stored(first: AmdInstruction, second: AmdInstruction) -> int:
@@ -94,8 +104,11 @@ class _Rule(NamedTuple):
     shared: Shared
     states: int
     severity: Severity | None = None
+    source: str = ""
 
 
+_ONLY_LLVM = "LLVM would leave; the guide asks for none"
+_MEASURED = "LLVM has left since its pull request 197267, which measured wrong results on gfx950"
 _RULES = (
     _Rule(Kind.VALU, Kind.MFMA, _read(VECTOR), 2),
     _Rule(Kind.VALU, Kind.DPP, _moved, 2),
@@ -117,10 +130,14 @@ _RULES = (
     _Rule(Kind.HARDWARE_REGISTER, Kind.HARDWARE_REGISTER, _same_hardware_register, 2),
     _Rule(Kind.HARDWARE_REGISTER, Kind.CONTROL, _read(HARDWARE), 1),
     _Rule(Kind.HARDWARE_REGISTER, _VECTOR_ALU | Kind.VMEM | Kind.DS, _vskip, 2),
+    # The guides exempt such a store. The wrong results came from packed FP32 arithmetic after it.
+    _Rule(Kind.OFFSET_STORE, Kind.PACKED_F32, _stored, 1, None, _MEASURED),
+    _Rule(Kind.OFFSET_STORE, Kind.VALU, _stored, 1, "warning", _MEASURED),
     # LLVM keeps these. The guides do not ask for them, and AMD's own assembly kernels do without.
     _Rule(Kind.VALU, Kind.DPP, _read(VECTOR), 2, "note"),  # an operand that stays in its lane
     _Rule(Kind.VALU, Kind.VMEM, _exec, 5, "note"),
     _Rule(Kind.PARTIAL, Kind.VALU, _overwritten, 1, "note"),
+    _Rule(Kind.PACKED, Kind.VALU, _used, 1, "note"),
     _Rule(Kind.MERGES, Kind.VALU, _small_float, 1, "note"),
     _Rule(Kind.VALU, Kind.CARRY, _special, 2, "note"),
     _Rule(Kind.SALU, Kind.LOAD_TO_LDS, _read(M0), 1, "note"),
@@ -131,16 +148,23 @@ class Need(NamedTuple):
     states: int
     registers: int
     severity: Severity | None = None
+    source: str = ""
+    excuse: str = ""
 
 
 def need(first: AmdInstruction, second: AmdInstruction, arch: str, between: int) -> Need | None:
     """The gravest rule that the pair breaks with `between` wait states."""
     if first.kind & Kind.MFMA:
         states, registers = mfma.required(first, second, arch)
-        return Need(states, registers) if registers and states > between else None
+        if registers and states > between:
+            return Need(states, registers)
+        is_double = "_f64" in first.opcode and second.opcode.startswith(_DOUBLE_FMAS)
+        return Need(2, second.writes, "note", _ONLY_LLVM) if is_double and between < 2 else None
     for rule in _rules(first.kind, second.kind):
         if rule.states > between and (registers := rule.shared(first, second)):
-            return Need(rule.states, registers, rule.severity)
+            return Need(
+                rule.states, registers, rule.severity, rule.source or _ONLY_LLVM * bool(rule.severity)
+            )
     return None
 
 
@@ -156,7 +180,7 @@ def violations(program: AmdProgram, arch: str) -> Iterator[Violation]:
         for pair in overlaps(program, track):
             broken = need(code[pair.first], code[pair.second], arch, pair.age - 1)
             if broken and not _is_superseded(program, pair, broken):
-                yield _violation(program, arch, pair, broken._replace(severity=_severity(code, pair, broken)))
+                yield _violation(program, arch, pair, _excused(code, arch, pair, broken))
 
 
 def _is_superseded(program: AmdProgram, pair: Overlap, broken: Need) -> bool:
@@ -175,21 +199,36 @@ def _is_superseded(program: AmdProgram, pair: Overlap, broken: Need) -> bool:
     return True
 
 
-def _severity(code: list[AmdInstruction], pair: Overlap, broken: Need) -> Severity | None:
-    """A warning for two shortfalls of one state that LLVM itself emits, and so all its users run with.
+def _excused(code: list[AmdInstruction], arch: str, pair: Overlap, broken: Need) -> Need:
+    """Less than an error, where an MFMA is followed as in code that many run."""
+    if broken.severity or not code[pair.first].kind & Kind.MFMA:
+        return broken
+    run = code[pair.first : pair.second]
+    is_straight = bool(run) and all(each.falls and not each.targets for each in run)
+    elapsed = mfma.elapsed(run, arch) if is_straight else pair.age - 1
+    needed = mfma.lands_by(code[pair.first], broken.registers, broken.states, arch)
+    has_landed = elapsed >= needed and not code[pair.second].kind & Kind.MFMA
+    if _is_llvms_shortfall(code, pair, broken):
+        excuse = "LLVM's own code is one short here" + _LANDED * has_landed
+        return broken._replace(severity="note" if has_landed else "warning", excuse=excuse)
+    # Whoever wrote an `s_nop` meant to keep the guide's number, and miscounted.
+    onward = takewhile(lambda each: not each.targets, code[pair.first : pair.first + pair.age])
+    is_padded = any(each.opcode == "s_nop" for each in (*onward, code[pair.second - 1]))
+    if has_landed and not is_padded:
+        return broken._replace(severity="warning", excuse="AMD's assembly kernels do the same" + _LANDED)
+    return broken
 
-    It looks back 19 instructions where gfx950 needs 20. And where it waits for a load to LDS, it counts a
-    marker that is no code.
-    """
-    if broken.severity or pair.age < broken.states or not code[pair.first].kind & Kind.MFMA:
-        return broken.severity
-    before = code[pair.second - 1]
-    is_unseen = broken.states == LONGEST_WAIT and before.opcode != "s_nop"
+
+def _is_llvms_shortfall(code: list[AmdInstruction], pair: Overlap, broken: Need) -> bool:
+    """It looks back 19 instructions where gfx950 needs 20. And where it waits for a load to LDS, it counts a
+    marker that is no code."""
+    if pair.age < broken.states:
+        return False
     between = code[max(pair.second - pair.age, 0) : pair.second]
-    has_marker = any(each.vm_keeps is not None for each in between) and any(
-        each.kind & Kind.LOAD_TO_LDS for each in code
+    return (broken.states == LONGEST_WAIT and code[pair.second - 1].opcode != "s_nop") or (
+        any(each.vm_keeps is not None for each in between)
+        and any(each.kind & Kind.LOAD_TO_LDS for each in code)
     )
-    return "warning" if is_unseen or has_marker else None
 
 
 def _tracks(program: AmdProgram, arch: str) -> Iterator[Track]:
@@ -204,10 +243,12 @@ def _tracks(program: AmdProgram, arch: str) -> Iterator[Track]:
         if each.kind & Kind.MFMA:
             matrix[index] = no_access(each.writes) | no_write(each.special)
         else:
-            rare[index] = no_write(each.special) if each.kind & Kind.WIDE_STORE else no_access(each.writes)
+            rare[index] = no_write(each.special) if each.kind & _STORES else no_access(each.writes)
             rare[index] |= EVERYTHING if each.special & MODE else 0
     if matrix:
         yield Track(matrix, _touches_of_results(program, arch, [*matrix]), slots, horizon=LONGEST_WAIT)
+    if doubles := {index: EVERYTHING for index in matrix if "_f64" in code[index].opcode}:
+        yield Track(doubles, [each.opcode.startswith(_DOUBLE_FMAS) for each in code], slots, horizon=2)
     yield Track(rare, program.touches, slots, horizon=3)
     exposed = [
         each.reads | EXEC
@@ -241,9 +282,8 @@ def _violation(program: AmdProgram, arch: str, pair: Overlap, broken: Need) -> V
     action = "overwrites" if broken.registers & second.writes & ~second.reads else "uses"
     guide, after_mfma = _GUIDES[arch]
     section = after_mfma if (first.kind | second.kind) & (Kind.MFMA | Kind.DOT) else "4.5"
-    who = f"that it needs ({guide} guide, {section})"
-    if broken.severity == "note":
-        who = "that LLVM would leave; the guide asks for none"
+    who = "that " + (broken.source or f"it needs ({guide} guide, {section})")
+    who += f"; {broken.excuse}" if broken.excuse else ""
     return Violation(
         "missing-wait-states",
         pair.first,
