@@ -20,7 +20,7 @@ def with_functions(body, **functions):
         text += "\n".join(
             [f".type {name},@function", f"{name}:", *(f"  {line}" for line in code.split("|")), ""]
         )
-    (result,) = unrace.check(unrace.Launch(text, block=(128, 1, 1)))
+    (result,) = unrace.check(unrace.Launch(text, grid=(1, 1, 1), block=(128, 1, 1)))
     return result
 
 
