@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption("--largest", type=int, default=1 << 17, help="bound on the product of a test's integers")
     parser.addoption("--shard", default="0/1", help="I/N runs every Nth test of the sample, from the Ith")
     parser.addoption("--outcomes", type=Path)
+    parser.addoption("--only", type=Path, help="outcomes on the card; tests that it lacks are left out")
 
 
 def size(value):
@@ -41,6 +42,9 @@ def pytest_collection_modifyitems(config, items):
             ranked.append((turns[function], len(ranked), item))
     first, step = map(int, config.option.shard.split("/"))
     chosen = {item for *_, item in sorted(ranked)[first : config.option.sample : step]}
+    if config.option.only:
+        finished = json.loads(config.option.only.read_text())
+        chosen = {item for item in chosen if item.nodeid in finished}
     items[:] = [item for item in items if item in chosen]
 
 
