@@ -252,3 +252,10 @@ def test_copies_may_overlap_only_if_no_cta_reads_them(reader, verdict):
     body = f"""{INIT} {EXPECT(128)} {LOAD("tile", "bars") * 2} {WAIT}
     setp.eq.u32 %p2, %cta, {reader}; @%p2 ld.shared.u32 %r1, [tile];"""
     assert check(body, threads=1, ctas=3).verdict == verdict
+
+
+@pytest.mark.parametrize(("between", "verdict"), [("bar.warp.sync -1;", "clean"), ("", "hazard")])
+def test_spare_warps_may_read_a_row_that_one_warp_shifts_in_place(between, verdict):
+    body = f"""and.b32 %r1, %t, 31; mul.wide.u32 %rd1, %r1, 4; add.u64 %rd1, %rd1, %data;
+    setp.eq.u32 %p1, %warp, 0; ld.global.u32 %r2, [%rd1+4]; {between} @%p1 st.global.u32 [%rd1], %r2;"""
+    assert check(body).verdict == verdict

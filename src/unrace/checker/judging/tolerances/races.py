@@ -105,7 +105,7 @@ def butterfly_reduction(case: Case) -> bool:
     message="spare threads read these bytes as they are written, and do not store their result",
 )
 def spare_read(case: Case) -> bool:
-    """The thread that stores each element loads it at the same instruction as the others, of its CTA, that
+    """The warp that stores each element loads it at the same instruction as the others, of its CTA, that
     race with it. Followed through registers, shuffles and shared memory in every CTA, their value reaches no
     store to global memory, no address and no branch around an access."""
     return is_spare_read(case)

@@ -15,7 +15,7 @@ from unrace.checker.judging.dataflow.taint import Followed
 from unrace.ir import ops
 from unrace.ir.ops import Op
 from unrace.model.errors import InputError
-from unrace.model.threads import from_members
+from unrace.model.threads import WARP, from_members
 from unrace.ordering.events import Access, Space
 from unrace.ordering.faults import Fault, Rule
 
@@ -43,8 +43,7 @@ def _all_spare_readers(_: Evidence, faults: tuple[Fault, ...]) -> list[tuple[Op,
 
 
 def _spare_readers(fault: Fault) -> tuple[Op, int] | None:
-    """The load, and the threads that race there, if the thread that stores each element loads it there
-    too."""
+    """The load, and the threads that race there, if the warp that stores each element loads it there too."""
     first, second = fault.first, fault.second
     if fault.rule != Rule.RACE or not isinstance(first, Access) or not isinstance(second, Access):
         return None
@@ -55,7 +54,7 @@ def _spare_readers(fault: Fault) -> tuple[Op, int] | None:
     pieces, others = load.pattern.overlapping_pieces(store.pattern, store.base - load.base)
     readers, writers = load.pattern.threads[pieces], store.pattern.threads[others]
     is_own = readers == writers
-    if is_own.all() or not np.isin(others, others[is_own]).all():
+    if is_own.all() or not np.isin(others, others[readers // WARP == writers // WARP]).all():
         return None
     return load.origin, from_members(readers[~is_own]) & (
         fault.second_mask if load is second else fault.first_mask
