@@ -1,4 +1,4 @@
-"""One function that compiles, forward and backward, and one with a graph break."""
+"""One function that compiles, forward and backward, one with a graph break, and one that opts out."""
 
 import torch
 
@@ -14,10 +14,15 @@ def broken_up(x):
     return x + 1
 
 
+@torch.compile
+def left_alone(x):
+    return torch.compiler.disable(torch.relu)(x.T)
+
+
 x = (torch.rand(32, 1024, device="cuda") / 512).requires_grad_()
 y, expected = normalise(x), (x * torch.arange(1024, device="cuda")).softmax(-1)
 gradients = [torch.autograd.grad(each, x, torch.ones_like(y).triu()) for each in (y, expected)]
 torch.testing.assert_close((y, gradients[0]), (expected, gradients[1]), atol=1e-4, rtol=1e-3)
-assert broken_up(x).shape == x.shape
+assert broken_up(x).shape == left_alone(x).T.shape == x.shape
 with torch.autocast("cuda", torch.bfloat16):
     assert torch.compile(lambda x: (x @ x.T).relu())(x).dtype == torch.bfloat16

@@ -59,4 +59,5 @@ def test_inductor_kernels_are_checked_both_ways_and_a_graph_break_is_not_passed_
 
     (unchecked,) = (result for result in results if result["verdict"] != "clean")
     assert unchecked["verdict"] == "incomplete" and "broken_up ran eagerly" in json.dumps(unchecked)
+    assert "left_alone" not in json.dumps(unchecked)
     assert {"backward" in launch.kernel for launch in launches} == {False, True}

@@ -2,17 +2,21 @@
 
 Tracing happens outside the shim, on fake CUDA tensors. Autograd refuses those in a build with no CUDA, so
 there a graph that needs gradients is differentiated as a CPU graph and moved back. A function that does not
-trace as one graph runs eagerly, and is reported.
+trace as one graph runs eagerly, and is reported unless it leaves Inductor nothing to compile.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import takewhile
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from unrace.plumbing.patching import Patches
 from unrace.virtual.adapters import inductor_kernels
@@ -38,6 +42,27 @@ _SETTINGS = {
 
 def install(patches: Patches, device: Device) -> None:
     patches.set(torch, "compile", _Compiler(patches, device))
+
+
+class _TraceableWork(TorchDispatchMode):
+    """Notices any operator but a view that `caller` reaches outside `torch.compiler.disable`."""
+
+    def __init__(self, caller: FrameType) -> None:
+        super().__init__()
+        self._caller, self.was_seen = caller, False
+        self._disabled = torch.compiler.disable(lambda: None).__code__
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would put every operator under a `disable` of its own.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (self.was_seen or func.is_view):
+            frames = takewhile(
+                lambda frame: frame is not self._caller, (each for each, _ in walk_stack(sys._getframe()))
+            )
+            self.was_seen = all(frame.f_code is not self._disabled for frame in frames)
+        return func(*args, **(kwargs or {}))
 
 
 class _Compiler:
@@ -104,10 +129,16 @@ class _Compiler:
                 if started:
                     raise
                 cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0][:200]
-                self._device.on_unchecked(
-                    "torch.compile", f"{name} ran eagerly, as it did not compile: {cause}"
-                )
-            return function(*args, **kwargs)
+                is_graph_break = isinstance(error, torch._dynamo.exc.Unsupported)
+            work = _TraceableWork(sys._getframe())
+            try:
+                with work:
+                    return function(*args, **kwargs)
+            finally:
+                if work.was_seen or not is_graph_break:
+                    self._device.on_unchecked(
+                        "torch.compile", f"{name} ran eagerly, as it did not compile: {cause}"
+                    )
 
         return call
 
