@@ -189,3 +189,21 @@ def test_data_may_pick_a_cta_of_the_cluster(ranks, barrier, verdict):
     mapa.shared::cluster.u32 %r2, %r2, %r3; red.shared::cluster.add.u32 [%r2], 1;
     {barrier} ld.shared.u32 %r4, [%own];"""
     assert check(body, ctas=2, cluster=(2, 1, 1)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("body", "assumed"),
+    [
+        ("red.global.add.u64 [%data], 1; ld.relaxed.gpu.global.u32 %r1, [%data+4];", "different sizes"),
+        (
+            """ld.global.u8 %r1, [%data]; mad.lo.u32 %r1, %r1, 4, %tile; st.shared.u32 [%r1], 1; bar.sync 0;
+            ld.shared.u32 %r2, [tile]; st.global.u32 [%out], %r2;""",
+            "left unwritten",
+        ),
+    ],
+)
+def test_what_a_clean_result_rests_on_is_stated(body, assumed):
+    result = check(body, threads=1)
+    assert result.verdict == "clean"
+    assert [each for each in result.coverage.assumptions if assumed in each]
+    assert not [each for each in check("", threads=1).coverage.assumptions if assumed in each]

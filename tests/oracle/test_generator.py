@@ -10,7 +10,7 @@ from unrace.card.replay.assembling import assemble
 
 def test_the_oracle_shares_no_code_with_unrace():
     for path in Path(__file__).parent.glob("*.py"):
-        if path.stem != "comparison" and not path.stem.startswith("test_"):
+        if not path.stem.endswith("comparison") and not path.stem.startswith("test_"):
             imports = (
                 each
                 for each in ast.parse(path.read_text()).body

@@ -1,11 +1,13 @@
 """Checks one launch: runs its slice over the grid, orders what it did, and compares footprints."""
 
 import gc
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
 from unrace.checker.judging.collector import Collector
+from unrace.checker.judging.dataflow.unwritten import has_doubtful_stores
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import MissingArgument
 from unrace.checker.rules.barriers.rising_loads import may_rise
@@ -82,6 +84,16 @@ def _ask_for_grid(kernel: Kernel, found: Collector) -> None:
         )
 
 
+def _mixes_strong_sizes(kernel: Kernel) -> bool:
+    """The manual promises nothing for these (PTX ISA 8.7), but status words are often read so."""
+    sizes: dict[object, set[int]] = defaultdict(set)
+    for _, op in kernel.program.find(ops.MemoryOp):
+        if op.order is not ops.Order.WEAK:
+            for memory in kernel.buffers(op.address) if op in kernel.global_addresses else [op.space]:
+                sizes[memory].add(op.element_bytes)
+    return any(len(each) > 1 for each in sizes.values())
+
+
 class _Check:
     def __init__(self, kernel: Kernel, shortcuts: bool, *, merges_branches: bool) -> None:
         self.kernel, self.shortcuts, self.found = kernel, shortcuts, Collector(kernel)
@@ -138,6 +150,10 @@ class _Check:
             )
         if len(kernel.arguments.allocations) > 1:
             assumptions.append("buffers do not overlap unless the launch says so")
+        if _mixes_strong_sizes(kernel):
+            assumptions.append("strong accesses of different sizes to one word are atomic with one another")
+        if any(map(has_doubtful_stores, self.found.evidence.runs)):
+            assumptions.append("bytes that unknown data may have left unwritten are written, or not used")
         has_sizes = [kernel.has_size(address) for address in kernel.global_addresses.values()]
         if has_global and not all(has_sizes):
             assumptions.append("buffers whose size is not given are large enough")

@@ -47,6 +47,12 @@ def unwritten_reads(run: Run, skipped: Container[Op] = ()) -> Iterator[Access]:
             written[memory] |= bits << event.base
 
 
+def has_doubtful_stores(run: Run) -> bool:
+    """Whether some read takes bytes that only stores which depend on unknown data can have written."""
+    doubtful = {each.origin for each in _accesses_on_chip(run) if each.maybe and each.kind.writes}
+    return bool(doubtful) and set(unwritten_reads(run, doubtful)) != set(unwritten_reads(run))
+
+
 def lone_stores(run: Run) -> set[Op]:
     """Those that unknown data decides, and that alone can have written some bytes which are surely read."""
     covered: dict[tuple[Space, int], int] = defaultdict(int)
