@@ -27,7 +27,7 @@ def candidates(program: Program) -> dict[str, list[int]]:
         for kind in _REMOVED:
             if each.opcode.startswith(kind):
                 found[kind].append(index)
-    reached = Paths(program, (index for indices in found.values() for index in indices)).from_entry()
+    reached = Paths(program, (index for indices in found.values() for index in indices)).from_position(0)
     return {kind: [index for index in indices if index in reached] for kind, indices in found.items()}
 
 

@@ -62,7 +62,7 @@ def every_path(program, track):
 def test_without_predicates_the_overlaps_and_their_ages_are_exact(drawn, horizon):
     program, *fields = drawn
     track = Track(*fields, horizon)
-    reachable = Paths(program, range(SIZE)).from_entry()
+    reachable = Paths(program, range(SIZE)).from_position(0)
     ages = {(first, second): age for first, second, age in overlaps(program, track) if first in reachable}
     assert ages == every_path(program, track)
 

@@ -16,8 +16,10 @@ class Paths:
         """What can run after `starts`, up to and including one of `until`, each with its start."""
         return self._walk([(node, start) for start in starts for node in self._next(start)], until)
 
-    def from_entry(self, until: Container[int] = ()) -> set[int]:
-        return set(self._walk([(node, 0) for node in self._nodes[:1]], until))
+    def from_position(self, start: int, until: Container[int] = ()) -> set[int]:
+        """The same, with `start` itself."""
+        first = bisect_left(self._nodes, start)
+        return set(self._walk([(node, start) for node in self._nodes[first : first + 1]], until))
 
     def before(self, ends: Iterable[int]) -> set[int]:
         """What one of `ends` can run after."""

@@ -80,7 +80,7 @@ def _callees(function: AmdProgram) -> dict[int, str]:
         for at, each in enumerate(function.instructions)
         if each.opcode == _CALL or (each.opcode == _JUMP and each.unknown)
     ]
-    definitions, found = Definitions(function), {}
+    definitions, found = Definitions(function), dict[int, str]()
     for position in calls if not function.open_end(PADDING) else ():
         if isinstance(target := parse(function.instructions[position].text).terms[-1], Register):
             names = _symbols_in(definitions, Place(View.WORD, target.first), position)

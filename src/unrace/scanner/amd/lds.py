@@ -79,7 +79,7 @@ class _Traffic:
     def read_before_any_load_lands(self) -> Iterator[Violation]:
         """The kernel's first load is in flight, and with it all later ones, and nothing else was written."""
         fillers = self.loads | self.writes
-        first = self.loads & self.paths.from_entry(until=fillers)
+        first = self.loads & self.paths.from_position(0, until=fillers)
         repeated = self.paths.after(fillers)
         starts = [block.start for block in self.counters.program.blocks]
         stops = dict.fromkeys(self.writes, EVERYTHING)

@@ -1,6 +1,7 @@
-"""The SASS rules: wgmma's register rule on physical registers, and a note on serialised GMMAs."""
+"""wgmma's register rule on physical registers, a note on serialised GMMAs, and convergence."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from unrace.model.results import Coverage, Result
 from unrace.scanner import summary
 from unrace.scanner.dataflow import EVERYTHING, Overlap, Track, overlaps
 from unrace.scanner.predicates import feasible
+from unrace.scanner.sass import convergence
 from unrace.scanner.sass.calls import resolve_calls
 from unrace.scanner.summary import Violation
 from unrace.scanner.wgmma import Groups
@@ -18,6 +20,7 @@ COVERAGE = Coverage(
     checks=("SASS: A registers and accumulators of GMMAs in flight",),
     assumptions=("SASS operands mean what ptxas's output suggests; NVIDIA publishes no semantics",),
 )
+_WHEN_DISASSEMBLED = replace(COVERAGE, checks=(*COVERAGE.checks, "SASS: warps that reach a barrier in parts"))
 
 
 class _Rule(NamedTuple):
@@ -40,7 +43,7 @@ def check_program(program: SassProgram) -> Result:
         return summary.no_rules(program.name, arch, program.file)
     program.link()
     reasons = program.open_end(padding=("NOP",))
-    found: list[Violation] = []
+    found = list(convergence.violations(program))
     if has_gmma:
         resolve_calls(program)
         reasons |= program.lost_jumps()
@@ -53,7 +56,7 @@ def check_program(program: SassProgram) -> Result:
             opaque = feasible(program, track, (pair for pair in pairs if code[pair.second].unknown))
             reasons |= {pair.second: code[pair.second].unknown for pair in opaque}
         found += _serialised(groups)
-    return summary.result(program, arch, found, reasons, COVERAGE)
+    return summary.result(program, arch, found, reasons, _WHEN_DISASSEMBLED)
 
 
 def _violation(program: SassProgram, rule: _Rule, pair: Overlap) -> Violation:
