@@ -94,9 +94,13 @@ class Met:
 
 @dataclass(frozen=True)
 class Parallel:
-    """The program has work whose order matters, even if it launches no kernel of its own."""
+    """The program has work whose order matters, even if it launches no kernel of its own.
+
+    Unless it `is_known`, there is also a kernel with no PTX that is none of torch's operators.
+    """
 
     arch: str
+    is_known: bool = True
 
 
 @dataclass(frozen=True)

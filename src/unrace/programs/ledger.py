@@ -59,7 +59,7 @@ class Ledger:
         self._distinct: set[Hashable] = set()
         self._failures: list[str] = []
         self._pairs: list[events.Met] = []
-        self._parallel: dict[str, None] = {}
+        self._parallel: dict[str, bool] = {}
         self._faults: dict[str, Finding | Gap] = {}
 
     def take(self, event: events.Event) -> None:
@@ -86,7 +86,7 @@ class Ledger:
             case events.Met():
                 self._pairs.append(event)
             case events.Parallel():
-                self._parallel[event.arch] = None
+                self._parallel[event.arch] = self._parallel.get(event.arch, True) and event.is_known
             case events.Inventory():
                 self.defined.update(event.defined)
                 self.used.update(event.used)
@@ -147,7 +147,7 @@ class Ledger:
             else:
                 results[entry.identity or f"#{token}"] = result
         if not results and with_order:
-            results = {arch: order_only(arch) for arch in self._parallel}
+            results = {arch: order_only(arch) for arch, is_known in self._parallel.items() if is_known}
         notes = [
             *without_ptx(self.binaries),
             *listed(dropped, "configuration", "that an autotuner would drop too, so not checked"),

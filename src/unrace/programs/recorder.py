@@ -129,7 +129,8 @@ class Recorder:
             self._before_start(launch)
 
         def on_unchecked(item: cupti.Unchecked) -> None:
-            self._reporter.without_ptx(item.kernel, item.reason, item.image)
+            is_operator = bool(self._capture and self._capture.ordering.in_operator.depth)
+            self._reporter.without_ptx(item.kernel, item.reason, item.image, is_operator=is_operator)
 
         wanted, met = self._plan.selection.wants, self._reporter.met
         self._capture = capture = patches.enter_context(

@@ -65,7 +65,9 @@ class Reporter:
         if (not kernel or self._selection.wants(kernel)) and self._is_new(kernel, gap):
             self._emit(events.Unchecked(self._announce(kernel or events.PROGRAM, {}), gap))
 
-    def without_ptx(self, kernel: str, reason: str, image: bytes = b"") -> None:
+    def without_ptx(self, kernel: str, reason: str, image: bytes = b"", *, is_operator: bool = False) -> None:
+        if not is_operator and self._is_new(events.Parallel):
+            self._emit(events.Parallel(self._arch, is_known=False))
         if self._selection.wants(kernel) and self._is_new(kernel, reason):
             self._emit(events.Binary(self._announce(kernel, {}), Gap(reason), image))
 

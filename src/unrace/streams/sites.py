@@ -25,6 +25,7 @@ _TOOLS = {
     "tvm_ffi",
     "wrapt",
 }
+_BACKWARD = "_engine_run_backward"
 _TOOLKIT_SOURCE = re.compile(r"/tmpxft_|/include/(cuda_runtime\w*\.h$|c\+\+/|(.*/)?bits/)")
 _PASS_THROUGH = {*_TOOLS, "unrace", "_pytest", "pytest", "pluggy", "xdist", *sys.stdlib_module_names}
 
@@ -35,16 +36,20 @@ def package_of(frame: FrameType) -> str:
     return str(spec.name if spec else frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def program_frame() -> FrameType | None:
+def program_frame(innermost: FrameType | None = None) -> FrameType | None:
     """The innermost frame that is neither ours nor a framework's."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = innermost or sys._getframe()
     while frame and package_of(frame) in _PASS_THROUGH:
         frame = frame.f_back
     return frame
 
 
 def call_site() -> Location:
+    """On a card a backward pass has a thread of its own, which works for the one that waits for it."""
     frame = program_frame()
+    if frame is None:
+        waiting = (each for each in sys._current_frames().values() if each.f_code.co_name == _BACKWARD)
+        frame = next(map(program_frame, waiting), None)
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else NOWHERE
 
 

@@ -1,4 +1,4 @@
-// Prints what CUDA's calls answer. documented_calls.txt holds what an H100 printed.
+// Prints what CUDA's calls answer. documented_calls.txt holds what an H200 printed.
 #include <cuda.h>
 
 #include <cstdio>

@@ -155,8 +155,9 @@ def capturing(
     Enter this before the program loads any kernel. An exception from a callback is raised on exit.
     """
     with ExitStack() as stack:
-        for name in WITH_LINE_INFO.keys() - os.environ.keys():
-            os.environ[name] = WITH_LINE_INFO[name]
+        settings = {**WITH_LINE_INFO, "NVCC_APPEND_FLAGS": "-lineinfo"}
+        for name in settings.keys() - os.environ.keys():
+            os.environ[name] = settings[name]
             stack.callback(os.environ.pop, name, None)
         capture = Capture(
             open_driver(initialise=False), on_launch, on_unchecked, wanted, every_launch, on_meeting

@@ -44,6 +44,9 @@ class CaptureRules:
         )
         self.before_unsafe_call(thread)
 
+    def refuse_outside_event(self, stream: Stream) -> None:
+        _spoil([self._queues.captures[stream]], Status.STREAM_CAPTURE_ISOLATION)
+
     def before_unsafe_call(self, thread: int) -> None:
         """One that a graph could not repeat, such as `cudaMalloc`."""
         own_mode = self.modes.get(thread, GLOBAL)

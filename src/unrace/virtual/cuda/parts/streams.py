@@ -103,12 +103,14 @@ class Streams(Part):
 
     @answers("cudaStreamWaitEvent cuStreamWaitEvent")
     def wait(self, stream: int, handle: int, flags: Int) -> None:
-        event, on = self._state.find(handle, Event), self._state.stream(stream)
+        event, on = self._state.find(handle, TimedEvent), self._state.stream(stream)
         self._state.rules.before_work(on)
         if flags & _EXTERNAL:
             self._queues.submit(on, self.waiting(handle))
         elif event.capture in self._queues.captures.values() or on not in self._queues.captures:
             self._queues.wait(on, event)
+        elif event.was_recorded:
+            self._state.rules.refuse_outside_event(on)
 
     @answers("cudaEventSynchronize cudaEventQuery cuEventSynchronize cuEventQuery")
     def wait_on_host(self, handle: int) -> None:
