@@ -89,3 +89,22 @@ def test_the_spool_holds_back_an_event_until_it_is_whole(tmp_path):
     assert list(reader.new_events()) == [events.Failed("first")]
     path.write_bytes(whole)
     assert list(reader.new_events()) == [events.Failed("second")]
+
+
+def test_the_order_of_streams_is_a_verdict_only_if_no_kernel_is_unknown():
+    ledger = Ledger(Checker(Cache(None)))
+    ledger.take(events.Parallel("sm_90"))
+    assert [each.verdict for each in ledger.report(with_order=True)] == ["clean"]
+    ledger.take(events.Parallel("sm_90", is_known=False))
+    assert not ledger.report(with_order=True).results
+
+
+def test_launches_of_one_kernel_share_their_text_and_their_equal_results(tmp_path):
+    write, checker = events.SpoolWriter(tmp_path), Checker(Cache(None))
+    launches = [replace(IDLE, sm_count=count) for count in (100, 101)]
+    for launch in launches:
+        write(events.Captured("", launch))
+    first, second = (each.launch for each in events.SpoolReader(tmp_path).new_events())
+    assert [first, second] == launches and first.ptx is second.ptx
+    checker.check(first), checker.check(second)
+    assert checker.checked == 2 and checker.submit(first) is checker.submit(second)

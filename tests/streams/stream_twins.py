@@ -25,7 +25,7 @@ def fill(target, start, TRIGGER: tl.constexpr = False):
 
 @triton.jit
 def copy(source, target):
-    # @ launches operator reuse graph handed_to_a_side_stream stale_event replayed never_waits
+    # @ launches operator reuse graph handed_to_a_side_stream stale_event replayed never_waits resized
     values = tl.load(source + tl.arange(0, 128))
     tl.store(target + tl.arange(0, 128), values)
 
@@ -163,6 +163,36 @@ def pinned_source():
     return x, staging
 
 
+def numpy_source():
+    (x,), staging = tensors(1), torch.zeros(256).pin_memory()
+    view = staging.numpy()
+    x.copy_(staging, non_blocking=True)  # @ numpy_source
+    if FIXED:
+        main.synchronize()
+    view[7] = 2
+    main.synchronize()  # @ numpy_source
+
+
+def statistics():
+    (x,), norm, generic = tensors(1), torch.nn.BatchNorm1d(4).cuda(), torch.Stream(device="cuda")
+    torch.cuda.synchronize()
+    with generic:
+        normalised = norm(x.view(64, 4))  # @ statistics
+    if FIXED:
+        generic.synchronize()
+    return x, normalised, norm, norm.running_mean + 1  # @ statistics
+
+
+def resized():
+    (y,), (x,) = tensors(1), tensors(1, 99_000)
+    with torch.cuda.stream(side):
+        copy[1,](x, y)
+    if FIXED:
+        main.wait_stream(side)
+    x.untyped_storage().resize_(0)
+    return y, torch.empty(99_000, device="cuda").fill_(3)  # @ resized
+
+
 def gathered():
     (table,), rows = tensors(1), torch.tensor([3, 5]).cuda()
     with torch.cuda.stream(side):
@@ -267,6 +297,9 @@ for twin in (
     graph,
     handed_to_a_side_stream,
     pinned_source,
+    numpy_source,
+    statistics,
+    resized,
     gathered,
     backward,
     stale_event,

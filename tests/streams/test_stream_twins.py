@@ -9,11 +9,11 @@ from tests.programs.support import shared_cache  # noqa: F401
 PROGRAM = Path(__file__).with_name("stream_twins.py")
 RACES = "launches overlapping_halves operator columns host_read graph pinned_source gathered backward"
 CODES = {
-    **dict.fromkeys((*RACES.split(), "stale_event", "replayed"), "stream-race"),
+    **dict.fromkeys((*RACES.split(), "stale_event", "replayed", "numpy_source", "statistics"), "stream-race"),
     **dict.fromkeys(
         ("early_residual", "chain", "captured_dependent", "never_waits"), "early-dependent-access"
     ),
-    **dict.fromkeys(("reuse", "handed_to_a_side_stream"), "reused-in-flight"),
+    **dict.fromkeys(("reuse", "handed_to_a_side_stream", "resized"), "reused-in-flight"),
 }
 SOURCE = PROGRAM.with_suffix(".cu")
 COMPILED_RACES = """default_stream threads cleared variable constant pinned_read double_buffer managed_read

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from unrace.streams.clocks import Stream
 from unrace.streams.graphs import Capture, Event, Graph, Node, Work
+from unrace.streams.snapshots import Snapshots
 from unrace.streams.timeline import Timeline
 from unrace.streams.uses import Meeting
 
@@ -22,6 +23,7 @@ class Queues:
 
     def __init__(self, on_meeting: Callable[[Meeting], None]) -> None:
         self.timeline = Timeline(on_meeting)
+        self.snapshots = Snapshots(self.timeline)
         self.current = _Current()
         self.by_handle: dict[int, Stream] = dict.fromkeys((0, LEGACY), self.timeline.legacy)
         self.captures: dict[Stream, Capture] = {}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from unrace.streams.clocks import Clocks, Stream
+from unrace.streams.clocks import Clock, Clocks, Stream
 from unrace.streams.uses import Cause, Meeting, Operation, Use, View
 
 HOST = "the host"
@@ -21,11 +21,12 @@ class History:
     """The uses of one allocation: by stream and by whether they may write, each with its time, oldest first.
 
     `before` holds the other allocations that have had this memory, each with how far before this one it
-    starts.
+    starts. `writes` counts the operations that may have written it.
     """
 
     uses: dict[tuple[int, bool], dict[Use, int]] = field(default_factory=dict)
     is_freed: bool = False
+    writes: int = 0
     before: list[tuple["History", int]] = field(default_factory=list)
 
 
@@ -52,7 +53,13 @@ class Timeline(Clocks):
         super().__init__()
         self._on_meeting = on_meeting
         self.on_parallel: Callable[[], None] | None = None
+        self.before_host_wait: Callable[[], None] = lambda: None
         self._lock = threading.RLock()
+
+    def wait_on_host(self, event: Clock) -> None:
+        with self._lock:
+            self.before_host_wait()
+            super().wait_on_host(event)
 
     def kernel(
         self,
@@ -85,6 +92,7 @@ class Timeline(Clocks):
         with self._lock:
             for touch in touches:
                 self._note_parallel()
+                touch.history.writes += touch.may_write
                 use = Use(operation, HOST, touch.part, touch.may_write)
                 for _, earlier in self._unordered(touch.history, use.may_write, None, 0):
                     self._on_meeting(Meeting(earlier, use, "streams"))
@@ -116,6 +124,7 @@ class Timeline(Clocks):
                     self._on_meeting(Meeting(earlier, use, cause, shift))
         for (history, *_), use in zip(touches, uses, strict=True):
             times = history.uses.setdefault((stream.number, use.may_write), {})
+            history.writes += use.may_write
             times.pop(use, None)
             times[use] = time
 

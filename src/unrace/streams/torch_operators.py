@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from unrace.streams.snapshots import Snapshots
 from unrace.streams.timeline import History, Touch
 from unrace.streams.uses import View
 
@@ -15,6 +16,7 @@ COPIES = {"copy_", "_to_copy"}
 _BLANK = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
 _NO_ACCESS = {"record_stream", "is_pinned", "is_set_to", "is_same_size", "_has_compatible_shallow_copy_type"}
+_KEEP_STATISTICS = {"native_batch_norm", "cudnn_batch_norm"}  # Their schemas do not say so.
 _INDEXED = ("index", "_index", "_unsafe_index", "scatter", "gather", "masked_", "embedding", "take", "put")
 
 
@@ -57,6 +59,8 @@ class Operator:
         if self.is_view or self.is_blank:
             return
         written = self.targets(args, kwargs) if self.written else list(tensors_in(result))
+        if self.name in _KEEP_STATISTICS and args[5]:  # in training
+            written += tensors_in(args[3:5])
         for tensors, writes in ((self.sources(args, kwargs), False), (written, True)):
             for tensor in tensors:
                 if tensor.layout == torch.strided and tensor.numel() and (history := history_of(tensor)):
@@ -67,6 +71,13 @@ def touch(history: History, tensor: Any, writes: bool, is_exact: bool = True) ->
     size = tensor.element_size()
     view = View(tensor.storage_offset() * size, tuple(tensor.shape), tensor.stride(), size, is_exact)
     return Touch(history, view, writes)
+
+
+def watch_source(snapshots: Snapshots, history: History | None, tensor: Any) -> None:
+    """Of a copy from pinned memory, which is about to be queued."""
+    if history and tensor.is_contiguous():
+        offset = tensor.storage_offset() * tensor.element_size()
+        snapshots.take(history, tensor.untyped_storage(), offset, tensor.nbytes)
 
 
 @cache

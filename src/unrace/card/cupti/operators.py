@@ -9,7 +9,7 @@ from unrace.card.cupti.ordering import Ordering
 from unrace.streams.clocks import Stream
 from unrace.streams.sites import call_site
 from unrace.streams.timeline import History
-from unrace.streams.torch_operators import COPIES, operator_of, tensors_in
+from unrace.streams.torch_operators import COPIES, operator_of, tensors_in, watch_source
 from unrace.streams.uses import Operation
 
 
@@ -60,6 +60,9 @@ class OperatorWatch(TorchDispatchMode):
         for tensor in tensors if operator.name in COPIES else ():
             if tensor.is_cpu and tensor.is_pinned():
                 vars(tensor.untyped_storage()).setdefault("_unrace", History())
+        for tensor in operator.sources(args, kwargs) if operator.name in COPIES and time else ():
+            if tensor.is_cpu:
+                watch_source(self._queues.snapshots, _pinned_history(tensor), tensor)
         touches = list(operator.touches(args, kwargs, result, self._history))
         work, queue = (
             Operation(f"aten.{operator.name}", call_site()),

@@ -53,9 +53,11 @@ class Allocator:
     def follow(self, storage: Any, block: Block) -> None:
         if not block.is_followed:
             block.is_followed = True
-            weakref.finalize(storage, self._free, storage.nbytes(), block).atexit = False
+            weakref.finalize(storage, self.free, storage.nbytes(), block).atexit = False
 
-    def _free(self, size_bytes: int, block: Block) -> None:
+    def free(self, size_bytes: int, block: Block) -> None:
+        if block.history.is_freed:
+            return
         safe = {stream.number for stream in block.recorded}
         block.history.uses = {key: times for key, times in block.history.uses.items() if key[0] not in safe}
         block.history.is_freed, block.history.before = True, []

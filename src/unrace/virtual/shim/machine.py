@@ -48,6 +48,7 @@ class Machine:
             patches.callback(self._gpu.memory.others.remove, self._located)
             patches.set(torch, "compile", self._compile)
             patches.set(torch.Tensor, "record_stream", lambda tensor, stream: self._record(tensor, stream))
+            patches.set(torch.UntypedStorage, "resize_", lambda storage, size: self._resize(storage, size))
             self._adapt_checkpoints(patches)
             # Recomputation compares devices, once from inside a torch call, where all is on the CPU.
             patches.set(checkpoint, "_allowed_determinism_checks_to_fns", _DETERMINISM_CHECKS)
@@ -111,6 +112,17 @@ class Machine:
         with torch._C.DisableTorchFunction():
             block = self._operators.block_of(tensor.untyped_storage(), self._queues.stream())
         block.recorded.add(self._queues.stream(stream.cuda_stream))
+
+    def _resize(self, storage: Any, size_bytes: int) -> Any:
+        """It gets another block, which is how FSDP frees and allocates parameters."""
+        state = storages.storage_state(storage)
+        if state.on_device and state.block:
+            self._operators.allocator.free(storage.nbytes(), state.block)
+        torch._C.StorageBase.resize_(storage, size_bytes)
+        if state.on_device:
+            state.block = None
+            self._operators.block_of(storage, self._queues.stream())
+        return storage
 
     def _adapt_checkpoints(self, patches: Patches) -> None:
         reduce, restore = torch.Tensor._reduce_ex_internal, torch.serialization.default_restore_location

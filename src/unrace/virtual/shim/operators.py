@@ -13,7 +13,7 @@ from unrace.model.results import Gap
 from unrace.streams.clocks import Stream
 from unrace.streams.sites import call_site
 from unrace.streams.timeline import History
-from unrace.streams.torch_operators import COPIES, Operator, has_kernel, operator_of, tensors_in
+from unrace.streams.torch_operators import COPIES, Operator, has_kernel, operator_of, tensors_in, watch_source
 from unrace.streams.uses import Operation
 from unrace.virtual.gpu import Gpu
 from unrace.virtual.shim import storages
@@ -136,6 +136,9 @@ class OperatorMode(TorchDispatchMode):
         if stream is None:
             timeline.on_host(work, touches)
         elif operator.name in COPIES:
+            for tensor in operator.sources(args, kwargs):
+                if state_of(tensor).is_pinned:
+                    watch_source(self._queues.snapshots, self._history(stream, tensor), tensor)
             timeline.copy(stream, work, touches)
         else:
             timeline.kernel(stream, work, touches)

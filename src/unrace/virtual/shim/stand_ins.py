@@ -76,6 +76,8 @@ def install(patches: Patches, gpu: Gpu, generator: generators.DeviceGenerator) -
     patches.set(torch.cuda, "get_device_capability", _answer(card.capability))
     patches.set(torch.cuda.nvtx, "_nvtx", _Silent())
     patches.set(torch._C, "_cuda_getCurrentRawStream", lambda device=0: gpu.queues.current.handle)
+    patches.set(torch, "Stream", streams.for_any_device(torch.Stream, streams.Stream))
+    patches.set(torch, "Event", streams.for_any_device(torch.Event, streams.Event))
     patches.set(torch, "Generator", generators.Generator)
     patches.set(torch.version, "hip", "7.0.0" if card.is_amd else None)
     patches.set(torch.version, "cuda", None if card.is_amd else torch.version.cuda or "13.0")

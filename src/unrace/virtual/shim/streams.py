@@ -42,7 +42,9 @@ class Stream:
     device, device_index, device_type, priority = CUDA, 0, 1, 0
 
     def __init__(self, *args: Any, stream_id: int | None = None, **kwargs: Any) -> None:
-        self.cuda_stream = self.stream_id = self.queues.create() if stream_id is None else stream_id
+        self.cuda_stream = self.native_handle = self.stream_id = (
+            self.queues.create() if stream_id is None else stream_id
+        )
         self._outer: list[int] = []
 
     def __eq__(self, other: object) -> bool:
@@ -151,6 +153,23 @@ def _synchronize(queues: Queues, stream: clocks.Stream | None) -> None:
 def _set_stream(stream: Stream | None) -> None:
     if stream:
         stream.queues.current.handle = stream.cuda_stream
+
+
+def for_any_device(original: type, ours: type) -> type:
+    """`torch.Stream` and `torch.Event` are torch's own only if they name the CPU."""
+
+    class Either(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            is_cpu = str(args[0] if args else kwargs.get("device")).startswith("cpu")
+            return (
+                ours(*args, **kwargs) if cls is either and not is_cpu else super().__call__(*args, **kwargs)
+            )
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, original) if cls is either else super().__instancecheck__(instance)
+
+    either = Either(original.__name__, (original,), {"__module__": "torch"})
+    return either
 
 
 def members(queues: Queues) -> dict[str, Any]:
