@@ -13,13 +13,15 @@ __global__ void fill(int* target) {
   target[threadIdx.x] = 1;  // @ default_stream threads managed_read graph_edges file_write
 }
 __global__ void copy(const int* source, int* target) {
-  int value = source[threadIdx.x];  // @ default_stream threads graph_edges early_free no_wait relaunched
+  int value = source[threadIdx.x];  // @ default_stream threads graph_edges early_free no_wait relaunched pointer_table
   target[threadIdx.x] = value + 1;
 }
 __global__ void bump() { counter += 1; }  // @ variable
 __global__ void scaled(int* target) { target[threadIdx.x] = scale[threadIdx.x % 2]; }
 __global__ void total(int* sum) { atomicAdd(sum, 1); }  // @ managed_sum
 __global__ void mark(int* target) { *target = 2; }      // @ early_use
+
+__global__ void indirect(int** table) { table[0][threadIdx.x] = 1; }  // @ pointer_table
 
 __global__ void early_trigger(int* target) {
   cudaTriggerProgrammaticLaunchCompletion();
@@ -97,6 +99,14 @@ int constant(int* x, int* y) {
   if (fixed) order(one, other);
   cudaMemcpyAsync(address, x, 8, cudaMemcpyDeviceToDevice, other);  // @ constant
   return shown(y);
+}
+
+int pointer_table(int* x, int* y) {
+  int **table, *half = fixed ? x + 32 : x + 31;
+  cudaMalloc(&table, 8), cudaMemcpy(table, &half, 8, cudaMemcpyHostToDevice);
+  indirect<<<1, 32, 0, one>>>(table);
+  copy<<<1, 32, 0, other>>>(x, y);
+  return 0;
 }
 
 int pinned_read(int* x, int*) {
@@ -217,7 +227,7 @@ int main(int count, char**) {
   using Twin = int (*)(int*, int*);
   for (Twin twin : (Twin[]){default_stream, threads, cleared, variable, constant, pinned_read, double_buffer,
                             managed_read, managed_sum, file_write, early_use, early_free, graph_edges, relaunched,
-                            no_wait, read_only, chain_of_three}) {
+                            no_wait, read_only, chain_of_three, pointer_table}) {
     int *x, *y;
     cudaMalloc(&x, 256), cudaMalloc(&y, 256), cudaMemset(x, 0, 256), cudaDeviceSynchronize();
     printf("%d ", twin(x, y));

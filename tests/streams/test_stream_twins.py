@@ -17,7 +17,7 @@ CODES = {
 }
 SOURCE = PROGRAM.with_suffix(".cu")
 COMPILED_RACES = """default_stream threads cleared variable constant pinned_read double_buffer managed_read
-managed_sum file_write early_use early_free graph_edges relaunched"""
+managed_sum file_write early_use early_free graph_edges relaunched pointer_table"""
 COMPILED_CODES = {
     **dict.fromkeys(COMPILED_RACES.split(), "stream-race"),
     **dict.fromkeys(("no_wait", "read_only", "chain_of_three"), "early-dependent-access"),
@@ -96,7 +96,7 @@ def test_the_fixed_compiled_twins_are_clean_and_print_what_a_card_does(compiled,
     report = unrace.run(compiled, ["fixed"], arch="sm_90", jobs=1)
 
     assert (report.verdict, report.findings) == ("clean", ())
-    assert capfd.readouterr().out == "2 2 16843009 0 0 0 3 1 64 16384 2 1 2 16843010 1 1 1 "
+    assert capfd.readouterr().out == "2 2 16843009 0 0 0 3 1 64 16384 2 1 2 16843010 1 1 1 0 "
 
 
 @everywhere

@@ -4,7 +4,9 @@ import tracemalloc
 from hypothesis import given
 from hypothesis import strategies as st
 
+from unrace import Finding, Gap
 from unrace.streams.clocks import Stream
+from unrace.streams.judging import judge
 from unrace.streams.timeline import History, Timeline, Touch
 from unrace.streams.uses import Operation, View
 
@@ -81,3 +83,16 @@ def test_ten_thousand_launches_take_no_more_memory_than_a_hundred():
     finally:
         tracemalloc.stop()
     assert many - few < 10_000
+
+
+def test_a_pair_with_a_host_function_between_them_is_undecided():
+    met, history = [], History()
+    timeline, side = Timeline(met.append), Stream("side")
+    for name in ("before", "after"):
+        timeline.kernel(side, Operation(name), [Touch(history, WHOLE, True)])
+        if name == "before":
+            timeline.call_back(side)
+    timeline.on_host(Operation("load"), [Touch(history, WHOLE, False)])
+
+    judged = {each.earlier.operation.name: [type(problem) for problem in judge(each, {})] for each in met}
+    assert judged == {"before": [Gap], "after": [Finding]}

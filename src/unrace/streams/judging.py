@@ -6,6 +6,7 @@ pair is undecided.
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from unrace.footprints.runs import Runs, TooManyRuns, of_view
 from unrace.model.results import Access, Finding, Footprint, Gap, Result
 from unrace.streams.sites import in_source
 from unrace.streams.timeline import HOST
-from unrace.streams.uses import ALLOCATION, Meeting, Use, View
+from unrace.streams.uses import ALLOCATION, Meeting, Stored, Use, View
 
 _MAX_RUNS = 1 << 22
 _CODES = {"streams": "stream-race", "dependent": "early-dependent-access", "reuse": "reused-in-flight"}
@@ -55,17 +56,36 @@ def judge(meeting: Meeting, results: Mapping[str, Result]) -> Iterator[Finding |
 def _touched(use: Use, results: Mapping[str, Result], shift_bytes: int) -> Iterator[_Touched]:
     if isinstance(use.part, View):
         footprint, runs = _of_view(use, use.part)
-        yield _Touched(footprint, Runs(runs.starts + shift_bytes, runs.ends + shift_bytes), True)
+        yield _Touched(footprint, _moved(runs, shift_bytes), True)
         return
     result = results.get(use.operation.launch)
+    buffer = "" if isinstance(use.part, Stored) else use.part
     for footprint in result.footprints if result else ():
-        if footprint.buffer == use.part:
-            try:
-                runs = Runs.of_boxes(footprint.boxes, _MAX_RUNS) if footprint.boxes else _EVERYWHERE
-            except TooManyRuns:
-                footprint, runs = replace(footprint, exact=False), _EVERYWHERE
-            is_tiled = "bulk.tensor" in footprint.access.opcode
-            yield _Touched(footprint, Runs(runs.starts + shift_bytes, runs.ends + shift_bytes), is_tiled)
+        if footprint.buffer != buffer:
+            continue
+        runs = None
+        with suppress(TooManyRuns):
+            runs = Runs.of_boxes(footprint.boxes, _MAX_RUNS) if footprint.boxes else None
+        if isinstance(use.part, Stored):
+            runs = _within(use.part, runs)
+            if runs is None and use.part.is_given:
+                continue
+        if runs is None:
+            yield _Touched(replace(footprint, exact=False), _moved(_EVERYWHERE, shift_bytes), False)
+        else:
+            yield _Touched(footprint, _moved(runs, shift_bytes), "bulk.tensor" in footprint.access.opcode)
+
+
+def _within(stored: Stored, runs: Runs | None) -> Runs | None:
+    """The check gives true addresses if it knew the pointers, and otherwise addresses of its own making."""
+    if runs is None:
+        return None
+    inside = [(start <= runs.starts) & (runs.ends <= end) for start, end in stored.known]
+    return _moved(runs, -stored.address) if inside and np.any(inside, axis=0).all() else None
+
+
+def _moved(runs: Runs, shift_bytes: int) -> Runs:
+    return Runs(runs.starts + shift_bytes, runs.ends + shift_bytes)
 
 
 def _of_view(use: Use, view: View) -> tuple[Footprint, Runs]:
@@ -94,6 +114,8 @@ def _may_signal_host(meeting: Meeting) -> bool:
 def _doubt(meeting: Meeting, is_sure: bool, results: Mapping[str, Result]) -> str:
     if not is_sure:
         return "data decides which bytes of a common buffer they touch"
+    if meeting.follows_callback:
+        return "the host may have waited for a host function between them"
     if _may_signal_host(meeting):
         return "the host may have waited for a flag that the kernel sets"
     one, other = (

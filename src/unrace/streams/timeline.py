@@ -11,7 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from unrace.streams.clocks import Clock, Clocks, Stream
-from unrace.streams.uses import Cause, Meeting, Operation, Use, View
+from unrace.streams.uses import Cause, Meeting, Operation, Part, Use
 
 HOST = "the host"
 
@@ -32,7 +32,7 @@ class History:
 
 class Touch(NamedTuple):
     history: History
-    part: View | str
+    part: Part
     may_write: bool
 
 
@@ -54,12 +54,18 @@ class Timeline(Clocks):
         self._on_meeting = on_meeting
         self.on_parallel: Callable[[], None] | None = None
         self.before_host_wait: Callable[[], None] = lambda: None
+        self._called_back: Clock = {}
         self._lock = threading.RLock()
 
     def wait_on_host(self, event: Clock) -> None:
         with self._lock:
             self.before_host_wait()
             super().wait_on_host(event)
+
+    def call_back(self, stream: Stream) -> None:
+        """A host function runs there."""
+        self._called_back = self._joined(self._called_back, self.record(stream))
+        stream.overlap_from = None
 
     def kernel(
         self,
@@ -94,8 +100,8 @@ class Timeline(Clocks):
                 self._note_parallel()
                 touch.history.writes += touch.may_write
                 use = Use(operation, HOST, touch.part, touch.may_write)
-                for _, earlier in self._unordered(touch.history, use.may_write, None, 0):
-                    self._on_meeting(Meeting(earlier, use, "streams"))
+                for number, earlier in self._unordered(touch.history, use.may_write, None, 0):
+                    self._meet(touch.history, number, Meeting(earlier, use, "streams"))
 
     def pending(self, history: History, most: int) -> list[Use]:
         """The latest uses that the host has not waited for."""
@@ -112,6 +118,10 @@ class Timeline(Clocks):
             self.on_parallel = None
             notify()
 
+    def _meet(self, history: History, number: int, meeting: Meeting) -> None:
+        time = history.uses[number, meeting.earlier.may_write][meeting.earlier]
+        self._on_meeting(meeting._replace(follows_callback=time <= self._called_back.get(number, 0)))
+
     def _touch(
         self, stream: Stream, operation: Operation, touches: list[Touch], time: int, overlap_from: int
     ) -> None:
@@ -121,7 +131,7 @@ class Timeline(Clocks):
                 for number, earlier in self._unordered(other, use.may_write, stream, overlap_from):
                     is_dependent, is_reuse = number == stream.number, other.is_freed
                     cause: Cause = "dependent" if is_dependent else "reuse" if is_reuse else "streams"
-                    self._on_meeting(Meeting(earlier, use, cause, shift))
+                    self._meet(other, number, Meeting(earlier, use, cause, shift))
         for (history, *_), use in zip(touches, uses, strict=True):
             times = history.uses.setdefault((stream.number, use.may_write), {})
             history.writes += use.may_write

@@ -22,6 +22,21 @@ class View(NamedTuple):
     is_exact: bool = True
 
 
+class Stored(NamedTuple):
+    """The allocation at `address`, for a launch that finds pointers in memory.
+
+    `known` has the start and end of each that it reached or was given. One that `is_given` counts only
+    where the launch's check knows the pointers.
+    """
+
+    address: int
+    known: tuple[tuple[int, int], ...]
+    is_given: bool = False
+
+
+Part = View | Stored | str
+
+
 class Operation(NamedTuple):
     """A kernel, a copy, one of torch's operators or the host's own access. `site` is the program's call.
 
@@ -41,7 +56,7 @@ class Use(NamedTuple):
 
     operation: Operation
     stream: str
-    part: View | str
+    part: Part
     may_write: bool
 
 
@@ -50,9 +65,12 @@ class Meeting(NamedTuple):
 
     With the cause "dependent", only what the later kernel does before its grid wait is unordered. With
     "reuse", the earlier use's tensor was freed, and its memory handed out again.
+
+    If `follows_callback`, a host function ran between the two, and may have told the program so.
     """
 
     earlier: Use
     later: Use
     cause: Cause
     shift_bytes: int = 0
+    follows_callback: bool = False

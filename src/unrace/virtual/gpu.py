@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -17,7 +17,7 @@ from unrace.streams.clocks import Stream
 from unrace.streams.queues import Queues
 from unrace.streams.sites import call_site
 from unrace.streams.timeline import Touch
-from unrace.streams.uses import Meeting, View
+from unrace.streams.uses import Meeting, Stored, View
 from unrace.virtual.memory import Allocation, Block, Memory
 from unrace.virtual.reads import NotComputed, is_explaining_failure
 from unrace.virtual.repeats import Repeats
@@ -77,8 +77,8 @@ class Start:
     def kernel(self) -> str:
         return function_name(self.launch.kernel or "a kernel")[0]
 
-    def touches(self, found: Iterable[Allocation]) -> Iterator[Touch]:
-        """`found` are the allocations that it reached through stored pointers."""
+    def touches(self, found: Sequence[Allocation]) -> Iterator[Touch]:
+        """`found` are the allocations that it reached, or may have, through stored pointers."""
         for name, each in self.buffers.items():
             if each:
                 yield Touch(each.history, name, name in self.written)
@@ -87,7 +87,11 @@ class Start:
                 # The check does not follow loads from constant memory.
                 part = View(0, (each.size_bytes,), is_exact=False) if space == "const" else name
                 yield Touch(each.history, part, name in self.written)
-        yield from (Touch(each.history, "", self.writes_indirectly) for each in found)
+        given = [each for each in self.buffers.values() if each] if found or self.writes_indirectly else []
+        known = tuple((each.address, each.address + each.size_bytes) for each in (*found, *given))
+        for allocations, is_given in ((found, False), (given, True)):
+            for each in allocations:
+                yield Touch(each.history, Stored(each.address, known, is_given), self.writes_indirectly)
 
 
 class Gpu:
@@ -118,12 +122,13 @@ class Gpu:
             uncomputed = None  # A card, too, keeps what was written before the trap.
             raise
         finally:
+            reached = list(self.memory) if uncomputed and start.writes_indirectly else found
             launches.queue(
                 self.queues.timeline,
                 stream,
                 start.launch,
                 identity,
-                start.touches(found),
+                start.touches(reached),
                 start.site or call_site(),
                 signals_host=bool(start.usage and start.usage.signals_host),
             )
@@ -131,7 +136,7 @@ class Gpu:
             written = [allocation for name, allocation in everything.items() if name in start.written]
             for allocation in filter(None, written):
                 allocation.was_written(uncomputed)
-            for allocation in (self.memory if uncomputed else found) if start.writes_indirectly else ():
+            for allocation in reached if start.writes_indirectly else ():
                 allocation.was_written(uncomputed)
 
     def read(self, what: str) -> None:

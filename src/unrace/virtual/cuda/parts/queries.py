@@ -33,12 +33,13 @@ _FIELDS = {
     95: ("i", 688, 668),
     97: ("Q", 696, 672),
     106: ("i", 712, 688),
+    108: ("i", 620, 600),
+    109: ("i", 716, 692),
     111: ("Q", 720, 696),
     120: ("i", 772, 748),
 }
 _PROPERTIES_BYTES = {12: 1032, 13: 1008}
 _TOTAL_MEMORY_OFFSET = 288
-_MAPS_MEMORY = 102  # the attribute of virtual memory management
 
 
 class Queries(Part):
@@ -78,7 +79,7 @@ class Queries(Part):
     @answers("cudaDeviceGetAttribute cuDeviceGetAttribute")
     def attribute(self, result: int, attribute: Int, device: Int) -> None:
         self.require_device(device)
-        self._program.store("i", result, attribute == _MAPS_MEMORY or self._card.attribute(attribute))
+        self._program.store("i", result, self._attribute(attribute))
 
     @answers("cudaGetDeviceProperties_v2", release=12)
     @answers("cudaGetDeviceProperties", release=13)
@@ -87,9 +88,7 @@ class Queries(Part):
         data = bytearray(self._card.name.encode().ljust(_PROPERTIES_BYTES[release], b"\0"))
         struct.pack_into("<Q", data, _TOTAL_MEMORY_OFFSET, self._card.memory_bytes)
         for attribute, (layout, old, new) in _FIELDS.items():
-            struct.pack_into(
-                f"<{layout}", data, old if release == 12 else new, self._card.attribute(attribute)
-            )
+            struct.pack_into(f"<{layout}", data, old if release == 12 else new, self._attribute(attribute))
         self._program.write(result, bytes(data))
 
     @answers("cuDeviceGetName")
@@ -147,3 +146,8 @@ class Queries(Part):
     def reset(self) -> None:
         self._state.failure = Status.SUCCESS
         self._state.synchronize()
+
+    def _attribute(self, number: int) -> int:
+        """Beside the card's: virtual memory management, and the L2 cache's persisting part and window."""
+        own = {102: 1, 108: self._card.l2_bytes * 5 // 8, 109: 128 << 20}
+        return own.get(number) or self._card.attribute(number)

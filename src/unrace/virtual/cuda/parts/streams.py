@@ -147,9 +147,7 @@ class Streams(Part):
 
     def calling(self, function: int, *words: int) -> Task:
         def call(on: Stream) -> None:
-            self._queues.timeline.synchronize(
-                on
-            )  # The function may tell the program's threads that it has run.
+            self._queues.timeline.call_back(on)
             self._state.call_back(function, *words)
 
         require(function)
