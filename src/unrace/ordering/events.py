@@ -160,6 +160,7 @@ class MemoryFence(Event):
     inits_only: bool = False  # it covers only mbarrier.init
     shared_only: bool = False
     leaves_stores: bool = False  # it does not cover plain stores to global memory
+    own_stores_within: int = 0  # if set, the only stores of its CTA that it releases are this many threads'
 
 
 @dataclass(eq=False, slots=True)

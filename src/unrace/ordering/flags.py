@@ -12,9 +12,10 @@ Misses: a flag holds the latest write in the trace. Which writes a read can see 
 """
 
 from collections import defaultdict
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 
+from unrace.model.threads import lowest
 from unrace.ordering.atoms import Team
 from unrace.ordering.events import (
     Channel,
@@ -54,7 +55,8 @@ class Flags:
         self.relays = bool(flags) and any(fence.sequential for fence in fences)
         self._inits = layout.select(role=(Role.BARRIER_SETUP,))
         self._shared = layout.in_all_planes(layout.select(space=(Space.SHARED,))) | layout.control
-        self._stores = layout.select(space=(Space.GLOBAL,), writes=(True,), strength=(Strength.WEAK,))
+        select = partial(layout.select, space=(Space.GLOBAL,), writes=(True,))
+        self._writes, self._stores = select(), select(strength=(Strength.WEAK,)) | select(reach=(Reach.CTA,))
         self._slots_of: dict[Channel, set[int]] = defaultdict(set)
 
     def fence(self, event: MemoryFence) -> None:
@@ -68,9 +70,19 @@ class Flags:
             if event.acquires:
                 pending = (held[slot(("pending", kind, atom, reach))] for kind in kinds for reach in reaches)
                 held[atom] |= reduce(or_, pending) & covered
+            released = held[atom] & covered & ~self._left_to_others(event, atom)
             for kind in kinds if event.releases else ():
                 for reach in reaches:
-                    held[slot(("released", kind, atom, reach))] |= held[atom] & covered
+                    held[slot(("released", kind, atom, reach))] |= released
+
+    def _left_to_others(self, event: MemoryFence, atom: int) -> Facts:
+        if not (width := event.own_stores_within):
+            return 0
+        layout = self.layout
+        others = ~((1 << width) - 1 << lowest(layout.atoms.masks[atom]) // width * width)
+        return self._writes & reduce(
+            or_, (layout.mine[each] for each in layout.atoms.team(event.cta, others)), 0
+        )
 
     def released(self, team: Team, reach: Reach) -> Facts:
         """What a relaxed write by these threads hands on, that far."""

@@ -39,6 +39,16 @@ def test_a_failed_assertion_is_a_trap():
     assert any("assertion" in each for each in result.coverage.assumptions)
 
 
+@pytest.mark.parametrize(("last", "expected"), [("s_trap 2", "clean"), ("s_nop 0", "incomplete")])
+def test_every_lane_passes_an_assertion_that_prints(last, expected):
+    body = f"""global_load_dword v2, v1, s[4:5]|s_waitcnt vmcnt(0)|v_cmp_lt_f32_e32 vcc, 0, v2
+        s_and_saveexec_b64 s[12:13], vcc|s_xor_b64 s[12:13], exec, s[12:13]|s_cbranch_execz .Lelse
+        {WRITE}|s_waitcnt lgkmcnt(0)|s_barrier|v_xor_b32_e32 v3, 0x100, v1|ds_read_b32 v3, v3
+        .Lelse:|s_andn2_saveexec_b64 s[12:13], s[12:13]|s_cbranch_execz .Lend
+        {CALL.format("__ockl_printf_begin")}|{last}|.Lend:"""
+    assert with_functions(body, __ockl_printf_begin=f"s_sendmsg 1|{RETURN}").verdict == expected
+
+
 def test_recursion_is_incomplete():
     assert (
         with_functions(CALL.format("again"), again=f"{CALL.format('again')}|{RETURN}").verdict == "incomplete"

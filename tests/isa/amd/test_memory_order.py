@@ -125,6 +125,24 @@ def test_one_wave_can_signal_for_all_that_wrote_back_before_a_barrier(moved):
     assert checked(body, 128, 2, source=bytes(4)).verdict == ("hazard" if moved else "clean")
 
 
+@pytest.mark.parametrize(
+    ("store", "between", "load", "expected"),
+    [
+        ("sc0 sc1", [LANDED, BARRIER], "sc0 sc1", "clean"),
+        ("sc0 sc1", [BARRIER], "sc0 sc1", "hazard"),
+        ("sc0 sc1", [BARRIER, LANDED], "sc0 sc1", "hazard"),
+        ("", [LANDED, BARRIER], "sc0 sc1", "hazard"),
+        ("sc0", [LANDED, BARRIER], "sc0 sc1", "hazard"),
+        ("sc0 sc1", [LANDED, BARRIER], "", "hazard"),
+    ],
+)
+def test_data_that_passes_the_caches_needs_only_its_own_waves_wait(store, between, load, expected):
+    body = HANDOFF.replace("buffer_wbl2 sc1|s_waitcnt vmcnt(0)", "|".join(between))
+    body = body.replace("buffer_inv sc1", "s_or_b64 exec, exec, s[8:9]|s_barrier")
+    body = body.replace("v0, s[6:7]", f"v0, s[6:7] {store}").replace("v1, s[6:7]", f"v1, s[6:7] {load}")
+    assert checked(body, 128, 2, source=bytes(4)).verdict == expected
+
+
 def test_a_flag_that_nobody_sets_is_a_hang():
     assert outcome(checked(HANDOFF.replace("v3, 1", "v3, 0"), 64, 2, source=bytes(4))) == ["hang"]
 

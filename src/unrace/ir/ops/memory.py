@@ -118,6 +118,7 @@ class MemoryFence(Op):
     only_shared: bool = False
     sequential: bool = False  # it is sequentially consistent
     leaves_stores: bool = False  # plain stores to global memory may stay in a cache
+    only_waits: bool = False  # an AMD wave's wait for its own accesses, which touches no cache
 
 
 @dataclass(eq=False, slots=True)

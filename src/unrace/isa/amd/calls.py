@@ -1,7 +1,8 @@
 """Puts the code of each called function in the place of its call.
 
 A call is followed if its register holds the address of one named function on every path. A function that
-never returns is a failed assertion, and becomes a trap. Any other call is a gap where it is reached.
+never returns is a failed assertion, and becomes a trap. Those of `printf` touch only the
+host's buffers, and are left out. Any other call is a gap where it is reached.
 """
 
 import re
@@ -17,6 +18,8 @@ from unrace.isa.amd.translation.definitions import ENTRY, Definitions, Place, Vi
 _MAX_INSTRUCTIONS = 200_000
 _LOW_HALF = re.compile(r"([\w.$]+)@rel32@lo\+4")
 _CALL, _JUMP = "s_swappc_b64", "s_setpc_b64"
+_PRINTS = ("__ockl_printf_", "__ockl_fprintf_", "__ockl_hostcall_")
+_AS_A_CALL = ("s_waitcnt 0", "s_nop 15", "s_nop 15", "v_mov_b64 v[0:1], unknown", "s_nop 15")
 
 
 def inlined(kernel: AmdProgram, functions: Mapping[str, AmdProgram]) -> AmdProgram:
@@ -43,6 +46,9 @@ class _Inliner:
             callee = self.functions.get(self.callees[function.name].get(position, ""))
             if callee and _only_traps(callee):
                 whole.add(replace(decode("s_trap 2"), falls=False), *origin)
+            elif callee and callee.name.startswith(_PRINTS) and each.opcode == _CALL:
+                for text in _AS_A_CALL:
+                    whole.add(decode(text), *origin)
             elif callee and callee.name not in callers and len(whole.instructions) < _MAX_INSTRUCTIONS:
                 after = f"{prefix} after {position}"
                 whole.add(decode("s_nop 0"), *origin)

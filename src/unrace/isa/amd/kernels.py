@@ -7,6 +7,7 @@ from math import prod
 
 from unrace.ir.program import Program
 from unrace.isa.amd import metadata
+from unrace.isa.amd.assertions import with_assertions_met
 from unrace.isa.amd.calls import inlined
 from unrace.isa.amd.listing import AmdProgram, read_listing
 from unrace.isa.amd.translation import translate
@@ -60,7 +61,7 @@ def code_of(listing: str, source: str, kernel: str, arch: str) -> AmdProgram:
     functions = _functions(listing, source, arch)
     if kernel not in functions:
         raise InputError(f"{source} describes the kernel {kernel}, but has no code for it")
-    return inlined(functions[kernel], functions)
+    return with_assertions_met(inlined(functions[kernel], functions))
 
 
 def program_of(launch: Launch) -> Program:

@@ -22,7 +22,7 @@ def violations(counters: Counters) -> Iterator[Violation]:
         reads = writes = 0
         for index in counters.of_kind(unit):
             each = code[index]
-            if index == last + 1 and (writes | each.writes) & (reads | each.reads):
+            if index == last + 1 and writes and (writes | each.writes) & (reads | each.reads):
                 yield _violation(counters.program, range(start, index + 1))
                 last = -2
             if index != last + 1:

@@ -24,6 +24,7 @@ class Counters:
         if not any(code[at].kind & (Kind.LDS_READ | Kind.LDS_WRITE | Kind.FLAT) for at in self.queued):
             self.queued = set()
         self._loads_to_lds = any(code[at].kind & Kind.LOAD_TO_LDS for at in ends)
+        self._writes_through = any(write_backs.is_store(each) and write_backs.signals(each) for each in code)
         self._counts_all = self._loads_to_lds and any(each.vm_keeps for each in code)
 
     def count(self, step: Step) -> None:
@@ -44,6 +45,12 @@ class Counters:
             if wait.vm_keeps is not None:
                 step.emit(ops.Drain(ops.Queue.COPIES, wait.vm_keeps))
             step.emit(ops.WaveMeet())
+        if (
+            self._writes_through and wait.vm_keeps == 0
+        ):  # Accesses with sc1 pass the caches, and need no more.
+            fence = ops.MemoryFence(ops.Order.ACQ_REL, ops.Scope.GPU, sequential=True)
+            fence.leaves_stores = fence.only_waits = True
+            _for_the_wave(step, fence)
 
     def barrier(self, step: Step) -> None:
         """It drains nothing, but a full counter has retired the oldest."""
@@ -67,9 +74,7 @@ class Counters:
             fence.sequential = not any(self._code[at].kind & Kind.BARRIER for at in early)
             if fence.leaves_stores and self._may_overtake_a_store(position):
                 return
-        step.emit(ops.WaveMeet())
-        step.emit(fence)
-        step.emit(ops.WaveMeet())
+        _for_the_wave(step, fence)
 
     def _signals(self, position: int) -> bool:
         return write_backs.signals(self._code[position])
@@ -77,3 +82,8 @@ class Counters:
     def _may_overtake_a_store(self, position: int) -> bool:
         unwaited = self._definitions.leading_to([position], lambda at: self._code[at].vm_keeps == 0)
         return any(write_backs.is_store(self._code[at]) for at in unwaited)
+
+
+def _for_the_wave(step: Step, fence: ops.MemoryFence) -> None:
+    for op in (ops.WaveMeet(), fence, ops.WaveMeet()):
+        step.emit(op)
