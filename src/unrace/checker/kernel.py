@@ -10,6 +10,7 @@ from unrace.checker.values import Pool
 from unrace.footprints.patterns import Patterns
 from unrace.ir import ops
 from unrace.ir.flow import Flow
+from unrace.ir.integers import to_signed
 from unrace.ir.operands import Address
 from unrace.ir.ops import Op
 from unrace.ir.pointers import LOADED, PARAM, Pointers, Root
@@ -100,7 +101,8 @@ class Kernel:
             may_race = self.may_be_written(address) or (
                 self.written and LOADED in self.written | self.buffers(address)
             )
-            return bool(op in self.global_writers or is_strong or may_race or self.has_size(address))
+            may_stray = self.has_size(address) or self.is_null(address)
+            return bool(op in self.global_writers or is_strong or may_race or may_stray)
 
         return frozenset(op for op, address in self.global_addresses.items() if matters(op, address))
 
@@ -128,7 +130,8 @@ class Kernel:
         first_wait = {flow.block_of[at]: at for at in reversed(waits)}
         passed = flow.reach([0], lambda block: block not in first_wait)
         entered = {0, *passed, *(after for block in passed for after in flow.successors[block])}
-        positions = ((op, self.program.position_of[op]) for op in self.global_addresses)
+        changeable = (op for op in self.global_addresses if getattr(op, "space", None) != "const")
+        positions = ((op, self.program.position_of[op]) for op in changeable)
         return {
             op
             for op, at in positions
@@ -146,6 +149,24 @@ class Kernel:
         return any(
             isinstance(each, Allocation) and each.size_bytes is not None for each in self.buffers(address)
         )
+
+    def is_null(self, address: Address) -> bool:
+        """Whether it is made only from parameters that are 0."""
+        return all(self._number_in(each) == 0 for each in self.buffers(address))
+
+    def stays_in_known_buffers(self, address: Address) -> bool:
+        """Whether it can only be made from the launch's buffers, and numbers too small to be pointers."""
+        origins = self.buffers(address)
+        numbers = [self._number_in(each) for each in origins if not isinstance(each, Allocation)]
+        is_small = (each is not None and abs(to_signed(each, 64)) >> 32 == 0 for each in numbers)
+        return len(numbers) < len(origins) and all(is_small)
+
+    def _number_in(self, origin: Allocation | Root) -> int | None:
+        """What a 64-bit parameter holds, unless that is a buffer."""
+        if isinstance(origin, Allocation) or origin[0] not in self.arguments.labels:
+            return None
+        value = self.arguments.params.read(self.arguments.offsets[origin[0]] + origin[1], 8)
+        return value if isinstance(value, int) else None
 
     def has_contents(self, address: Address) -> bool:
         """A variable of the module starts as zeros unless it has an initialiser."""

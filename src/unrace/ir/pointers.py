@@ -30,8 +30,10 @@ class GlobalAccess(NamedTuple):
 
 
 def global_address(op: ops.Op) -> tuple[Address, bool] | None:
-    """The address that may be in global memory, and whether it is written."""
+    """The address that may be in global or constant memory, and whether it is written."""
     match op:
+        case ops.Load(space=StateSpace.CONST):
+            return op.address, False
         case ops.MemoryOp() | ops.FragmentTransfer() | ops.TensorMapEdit():
             writes = op.writes if isinstance(op, ops.FragmentTransfer) else not isinstance(op, ops.Load)
             return (op.address, writes) if op.space in (StateSpace.GLOBAL, StateSpace.GENERIC) else None

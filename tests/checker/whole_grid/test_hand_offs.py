@@ -145,3 +145,13 @@ def test_data_that_is_loaded_into_a_wide_register_leaves_room_for_a_status():
     SPIN: ld.volatile.global.u64 %rd1, [%data]; shr.u64 %rd1, %rd1, 32;
     setp.eq.u64 %p2, %rd1, 0; @%p2 bra SPIN;"""
     assert check(body, threads=1, ctas=2).verdict == "clean"
+
+
+@pytest.mark.parametrize(("fence", "verdict"), [("@%p1 membar.gl;", "clean"), ("", "hazard")])
+def test_one_thread_may_poll_a_volatile_flag_for_its_cta(fence, verdict):
+    body = f"""setp.eq.u32 %p1, %t, 0; setp.eq.u32 %p2, %cta, 0; @!%p2 bra SPIN;
+    @%p1 st.global.u32 [%out], 1; membar.gl; @%p1 st.volatile.global.u32 [%data], 1; ret;
+    SPIN: bar.sync 0; @%p1 ld.volatile.global.u32 %r1, [%data]; @%p1 st.shared.u32 [tile], %r1; {fence}
+    bar.sync 0; ld.shared.u32 %r2, [tile]; setp.eq.u32 %p3, %r2, 0; @%p3 bra SPIN;
+    ld.global.u32 %r3, [%out];"""
+    assert check(body, ctas=2).verdict == verdict

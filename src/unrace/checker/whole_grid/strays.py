@@ -14,7 +14,10 @@ import numpy as np
 from unrace.checker.arguments import Allocation
 from unrace.checker.kernel import Kernel
 from unrace.checker.placements import Placement
+from unrace.ir.pointers import LOADED
 from unrace.model.launch import Buffer
+
+_NULL_BYTES = 1 << 16
 
 
 class Stray(NamedTuple):
@@ -30,15 +33,31 @@ def find_strays(kernel: Kernel, placements: list[Placement]) -> Iterator[Stray]:
     seen = set()
     for placement in sorted(placements, key=lambda each: each.maybe):
         allocation = kernel.arguments.allocation_at(placement.low)
-        if allocation is None:
-            continue
         line = placement.op.location, allocation
+        if allocation is None:
+            if ("bounds", line) not in seen and (stray := _in_no_buffer(kernel, placement)):
+                seen.add(("bounds", line))
+                yield stray
+            continue
         if ("bounds", line) not in seen and not kernel.arguments.is_in_bounds(placement.low, placement.high):
             seen.add(("bounds", line))
             yield _out_of_bounds(kernel, placement, allocation)
         if ("alignment", line) not in seen and (stray := _misaligned(kernel, placement, allocation)):
             seen.add(("alignment", line))
             yield stray
+
+
+def _in_no_buffer(kernel: Kernel, placement: Placement) -> Stray | None:
+    """A pointer that is a number, or is loaded, may lead to memory that the launch does not describe."""
+    address, verb = kernel.global_addresses[placement.op], "writes" if placement.kind.writes else "reads"
+    is_low = 0 <= placement.low < _NULL_BYTES and getattr(placement.op, "space", None) != "const"
+    if kernel.is_null(address) or (is_low and kernel.buffers(address) == {LOADED}):
+        message = f"this {verb} through a null pointer"
+    elif kernel.stays_in_known_buffers(address):
+        message = f"this {verb} " + ("through a null pointer" if is_low else "far outside every buffer")
+    else:
+        return None
+    return _stray(kernel, "out-of-bounds", message, placement, 0, 0)
 
 
 def _out_of_bounds(kernel: Kernel, placement: Placement, allocation: Allocation) -> Stray:

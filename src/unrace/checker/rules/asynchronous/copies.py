@@ -2,8 +2,7 @@
 
 Each touches its bytes from its issue until a thread sees it finish, through its group or an mbarrier. They
 are in the generic proxy. A short source is filled with zeros, so the whole destination is always written.
-
-It can miss: a source length greater than the copy's size.
+The source may not be longer than the copy.
 """
 
 from functools import partial
@@ -19,10 +18,12 @@ from unrace.checker.rules.barriers.phases import (
 from unrace.checker.rules.memory.global_accesses import lower_global_access
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
-from unrace.checker.slicing.lowering import Lowering
-from unrace.checker.values import Value, where
+from unrace.checker.simt.machine import Machine
+from unrace.checker.slicing.lowering import Effect, Lowering
+from unrace.checker.values import Unknown, Value, where
 from unrace.ir import ops
 from unrace.ir.operands import Operand
+from unrace.ir.program import Program
 from unrace.ordering.events import Done, Kind, Publishes, Space, Strength
 
 
@@ -36,9 +37,33 @@ def lower_copy(lowering: Lowering, op: ops.AsyncCopy) -> None:
             lowering.read(destination),
             overwrites=True,
         )
+        if op.limit is not None and not op.lockstep and not _is_short(lowering.program, op.limit, size):
+            lowering.emit(partial(_check_source, machine, op), lowering.read(op.limit), effect=Effect.NONE)
     read = Kind(Space.GLOBAL, False, Done.AT_ONCE if op.lockstep else Done.COPY_GROUP, lockstep=op.lockstep)
     sizes = None if op.limit is None else partial(_source_bytes, lowering, op.limit, size)
     lower_global_access(lowering, op, op.source, size, read, sizes)
+
+
+def _is_short(program: Program, limit: Operand, size: int) -> bool:
+    """Whether the code alone shows it, as where a mask chooses between all and nothing."""
+    if not isinstance(limit, str):
+        return isinstance(limit, int) and 0 <= limit <= size
+    for op in program.written_by(limit.lstrip("!")):
+        is_choice = isinstance(op, ops.Compute) and op.operation.name == "selp"
+        sides = op.inputs[:2] if is_choice or isinstance(op, ops.Move) else [None]
+        if not _gives_predicate(op) and not all(
+            isinstance(each, int) and 0 <= each <= size for each in sides
+        ):
+            return False
+    return True
+
+
+def _check_source(machine: Machine, op: ops.AsyncCopy, lanes: Lanes, limit: Value) -> tuple[()]:
+    is_long = machine.pool.apply(lambda count: where(count & 0xFFFFFFFF > op.size_bytes, 1, 0), limit)
+    if not isinstance(is_long, Unknown) and (mask := machine.true_in[is_long, lanes]):
+        problem = f"this copy of {op.size_bytes} bytes is told to read more than that"
+        machine.misuse("out-of-bounds", problem, op, lanes.only(mask))
+    return ()
 
 
 def _source_bytes(lowering: Lowering, limit: Operand, size: int) -> int:

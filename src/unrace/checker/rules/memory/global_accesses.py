@@ -140,6 +140,7 @@ class GlobalAccesses:
         self.memory.note(op, kind, access)
         if (
             not self.kernel.arguments.is_in_bounds(base, base + pattern.span)
+            or not self.kernel.arguments.allocation_at(base)
             or (base | pattern.stray_bits) % alignment
         ):
             spread = self._spread(np.array([run.cluster_of[lanes.cta]]), np.zeros(1, np.int64))
@@ -324,11 +325,18 @@ def lower_global_access(
 ) -> None:
     """Each thread touches `size_bytes` at its own address, or as many as the slot that `sizes` makes."""
     lower_grid_wait_check(lowering)
+    if not lowering.kernel.buffers(address) and getattr(op, "space", "global") == "global":
+        lowering.emit(partial(_wrong_space, lowering.machine, op), effect=Effect.GLOBAL)
     if op in lowering.machine.focus.followed:
         slot = sizes() if sizes else lowering.read(size_bytes)
         lower_global_pieces(
             lowering, op, read_address(lowering, address), address.offset, size_bytes, kind, slot
         )
+
+
+def _wrong_space(machine: Machine, op: Op, lanes: Lanes) -> tuple[()]:
+    machine.misuse("out-of-bounds", "this takes a pointer to on-chip memory for a global address", op, lanes)
+    return ()
 
 
 def lower_global_pieces(

@@ -25,6 +25,7 @@ from unrace.checker.slicing.lowering import Lowering
 from unrace.checker.values import MASK64, UNDEFINED, Action, Sameness, Source, Unknown, Value
 from unrace.ir import ops
 from unrace.ir.integers import extend, mask_of
+from unrace.ir.operands import Address
 from unrace.ir.program import Program
 from unrace.ordering.events import Access, Space, Strength
 
@@ -32,6 +33,8 @@ from unrace.ordering.events import Access, Space, Strength
 def lower_load(lowering: Lowering, op: ops.Load) -> None:
     machine, position = lowering.machine, lowering.position
     lower_local_access(lowering, op)
+    if op.space == "const":
+        lower_global_access(lowering, op, op.address, op.size_bytes, kind_of(op, Space.GLOBAL, Strength.WEAK))
     if op.space in ("param", "local", "const"):
         return
     stated, flags = strength(op), machine.unit(Flags)
@@ -57,18 +60,31 @@ def lower_load(lowering: Lowering, op: ops.Load) -> None:
 
 
 def steers(program: Program, load: ops.MemoryOp) -> bool:
-    """Whether its value can reach a guard or a compare-and-swap, without passing through memory."""
-    tainted, count = set(load.results), 0
+    """Whether its value can reach a guard or a compare-and-swap, at most through one named word of memory."""
+    tainted: set[object] = set(load.results)
+    count = 0
     while count < len(tainted):
         count = len(tainted)
         for op in program.body:
             if op.guard in tainted:
                 return True
-            if not tainted.isdisjoint(op.sources):
+            if isinstance(op, ops.Store) and not tainted.isdisjoint(op.values):
+                tainted |= {_fixed_word(program, op)} - {None}
+            elif isinstance(op, ops.Load) and (word := _fixed_word(program, op)) and word in tainted:
+                tainted.update(op.results)
+            elif not tainted.isdisjoint(op.sources):
                 if isinstance(op, ops.Atomic) and op.update == "cas":
                     return True
                 tainted.update(op.results)
     return False
+
+
+def _fixed_word(program: Program, op: ops.MemoryOp) -> Address | None:
+    """Its address, if that is a constant one in a variable, as when one thread polls for its CTA."""
+    match program.written_by(op.address.base or ""):
+        case [ops.Move(values=(str(name),))]:
+            return Address(name, op.address.offset) if name in program.variables else None
+    return op.address if op.address.base in program.variables else None
 
 
 def lower_loaded_value(lowering: Lowering, op: ops.Load) -> None:

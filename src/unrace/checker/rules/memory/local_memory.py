@@ -110,6 +110,8 @@ class LocalMemory:
         machine, size, arrays = self.machine, op.size_bytes, self.arrays.meant_by(op.address)
         touches = []
         for some in (some for space, some in by_space(machine, op, lanes, address) if space == "local"):
+            if isinstance(op, ops.Atomic) and not isinstance(address, Unknown):
+                machine.misuse("out-of-bounds", "an atomic cannot reach a thread's own stack", op, some)
             if isinstance(address, Unknown):
                 span = reach_of(machine, op, some, address, op.address.offset)
                 if stays_within(machine, op, address, span, size, arrays, "a local address"):
