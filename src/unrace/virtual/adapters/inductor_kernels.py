@@ -13,6 +13,16 @@ from unrace.virtual.adapters.device import Device
 from unrace.virtual.adapters.triton_launches import TritonLaunches
 from unrace.virtual.shim.fake_devices import CPU, faking
 
+# Dynamo keeps its own references to these, which are torch's real ones if it was imported before the shim.
+_DEVICE_QUERIES = (
+    "current_device",
+    "set_device",
+    "device_count",
+    "current_stream",
+    "synchronize",
+    "get_device_properties",
+)
+
 
 def install(
     patches: Patches,
@@ -71,7 +81,7 @@ def install(
 
     forget_card()
     patches.callback(forget_card)
-    for name in ("current_device", "set_device", "device_count", "current_stream", "synchronize"):
+    for name in _DEVICE_QUERIES:
         patches.set(device_interface.CudaInterface, name, staticmethod(getattr(torch.cuda, name)))
     patches.set(torch._C._dynamo.guards, "_empty_strided_cuda", allocate)
     patches.set(triton_helpers, "set_driver_to_gpu", lambda: None)

@@ -61,10 +61,10 @@ def faking(device: torch.device) -> Iterator[None]:
     """Every fake tensor made meanwhile is on `device`."""
     create = getattr(fake_tensor.FakeTensor.__new__, "original", fake_tensor.FakeTensor.__new__)
 
-    def create_there(cls: Any, mode: Any, meta: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
-        return create(
-            cls, mode, meta, given if torch.device(given).type == "meta" else device, *args, **kwargs
-        )
+    def create_there(cls: Any, fake_mode: Any, elem: Any, *args: Any, **kwargs: Any) -> Any:
+        given = args[0] if args else kwargs.pop("device")
+        place = given if torch.device(given).type == "meta" else device
+        return create(cls, fake_mode, elem, place, *args[1:], **kwargs)
 
     create_there.original = create  # type: ignore[attr-defined]
     with Patches() as patches:
