@@ -146,6 +146,15 @@ KERNEL(hazard_the_last_of_the_ctas_differs) { out[0] = block_sum(in + CTA / 7 * 
 KERNEL(clean_ctas_overlap_in_a_halo) { out[CTA * 60 + T] = 2 * in[CTA * 60 + T]; }
 KERNEL(hazard_ctas_overlap_with_their_own_inputs) { out[CTA * 60 + T] = 2 * in[CTA * 64 + T]; }
 
+__device__ float by_way_of_shared(float value, int from) {
+  __shared__ float passed[64];
+  passed[T] = value;
+  __syncthreads();
+  return passed[from];
+}
+KERNEL(clean_ctas_pass_a_halo_through_shared_memory) { out[CTA * 60 + T] = by_way_of_shared(in[CTA * 60 + T], T ^ 1); }
+KERNEL(hazard_ctas_get_a_halo_back_in_another_order) { out[CTA * 60 + T] = by_way_of_shared(in[CTA * 60 + T], T ^ 32); }
+
 __device__ void multiply(const float* from, float* to) {
   using namespace nvcuda::wmma;
   fragment<matrix_a, 16, 16, 16, half, row_major> a;

@@ -74,7 +74,7 @@ class FromRuns:
 
     def between_clusters(self, race: Race) -> Likeness:
         pairs, found = self._unlike_pairs(race)
-        if len(pairs) and self._is_halo(*race.stores):
+        if len(pairs) and self._agree_everywhere(race):
             return Likeness.SAME
         for pair in pairs.tolist():
             (ours, is_whole), (theirs, is_also_whole) = (self._cluster_log(each, race.run) for each in pair)
@@ -84,6 +84,15 @@ class FromRuns:
             if found == Likeness.DIFFERENT or self.budget.steps < 0:
                 return max(found, Likeness.UNKNOWN)
         return found
+
+    def _agree_everywhere(self, race: Race) -> bool:
+        """An unrolled tile has many stores, and one proof serves every pair of them."""
+        together = self._global_stores if {*race.stores} <= {*self._global_stores} else race.stores
+        return self._is_halo(*together) or self._is_halo(*race.stores)
+
+    @cached_property
+    def _global_stores(self) -> list[Op]:
+        return [op for op in self.stores if not self.dependences.writes_chip(op)]
 
     def _unlike_pairs(self, race: Race) -> tuple[Indices, Likeness]:
         """One pair of clusters for each kind, but none of twins; and SAME if there were twins."""
