@@ -93,6 +93,7 @@ def _compiled(path: Path, arch: str, options: LaunchOptions) -> str:
     if not arch.startswith("gfx"):
         raise InputError(f"HIP cannot be compiled for {arch}; give --arch gfx942 or gfx950")
     flags = ["-x", "hip", f"--offload-arch={arch}", "--cuda-device-only", "-S", "-O3", "-std=c++20", "-w"]
+    flags += ["-mllvm", "-amdgpu-atomic-optimizer-strategy=None"]  # which would hide each lane's own result
     flags += ["-gline-tables-only", *(options.get("nvcc_flags") or ())]
     flags += (f"-I{Path(folder).absolute()}" for folder in options.get("include") or ())
     flags += (f"-D{macro}" for macro in options.get("define") or ())

@@ -170,6 +170,22 @@ def test_a_flag_in_lds(value, order, expected):
     assert outcome(checked(LDS_HANDOFF.format(value, "|".join(order)))) == expected
 
 
+@pytest.mark.parametrize(("step", "expected"), [(64, "clean"), (63, ["global-race"])])
+def test_a_whole_wave_waits_for_its_first_lanes_atomic(step, expected):
+    body = f"""v_and_b32_e32 v1, 63, v0|v_cmp_eq_u32_e32 vcc, 0, v1|v_mov_b32_e32 v2, 0|v_mov_b32_e32 v3, {step}
+        s_and_saveexec_b64 s[8:9], vcc|global_atomic_add v2, v2, v3, s[4:5] sc0
+        s_or_b64 exec, exec, s[8:9]|s_waitcnt vmcnt(0)|v_readfirstlane_b32 s8, v2|s_nop 1
+        v_add_lshl_u32 v1, s8, v1, 2|{STORE}"""
+    assert outcome(checked(body, 128, 2, source=bytes(4))) == expected
+
+
+@pytest.mark.parametrize(("threads", "expected"), [(64, "clean"), (128, "incomplete")])
+def test_a_lone_wave_agrees_on_a_branch_on_data(threads, expected):
+    body = f"""global_load_dword v2, v1, s[4:5]|{LANDED}|v_cmp_lt_f32_e32 vcc, 0, v2
+        s_cbranch_vccz .Lend|s_barrier|.Lend:"""
+    assert outcome(checked(body, threads)) == expected
+
+
 def test_a_wave_that_has_ended_is_not_waited_for():
     ends = "v_readfirstlane_b32 s8, v0|s_cmp_eq_u32 s8, 0|s_cbranch_scc0 .Lon|s_endpgm|.Lon:"
     assert outcome(checked(f"{ends}|{BARRIER}|{STORE}")) == "clean"

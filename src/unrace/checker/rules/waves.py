@@ -62,7 +62,10 @@ def _threads(lowering: Lowering) -> Value:
 def _ballot(pool: Pool, thread: Value, predicate: Value) -> Value:
     if isinstance(predicate, Unknown):
         if predicate.at_least is not predicate.at_most:
-            return Unknown(predicate.sources, max(predicate.sameness, Sameness.WARP))
+            is_alone = getattr(thread, "array", np.zeros(1)).size <= WAVE
+            return Unknown(
+                predicate.sources, max(predicate.sameness, Sameness.CTA if is_alone else Sameness.WARP)
+            )
         predicate = predicate.at_least
     if not getattr(predicate, "by_thread", False):
         return pool.choose(predicate, pool.apply(ballots, 1, thread), 0)

@@ -22,7 +22,7 @@ from unrace.checker.simt.segments import LANES, Group, Segment
 from unrace.checker.slicing.lowering import Effect, Lowering
 from unrace.checker.values import UNDEFINED, Action, Source, Unknown, Value
 from unrace.ir import ops
-from unrace.model.threads import WARP
+from unrace.model.threads import WARP, rounded_out
 from unrace.ordering.events import Access, Space
 
 Strong = ops.Load | ops.Store | ops.Atomic
@@ -137,10 +137,11 @@ class _Operation:
         parts = list(by_space(self.machine, op, running, address))
         is_run = not isinstance(address, Unknown) and any(self._runs_in(space) for space, _ in parts)
         if is_run and not running.maybe and not self.is_table:
-            if not running.in_one_warp and running.count <= _MAX_THREADS_APART:
+            if running.count <= _MAX_THREADS_APART and len(running.units(op.lockstep or WARP)) > 1:
                 return self._part_warps(group, segment)
-            if self.machine.plan.overtakes and running is not group.lanes:
-                sides = [(running.mask, segment.again), (group.lanes.mask ^ running.mask, segment.next)]
+            going = rounded_out(running.mask, op.lockstep) & group.lanes.mask if op.lockstep else running.mask
+            if self.machine.plan.overtakes and going != group.lanes.mask:
+                sides = [(going, segment.again), (group.lanes.mask ^ going, segment.next)]
                 return self.lowering.scheduler.diverge(group, sides, segment.next)
             self.turns.note_bystanders(group, running)
             for slot in self.replaced:
@@ -188,7 +189,7 @@ class _Operation:
 
     def _part_warps(self, group: Group, segment: Segment) -> Segment:
         scheduler = self.lowering.scheduler
-        for warp in group.lanes.units(WARP)[1:]:
+        for warp in group.lanes.units(self.op.lockstep or WARP)[1:]:
             other = scheduler.split(group, warp.mask)
             other.segment = segment.again
             scheduler.ready.append(other)
