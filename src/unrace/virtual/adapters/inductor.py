@@ -19,10 +19,12 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporar
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from unrace.plumbing.patching import Patches
+from unrace.streams.torch_operators import tensors_in
 from unrace.virtual.adapters import inductor_kernels
 from unrace.virtual.adapters.device import Device
 from unrace.virtual.shim.autocast import AutocastMode
 from unrace.virtual.shim.fake_devices import CPU, CUDA, faking, has_runtime, idle_device_guard, move_to_cuda
+from unrace.virtual.shim.storages import state_of
 
 _SETTINGS = {
     "compile_threads": 1,
@@ -45,7 +47,7 @@ def install(patches: Patches, device: Device) -> None:
 
 
 class _TraceableWork(TorchDispatchMode):
-    """Notices any operator but a view that `caller` reaches outside `torch.compiler.disable`."""
+    """Notices work on the device that `caller` reaches outside `torch.compiler.disable`. A view is none."""
 
     def __init__(self, caller: FrameType) -> None:
         super().__init__()
@@ -57,12 +59,18 @@ class _TraceableWork(TorchDispatchMode):
         return False  # True would put every operator under a `disable` of its own.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (self.was_seen or func.is_view):
+        result = func(*args, **(kwargs or {}))
+        if not (self.was_seen or func.is_view) and any(_on_device((args, result))):
             frames = takewhile(
                 lambda frame: frame is not self._caller, (each for each, _ in walk_stack(sys._getframe()))
             )
             self.was_seen = all(frame.f_code is not self._disabled for frame in frames)
-        return func(*args, **(kwargs or {}))
+        return result
+
+
+def _on_device(values: Any) -> list[bool]:
+    with torch._C.DisableTorchFunction():
+        return [state_of(each).on_device for each in tensors_in(values)]
 
 
 class _Compiler:
@@ -79,6 +87,10 @@ class _Compiler:
         if model is None:
             return functools.partial(self, backend=backend, disable=disable, **options)
         if disable or backend != "inductor" or torch.compiler.is_compiling():
+            return model
+        if isinstance(model, type):  # torch compiles the calls of its instances, and leaves it a class.
+            method = "forward" if issubclass(model, torch.nn.Module) else "__call__"
+            setattr(model, method, self(getattr(model, method), **options))
             return model
         if not isinstance(model, torch.nn.Module):
             return functools.wraps(model)(
@@ -121,6 +133,12 @@ class _Compiler:
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
+            places = _on_device((args, kwargs))
+            if places and not any(places):  # Tracing would take them for the device's.
+                return self._eagerly(
+                    functools.partial(function, *args, **kwargs),
+                    f"{name} ran eagerly, as its inputs are on the host",
+                )
             started.clear()
             try:
                 with self._outside_shim(), idle_device_guard(), faking(CUDA):
@@ -130,17 +148,21 @@ class _Compiler:
                     raise
                 cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0][:200]
                 is_graph_break = isinstance(error, torch._dynamo.exc.Unsupported)
-            work = _TraceableWork(sys._getframe())
-            try:
-                with work:
-                    return function(*args, **kwargs)
-            finally:
-                if work.was_seen or not is_graph_break:
-                    self._device.on_unchecked(
-                        "torch.compile", f"{name} ran eagerly, as it did not compile: {cause}"
-                    )
+            problem = f"{name} ran eagerly, as it did not compile: {cause}"
+            return self._eagerly(
+                functools.partial(function, *args, **kwargs), problem, may_be_whole=is_graph_break
+            )
 
         return call
+
+    def _eagerly(self, call: Callable[[], Any], problem: str, *, may_be_whole: bool = True) -> Any:
+        work = _TraceableWork(sys._getframe())
+        try:
+            with work:
+                return call()
+        finally:
+            if work.was_seen or not may_be_whole:
+                self._device.on_unchecked("torch.compile", problem)
 
     @contextmanager
     def _outside_shim(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from unrace.plumbing.patching import Patches
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 _GUARDS = "_ZN3c104impl26device_guard_impl_registryE"
 _CUDA_SLOT, _META_SLOT = 1, 14  # c10::DeviceType
+_FAKE_DEVICE = vars(fake_tensor.FakeTensor).get("fake_device")
 
 
 def install(patches: Patches) -> None:
@@ -61,14 +62,20 @@ def faking(device: torch.device) -> Iterator[None]:
     """Every fake tensor made meanwhile is on `device`."""
     create = getattr(fake_tensor.FakeTensor.__new__, "original", fake_tensor.FakeTensor.__new__)
 
+    def placed(given: Any) -> Any:
+        return given if torch.device(given).type == "meta" else device
+
     def create_there(cls: Any, fake_mode: Any, elem: Any, *args: Any, **kwargs: Any) -> Any:
         given = args[0] if args else kwargs.pop("device")
-        place = given if torch.device(given).type == "meta" else device
-        return create(cls, fake_mode, elem, place, *args[1:], **kwargs)
+        return create(cls, fake_mode, elem, placed(given), *args[1:], **kwargs)
 
     create_there.original = create  # type: ignore[attr-defined]
     with Patches() as patches:
         patches.set(fake_tensor.FakeTensor, "__new__", staticmethod(create_there))
+        if isinstance(_FAKE_DEVICE, property):  # A view is given its real tensor's device afterwards.
+            assign = _FAKE_DEVICE.__set__
+            moving = _FAKE_DEVICE.setter(lambda tensor, given: assign(tensor, placed(given)))
+            patches.set(fake_tensor.FakeTensor, "fake_device", moving)
         patches.set(fake_tensor.FakeTensorMode, "cache", {})  # Its entries name devices.
         yield
 
