@@ -55,8 +55,8 @@ def judge(meeting: Meeting, results: Mapping[str, Result]) -> Iterator[Finding |
 
 def _touched(use: Use, results: Mapping[str, Result], shift_bytes: int) -> Iterator[_Touched]:
     if isinstance(use.part, View):
-        footprint, runs = _of_view(use, use.part)
-        yield _Touched(footprint, _moved(runs, shift_bytes), True)
+        footprint, viewed = _of_view(use, use.part)
+        yield _Touched(footprint, _moved(viewed, shift_bytes), True)
         return
     result = results.get(use.operation.launch)
     buffer = "" if isinstance(use.part, Stored) else use.part

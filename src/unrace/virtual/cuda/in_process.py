@@ -52,18 +52,20 @@ def install(patches: Patches, gpu: Gpu) -> None:
         return Status.UNKNOWN
 
     gpu.has_libraries = True
-    for name, value in {
-        **WITH_LINE_INFO,
-        **_WITHOUT_KEPT_TIMINGS,
-        "NVCC_APPEND_FLAGS": library.NVCC_FLAGS,
-    }.items():
-        if name not in os.environ:
-            os.environ[name] = value
-            patches.callback(os.environ.pop, name, None)
+    defaults = {**WITH_LINE_INFO, "NVCC_APPEND_FLAGS": library.NVCC_FLAGS}
+    settings = {name: value for name, value in defaults.items() if name not in os.environ}
+    for name, value in (settings | _WITHOUT_KEPT_TIMINGS).items():
+        patches.callback(_restore, name, os.environ.get(name))
+        os.environ[name] = value
     slot = ctypes.c_void_p.in_dll(forwarder, "unrace_handler")
     slot.value = ctypes.cast(handle, ctypes.c_void_p).value
     ctypes.c_int.in_dll(forwarder, "unrace_was_attached").value = 1
     patches.callback(lambda _kept_alive: setattr(slot, "value", None), handle)
+
+
+def _restore(name: str, value: str | None) -> None:
+    os.environ.pop(name, None)
+    os.environ.update({} if value is None else {name: value})
 
 
 @functools.cache
