@@ -172,7 +172,8 @@ def test_a_flag_in_lds(value, order, expected):
 
 @pytest.mark.parametrize(("step", "expected"), [(64, "clean"), (63, ["global-race"])])
 def test_a_whole_wave_waits_for_its_first_lanes_atomic(step, expected):
-    body = f"""v_and_b32_e32 v1, 63, v0|v_cmp_eq_u32_e32 vcc, 0, v1|v_mov_b32_e32 v2, 0|v_mov_b32_e32 v3, {step}
+    body = f"""v_and_b32_e32 v1, 63, v0|v_cmp_eq_u32_e32 vcc, 0, v1|v_mov_b32_e32 v2, 0
+        v_mov_b32_e32 v3, {step}
         s_and_saveexec_b64 s[8:9], vcc|global_atomic_add v2, v2, v3, s[4:5] sc0
         s_or_b64 exec, exec, s[8:9]|s_waitcnt vmcnt(0)|v_readfirstlane_b32 s8, v2|s_nop 1
         v_add_lshl_u32 v1, s8, v1, 2|{STORE}"""

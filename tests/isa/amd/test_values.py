@@ -46,6 +46,10 @@ CASES = {
     )
     << 16,
     "v_sub_u16_e32 v9, 1, v0": 1 - T & 0xFFFF,
+    "v_sub_u32_e64 v9, v0, 40 clamp": np.maximum(T - 40, 0),
+    "v_add_u16_e64 v9, v0, -16 clamp": np.minimum(T + 0xFFF0, 0xFFFF),
+    # A loop's mask starts from a register that nothing has written.
+    "s_or_b64 s[8:9], s[8:9], exec|v_cndmask_b32_e64 v9, 0, 1, s[8:9]": 1,
     "v_mad_i64_i32 v[8:9], s[8:9], v0, -7, 0": -(T > 0).astype(int),
     "v_xor_b32_e32 v2, 0x84, v1|ds_bpermute_b32 v9, v2, v0": T ^ 33,
     "ds_swizzle_b32 v9, v0 offset:swizzle(SWAP,16)": T ^ 16,
@@ -89,6 +93,13 @@ CASES = {
 def test_a_value_is_what_the_guide_says(body, expected):
     assert computes(body, expected)
     assert not computes(body, expected + (T == 77))
+
+
+def test_an_unknown_lane_stays_unknown_beside_values_that_vary_by_workgroup():
+    body = f"""{UNKNOWN.format(3)}|v_lshl_add_u32 v9, s2, 9, v1|v_cmp_eq_u32_e32 vcc, 11, v0
+        s_and_saveexec_b64 s[8:9], vcc|v_mov_b32_e32 v9, v3|s_or_b64 exec, exec, s[8:9]
+        v_and_b32_e32 v9, 0xffc, v9|ds_write_b32 v9, v0"""
+    assert checked(body, 64, ctas=2).verdict != "clean"
 
 
 @settings(max_examples=15)

@@ -19,7 +19,8 @@ from unrace.ir import ops
 from unrace.ir.ops import WAVE
 from unrace.ordering.events import Meet
 
-_MARK = 0xF0F0_DEAD_DEAD_F0F0
+# Only the low word of a shadow tells a mark, since a choice between it and a 32-bit value has 32 bits.
+_MARK, _WORD = 0xDEAD_F0F0, 0xFFFF_FFFF
 
 
 def lower_meet(lowering: Lowering, op: ops.WaveMeet) -> None:
@@ -48,7 +49,9 @@ def lower_unshadow(lowering: Lowering, op: ops.Unshadow) -> None:
         if not isinstance(value, Unknown) or isinstance(shadow, Unknown):
             return value
         reading = active.at_most if isinstance(active, Unknown) else active
-        is_marked = pool.apply(lambda bits, reads: np.logical_and(bits == _MARK, reads), shadow, reading)
+        is_marked = pool.apply(
+            lambda bits, reads: np.logical_and(bits & _WORD == _MARK, reads), shadow, reading
+        )
         return value if machine.true_in[is_marked, lanes] else shadow
 
     slots = map(lowering.read, (*op.values, op.shadow, op.active))

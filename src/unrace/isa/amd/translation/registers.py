@@ -24,6 +24,7 @@ from unrace.isa.amd.translation.expressions import PAIR, WORD, Expressions, List
 _MAX_DEPTH = {True: 24, False: 36}  # of Python's recursion; scalars go further, since constants matter
 _BITS = {View.WORD: 32, View.LANE: 32, View.PAIR: 64, View.MASK: 1}
 _APERTURES = {"src_shared_base": "cvta.shared.u64", "src_private_base": "cvta.local.u64"}
+_NARROWING = ("s_and_saveexec_b64", "s_and_b64 exec, exec,", "s_andn2_b64 exec, exec,")
 Lazy = Scalar | Callable[[], Scalar]
 
 
@@ -84,18 +85,30 @@ class Renaming(Listing):
         vars(self).clear()
 
     def _ran_alike(self, writers: frozenset[int], place: Place, position: int) -> bool:
-        """They all ran under the very `exec` that holds at `position`."""
+        """They all ran under one `exec`, which had every lane that is on at `position`."""
         reaching, block_of = self.definitions.reaching, self.definitions.block_of
-        setter, *others = mask = reaching(ACTIVE, position)
-        if (
-            len(writers) == 1
-            and 0 <= (only := min(writers)) < position
-            and block_of[only] == block_of[position]
-        ):
-            return not any(only <= each < position for each in mask)
-        if others or ENTRY in (setter, *writers) or not writers.isdisjoint(reaching(place, setter)):
+        first = min(writers)
+        is_near = len(writers) == 1 and 0 <= first < position and block_of[first] == block_of[position]
+        if is_near and not any(first <= each < position for each in reaching(ACTIVE, position)):
+            return True
+        if first == ENTRY:
             return False
-        return all(reaching(ACTIVE, each) == mask for each in writers)
+        setter, *others = mask = reaching(ACTIVE, first)
+        if others or setter == ENTRY or not writers.isdisjoint(reaching(place, setter)):
+            return False
+        return all(reaching(ACTIVE, each) == mask for each in writers) and self._only_narrowed(
+            reaching(ACTIVE, position), setter
+        )
+
+    def _only_narrowed(self, setters: frozenset[int], start: int) -> bool:
+        """Whether these, and all since `start`, only turn lanes off."""
+        waiting, seen = set(setters), {start}
+        while waiting := waiting - seen:
+            seen.add(setter := waiting.pop())
+            if setter == ENTRY or not self.program.instructions[setter].text.startswith(_NARROWING):
+                return False
+            waiting |= self.definitions.reaching(ACTIVE, setter)
+        return True
 
     def _value(self, step: "Step", writers: frozenset[int], place: Place, lanes: Lanes) -> Scalar:
         if len(writers) == 1:
@@ -270,7 +283,9 @@ class Step(Expressions):
             return self.nonzero(self.unknown())
         if view is View.MASK:
             if self.otherwise and not any(each.register // 2 == register // 2 for each in given):
-                return self.otherwise
+                return (
+                    0  # Compilers start a loop's mask from nothing, and set each lane's bit before its use.
+                )
             return self.own_bit(self.result(Place(View.PAIR, register)))
         if Place(View.MASK, register) in given:
             return self.ballot(self.result(Place(View.MASK, register)))

@@ -176,6 +176,12 @@ _WORDS |= {
 }
 _WORDS |= {f"cvt_f32_ubyte{n}": _from_byte(n) for n in range(4)}
 _WORDS["max_f32"] = lambda e, a, b: a if a == b else e.do("max.f32", a, b)  # LLVM quiets a NaN so
+_SATURATING: dict[str, Formula] = {
+    "sub_u32": lambda e, a, b: e.sub(e.do("max.u32", a, b), b),
+    "add_u32": lambda e, a, b: e.add(e.do("min.u32", a, e.not_(b)), b),
+    "sub_u16": lambda e, a, b: e.sub(e.do("max.u16", a, b), b),
+    "add_u16": lambda e, a, b: e.add(e.do("min.u16", a, e.not_(b)), b),
+}
 _PAIRS: dict[str, Formula] = {
     "mov_b64": lambda e, a: e.pair(a),
     "lshl_add_u64": lambda e, a, by, c: e.add_wide(
@@ -196,9 +202,10 @@ _LOW_HALVES = _for_each(
 def translate(step: Step) -> None:
     name, kind = step.name.removeprefix("v_"), classify(step.name)[0]
     is_adjusted = not step.modifiers.keys().isdisjoint(("clamp", "mul", "div", "op_sel"))
-    if name in _WORDS and not is_adjusted:
+    saturates = "clamp" in step.modifiers and "op_sel" not in step.modifiers and name in _SATURATING
+    if saturates or (name in _WORDS and not is_adjusted):
         sources = (*step.terms[1:], *step.terms[:1] * bool(kind & Kind.ACCUMULATES))
-        value = _WORDS[name](step, *_sources(step, sources))
+        value = (_SATURATING if saturates else _WORDS)[name](step, *_sources(step, sources))
         is_short = name.endswith("16") and "32" not in name
         _give(step, step.and_(value, 0xFFFF) if is_short else value)
     elif name == "cndmask_b32":
