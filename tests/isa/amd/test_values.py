@@ -99,7 +99,7 @@ def test_an_unknown_lane_stays_unknown_beside_values_that_vary_by_workgroup():
     body = f"""{UNKNOWN.format(3)}|v_lshl_add_u32 v9, s2, 9, v1|v_cmp_eq_u32_e32 vcc, 11, v0
         s_and_saveexec_b64 s[8:9], vcc|v_mov_b32_e32 v9, v3|s_or_b64 exec, exec, s[8:9]
         v_and_b32_e32 v9, 0xffc, v9|ds_write_b32 v9, v0"""
-    assert checked(body, 64, ctas=2).verdict != "clean"
+    assert checked(body, 64, ctas=2).verdict == "incomplete"
 
 
 @settings(max_examples=15)
