@@ -1,17 +1,20 @@
 """CUDA's random generators.
 
-The state is a seed and an offset, as on a card, but the numbers are the CPU's.
+The state is a seed and an offset, as on a card. The numbers are the card's where `draws` knows them, and
+otherwise the CPU's.
 """
 
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from unrace.virtual.shim.storages import CUDA
+from unrace.model.cards import Card
+from unrace.virtual.shim import draws
+from unrace.virtual.shim.storages import CUDA, state_of
 
 _STATE = struct.Struct("<QQ")
 _OFFSET_STEP = 4
@@ -45,8 +48,21 @@ class DeviceGenerator(torch._C.Generator):
         self._seed, self._offset = _STATE.unpack(bytes(state.tolist()))
         return self
 
+    def draw(self, compute: Callable[[], Any], func: Any, args: Any, kwargs: Any, card: Card) -> Any:
+        """`compute` runs the operator on the CPU, which gives its result's layout and its errors."""
+        offset = self._offset
+        with self._drawing():
+            result = compute()
+        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        name = func.overloadpacket.__name__
+        if torch.is_tensor(result) and (distribution := draws.distribution_of(name, given, result.dtype)):
+            self._offset = offset + draws.offsets_taken(distribution, result.numel(), card)
+            if not state_of(result).unknown:
+                draws.fill(result.detach(), distribution, card, self._seed, offset)
+        return result
+
     @contextmanager
-    def drawing(self) -> Iterator[None]:
+    def _drawing(self) -> Iterator[None]:
         """For one operator, whether it is given this generator or takes the CPU's default."""
         seed, kept = zlib.crc32(_STATE.pack(self._seed, self._offset)), torch.default_generator.get_state()
         self._offset += _OFFSET_STEP

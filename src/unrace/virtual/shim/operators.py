@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -109,12 +109,17 @@ class OperatorMode(TorchDispatchMode):
 
     def _compute(self, func: Any, operator: Operator, args: Any, kwargs: Any, on_device: bool) -> Any:
         generator = kwargs.get("generator") or self.generator
+        run = partial(
+            self._values.change if operator.written else self._values.make,
+            func,
+            operator,
+            args,
+            kwargs,
+            on_device,
+        )
         draws = on_device and operator.is_random and isinstance(generator, DeviceGenerator)
-        with generator.drawing() if draws else nullcontext():
-            if operator.written:
-                return self._values.change(func, operator, args, kwargs, on_device)
-            result = self._values.make(func, operator, args, kwargs, on_device)
-        return self._placed(result, on_device, operator.is_blank, kwargs)
+        result = generator.draw(run, func, args, kwargs, self._gpu.card) if draws else run()
+        return result if operator.written else self._placed(result, on_device, operator.is_blank, kwargs)
 
     def _placed(self, result: Any, on_device: bool, is_blank: bool, kwargs: Any) -> Any:
         for tensor in tensors_in(result):
