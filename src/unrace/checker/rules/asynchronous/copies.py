@@ -16,32 +16,83 @@ from unrace.checker.rules.barriers.phases import (
     require_barrier_beside,
 )
 from unrace.checker.rules.memory.global_accesses import lower_global_access
+from unrace.checker.rules.memory.global_memory import GlobalMemory
 from unrace.checker.rules.memory.shared_memory import SharedMemory
 from unrace.checker.simt.lanes import Lanes
 from unrace.checker.simt.machine import Machine
 from unrace.checker.slicing.lowering import Effect, Lowering
-from unrace.checker.values import Unknown, Value, where
+from unrace.checker.values import MASK64, Unknown, Value, where
 from unrace.ir import ops
 from unrace.ir.operands import Operand
 from unrace.ir.program import Program
-from unrace.ordering.events import Done, Kind, Publishes, Space, Strength
+from unrace.ordering.events import Access, Done, Kind, Publishes, Space, Strength
 
 
 def lower_copy(lowering: Lowering, op: ops.AsyncCopy) -> None:
     machine, size = lowering.machine, op.size_bytes
-    shared, destination = machine.unit(SharedMemory), op.destination
-    kind = Kind(Space.SHARED, True, Done.COPY_GROUP, lockstep=op.lockstep)
     if not machine.focus.skips_shared:
-        lowering.emit(
-            lambda lanes, address: shared.accesses(op, lanes, address, destination.offset, size, kind),
-            lowering.read(destination),
-            overwrites=True,
-        )
+        _lower_write(lowering, op)
         if op.limit is not None and not op.lockstep and not _is_short(lowering.program, op.limit, size):
             lowering.emit(partial(_check_source, machine, op), lowering.read(op.limit), effect=Effect.NONE)
     read = Kind(Space.GLOBAL, False, Done.AT_ONCE if op.lockstep else Done.COPY_GROUP, lockstep=op.lockstep)
     sizes = None if op.limit is None else partial(_source_bytes, lowering, op.limit, size)
     lower_global_access(lowering, op, op.source, size, read, sizes)
+
+
+def _written(machine: Machine, op: ops.AsyncCopy, lanes: Lanes, address: Value) -> list[Access]:
+    kind = Kind(Space.SHARED, True, Done.COPY_GROUP, lockstep=op.lockstep)
+    return machine.unit(SharedMemory).accesses(op, lanes, address, op.destination.offset, op.size_bytes, kind)
+
+
+def _lower_write(lowering: Lowering, op: ops.AsyncCopy) -> None:
+    lowering.emit(partial(_written, lowering.machine, op), lowering.read(op.destination), overwrites=True)
+
+
+def follow_table_copies(lowering: Lowering) -> None:
+    """The slice reads shared memory, to which a pipelined loop may have copied its indices."""
+    machine, kernel, shared = lowering.machine, lowering.kernel, lowering.machine.unit(SharedMemory)
+    for position, op in lowering.program.find(ops.AsyncCopy):
+        table, *others = [*map(kernel.arguments.targets.get, kernel.pointers.roots(op.source.base))] or [None]
+        is_fixed = table and table.data and not others and not kernel.may_be_written(op.source)
+        if (
+            not (table and is_fixed)
+            or op.lockstep
+            or lowering.flow.block_of[position] in lowering.flow.trapping
+        ):
+            continue
+        lowering.at(position)
+        shared.table_copies.add(op)
+        if machine.focus.skips_shared:
+            _lower_write(lowering, op)
+        if op in machine.tracked:
+            shared.followed_stores.add(op)
+            length = _source_bytes(lowering, op.size_bytes if op.limit is None else op.limit, op.size_bytes)
+            places = lowering.read(op.destination), lowering.read(op.source)
+            lowering.emit(partial(_copy_words, lowering, op, table.address), *places, length, stateful=True)
+
+
+def _copy_words(
+    lowering: Lowering, op: ops.AsyncCopy, table: int, lanes: Lanes, to: Value, source: Value, length: Value
+) -> tuple[()]:
+    """A thread that reads nothing may have any address, so it is given the table's."""
+    machine, pool = lowering.machine, lowering.pool
+
+    def word(at: int) -> Value:
+        kept = pool.apply(lambda count: where(count > at + 4, 4, where(count > at, count - at, 0)), length)
+        place = pool.apply(
+            lambda count, start: where(count > 0, start + (op.source.offset + at & MASK64) & MASK64, table),
+            kept,
+            source,
+        )
+        if isinstance(place, Unknown):
+            return place
+        value = machine.unit(GlobalMemory).contents(op, lanes, place, 0, 4)
+        return pool.apply(lambda bits, count: bits & (1 << 8 * count) - 1, value, kept)
+
+    words = [word(at) for at in range(0, op.size_bytes, 4)]
+    machine.unit(SharedMemory).store(_written(machine, op, lanes, to), words, 4)
+    lowering.scheduler.changes += 1
+    return ()
 
 
 def _is_short(program: Program, limit: Operand, size: int) -> bool:

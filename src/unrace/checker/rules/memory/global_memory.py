@@ -74,7 +74,7 @@ class GlobalMemory:
             self.machine.assume("a flag in global memory starts at zero unless its contents are given")
         return 0
 
-    def contents(self, op: ops.MemoryOp, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
+    def contents(self, op: Op, lanes: Lanes, address: Value, offset: int, size: int) -> Value:
         """What the buffer held at launch."""
         if isinstance(address, Unknown):
             if all(source.needs for source in address.sources) and self._is_table(op):
@@ -94,8 +94,9 @@ class GlobalMemory:
         uniform = isinstance(address, int) or not address.by_thread or lanes.count == 1
         return Source(name, op).unknown(Sameness.CTA if uniform else sameness_of(address))
 
-    def _is_table(self, load: ops.MemoryOp) -> bool:
-        targets = map(self.kernel.arguments.targets.get, self.kernel.pointers.roots(load.address.base))
+    def _is_table(self, load: Op) -> bool:
+        roots = self.kernel.pointers.roots(load.address.base) if isinstance(load, ops.MemoryOp) else ()
+        targets = map(self.kernel.arguments.targets.get, roots)
         return any(target and target.data for target in targets)
 
     def _gather(

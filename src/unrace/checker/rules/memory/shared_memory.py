@@ -54,6 +54,7 @@ class SharedMemory:
         self.machine, self.kernel = machine, machine.kernel
         self.is_read = False
         self.followed_stores: set[Op] = set()
+        self.table_copies: set[Op] = set()  # the cp.async whose source has known contents
         self._placed = Memo(self._place)
         self._gathered = machine.pool.memo("gathered from shared memory", lambda: self._gather)
         self._repeats = cache(partial(repeats_on_data, self.kernel))
@@ -288,7 +289,11 @@ class SharedMemory:
         )
         if value is not None and not is_changed:
             return value
-        writers = (each for each in self._last_writers(owner, offset, size) if isinstance(each, _FOLLOWABLE))
+        writers = (
+            each
+            for each in self._last_writers(owner, offset, size)
+            if isinstance(each, _FOLLOWABLE) or each in self.table_copies
+        )
         needs = frozenset[Op](writers) - self.machine.tracked
         return Source("data in shared memory", op, needs=needs).unknown(Sameness.CTA)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from unrace.checker.bounds.guards import read_address
+from unrace.checker.rules.asynchronous.copies import follow_table_copies
 from unrace.checker.rules.asynchronous.tensor_maps import lower_map_store, stores_to_map
 from unrace.checker.rules.flags.operations import Flags, lower_flag_read, lower_flag_update
 from unrace.checker.rules.flags.turns import Turns
@@ -74,6 +75,7 @@ def follow_stores(lowering: Lowering, space: str) -> None:
     if space == "shared":
         shared.is_read = True
         follow_matrix_stores(lowering)
+        follow_table_copies(lowering)
     for position, op in program.find(ops.MemoryOp):
         is_reached = lowering.flow.block_of[position] not in lowering.flow.trapping
         if not isinstance(op, Write) or not may_use(lowering, op, space) or not is_reached:
