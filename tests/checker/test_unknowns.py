@@ -3,6 +3,7 @@
 import pytest
 
 from tests.checker.support import check, codes, errors, launch_of, line_of
+from unrace import Buffer
 from unrace.checker.launch_check import GLOBAL_CHECK, check_launch
 from unrace.checker.simt import scheduler
 from unrace.model.errors import InputError
@@ -207,3 +208,34 @@ def test_what_a_clean_result_rests_on_is_stated(body, assumed):
     assert result.verdict == "clean"
     assert [each for each in result.coverage.assumptions if assumed in each]
     assert not [each for each in check("", threads=1).coverage.assumptions if assumed in each]
+
+
+def test_a_counted_loop_of_tickets_is_no_wait():
+    body = """mov.u32 %r1, 0; LOOP: mad.wide.u32 %rd1, %r1, 4, %data; ld.global.u32 %r2, [%rd1];
+    setp.eq.u32 %p1, %r2, 0; @%p1 bra NEXT; atom.global.add.u32 %r3, [count], 1; setp.ge.u32 %p2, %r3, 99;
+    @%p2 bra NEXT; mad.wide.u32 %rd2, %r3, 4, %out; st.global.u32 [%rd2], %t;
+    NEXT: add.u32 %r1, %r1, 1; setp.lt.u32 %p3, %r1, 4; @%p3 bra LOOP;"""
+    assert check(body, prelude=".global .u32 count;", ctas=2).verdict == "clean"
+
+
+@pytest.mark.parametrize(("second", "verdict"), [(1, "clean"), (0, "hazard")])
+def test_pointers_that_pass_through_shared_memory_are_told_apart(second, verdict):
+    body = """mad.wide.u32 %rd1, %cta, 4, %data; st.shared.v2.u64 [tile], {%rd1, %out};
+    ld.shared.v2.u64 {%rd2, %rd3}, [tile]; st.global.u32 [%rd3+64], 0; ld.global.u32 %r1, [%rd2];
+    mad.wide.u32 %rd4, %r1, 4, %out; st.global.u32 [%rd4], %cta;"""
+    table = Buffer(data=bytes([0, 0, 0, 0, second, 0, 0, 0]))
+    assert check(body, threads=1, ctas=2, args={0: table}).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "passing",
+    [
+        "st.shared.u64 [tile], %out; ld.shared.u64 %rd1, [tile];",
+        "mov.b64 {%r3, %r4}, %out; shfl.sync.idx.b32 %r5, %r4, 0, 31, 1; mov.b64 %rd1, {%r3, %r5};",
+    ],
+)
+def test_a_pointer_that_is_passed_on_still_leads_to_its_buffer(passing):
+    body = f"""{passing} ld.global.u32 %r1, [%data];
+    mad.wide.u32 %rd2, %r1, 4, %rd1; ld.global.u32 %r2, [%rd2];
+    mad.wide.u32 %rd3, %cta, 4, %out; st.global.u32 [%rd3], %r2;"""
+    assert check(body, threads=1, ctas=2).verdict == "incomplete"

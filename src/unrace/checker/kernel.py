@@ -1,6 +1,6 @@
 """Everything about a launch that is known before it runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -24,7 +24,9 @@ class Kernel:
     # Given the lowering once its effects are in, to add events by which data can be followed.
     watcher: Callable[[Any], None] | None = None
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, leads_to: Mapping[str, set[int]] | None = None) -> None:
+        """`leads_to` gives, for a register that holds a loaded pointer, addresses in all its buffers."""
+        self._leads_to = leads_to or {}
         assert launch.block and launch.cluster and launch.arch
         self.launch, self.block, self.cluster, self.arch = launch, launch.block, launch.cluster, launch.arch
         self.threads, self.cluster_size = prod(self.block), prod(self.cluster)
@@ -192,6 +194,8 @@ class Kernel:
             names = {name for name, _ in roots}
             maps = {root for root in self.arguments.map_roots if root[0] in names}
             return {targets[root] for root in maps | roots & targets.keys()} or {LOADED}
+        if address.base in self._leads_to:
+            return set(filter(None, map(self.arguments.allocation_at, self._leads_to[address.base])))
         variables = self.program.variables
         elsewhere = {
             root for root in roots if root[0] in variables and variables[root[0]].space in ("shared", "local")

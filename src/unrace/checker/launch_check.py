@@ -14,6 +14,7 @@ from unrace.checker.rules.barriers.rising_loads import may_rise
 from unrace.checker.simt.machine import Focus
 from unrace.checker.whole_grid.exploration import Exploration, explore
 from unrace.checker.whole_grid.global_check import GlobalCheck
+from unrace.checker.whole_grid.loaded_pointers import targets_of_loaded_pointers
 from unrace.checker.whole_grid.residency import residency
 from unrace.checker.whole_grid.summary import summarise
 from unrace.ir import ops
@@ -60,7 +61,8 @@ def _checked(launch: Launch, global_memory: GlobalMemory, shortcuts: bool) -> Re
         return Result(name, arch, gaps=(Gap(f"there are no rules for {arch}"),), config=launch.config)
     kernel = Kernel(resolved)
     check = _Check(kernel, shortcuts, merges_branches=shortcuts).run(global_memory)
-    if check.has_merged_branches and check.found.gaps and not check.found.has_errors:
+    if check.is_open and (check.has_merged_branches or check.pointer_targets):
+        kernel = Kernel(resolved, check.pointer_targets) if check.pointer_targets else kernel
         check = _Check(kernel, shortcuts, merges_branches=False).run(global_memory)
     if not launch.has_grid:
         _ask_for_grid(kernel, check.found)
@@ -100,7 +102,12 @@ class _Check:
         self.assumptions: list[str] = []
         self.footprints: tuple[Footprint, ...] = ()
         self.before_grid_wait: set[Op] = set()
+        self.pointer_targets: dict[str, set[int]] = {}
         self.focus, self.has_merged_branches = Focus(merges_branches=merges_branches), False
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.found.gaps) and not self.found.has_errors
 
     def run(self, global_memory: GlobalMemory) -> Self:
         if global_memory == "off":
@@ -134,6 +141,7 @@ class _Check:
         if check.missing and len(self.found.gaps) > gaps_before:
             self._ask_for(check.missing)
         self._require_room_to_cooperate()
+        self.pointer_targets = targets_of_loaded_pointers(kernel, explored) if self.is_open else {}
         self.assumptions += check.assumptions
         self.before_grid_wait.update(
             load for position, load in kernel.program.find(ops.Load) if may_rise(kernel.flow, position)

@@ -110,6 +110,15 @@ class Pointers:
         return None
 
     @cached_property
+    def _kept_on_chip(self) -> dict[StateSpace, list[Operand]]:
+        """The 64-bit values that are stored in shared and in local memory. A load may get any of them."""
+        kept: dict[StateSpace, list[Operand]] = {StateSpace.SHARED: [], StateSpace.LOCAL: []}
+        for _, store in self.program.find(ops.Store):
+            if store.space in kept and store.element_bytes == 8 and store.type != "f64":
+                kept[store.space] += store.values
+        return kept
+
+    @cached_property
     def _casts(self) -> list[ops.Compute]:
         return [op for _, op in self.program.find(ops.Compute) if op.operation.name == "cvta"]
 
@@ -162,14 +171,15 @@ class Pointers:
                     carriers += op.arguments[_CARRIERS[name]]
             elif isinstance(op, ops.Load) and op.element_bytes == 8:
                 roots.add(self._loaded(op, register))
+                carriers += self._kept_on_chip.get(op.space, [])
             elif self.program.splits_pointers:
                 carriers += _upper_half(op, register)
                 roots |= {LOADED} if isinstance(op, ops.Load) and op.space is not StateSpace.PARAM else set()
             elif isinstance(op, ops.Move) and op.bits == 64:
-                if len(op.values) > 1:
-                    roots.add(LOADED)  # put together from halves
-                else:
-                    carriers += op.values
+                roots |= {LOADED} if len(op.values) > 1 else set()  # put together from halves
+                carriers += _upper_half(op, register)
+            elif isinstance(op, ops.Exchange) and op.kind == "shuffle" and op.destinations[0] == register:
+                carriers += op.arguments[:1]
         names = (each.base if isinstance(each, Address) else each for each in carriers)
         return roots, [name for name in names if isinstance(name, str)]
 

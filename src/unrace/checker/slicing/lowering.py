@@ -74,6 +74,7 @@ class Lowering:
         self.later: list[Callable[[], None]] = []
         self.event_slots: dict[Op, list[int]] = defaultdict(list)  # where its accesses are left
         self.wanted_spaces: list[str] = []
+        self.counted_exits: set[int] = set()  # the blocks that end a loop after a fixed number of trips
         self.position = 0
         self._slots: dict[str | int, int] = {}
         self._wanted: set[str] = set()

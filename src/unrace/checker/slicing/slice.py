@@ -32,6 +32,10 @@ class Slice:
         self._blocks: set[int] = set()
         self._results: set[int] = set()
         self._loop_exits = set(loops.loop_exits(flow))
+        self._counted = {
+            block: loop for block in self._loop_exits if (loop := loops.counted_loop(flow, block))
+        }
+        lowering.counted_exits.update(self._counted)
         for position, rule in table.effects(lowering):
             if flow.block_of[position] not in flow.trapping:
                 self._lower(rule, position, result=False)
@@ -85,7 +89,7 @@ class Slice:
                 self._guarded(lowering.later.pop())
 
     def _add_branch(self, block: int) -> None:
-        if loop := loops.counted_loop(self.flow, block) if block in self._loop_exits else None:
+        if loop := self._counted.get(block):
             self.branches[block] = loops.CountedBranch(self.lowering, block, self.entries, loop)
         else:
             self.branches[block] = Branch(self.lowering, block, self.entries)
@@ -93,7 +97,7 @@ class Slice:
     def _add_other_loops(self) -> None:
         """Those that decide no effect must end too."""
         for block in sorted(self._loop_exits - self.branches.keys()):
-            if (loop := loops.counted_loop(self.flow, block)) and loop.always_ends:
+            if (loop := self._counted.get(block)) and loop.always_ends:
                 continue
             if loops.depends_on_data(self.flow, block):
                 self.lowering.machine.assume(LOOPS_END)

@@ -64,9 +64,9 @@ def by_space(machine: Machine, op: Addressed, lanes: Lanes, address: Value) -> I
 
 
 def is_polled(lowering: Lowering, position: int) -> bool:
-    """Whether an instruction lies in a loop that does nothing else but wait."""
+    """Whether an instruction lies in a loop that does nothing else but wait, and is not counted."""
     flow, body = lowering.flow, lowering.program.body
-    busy = {
+    busy = lowering.counted_exits | {
         flow.block_of[at]
         for at, effect in lowering.effects.items()
         if effect > Effect.NONE and at != position and not _only_waits(body[at], body[position])
