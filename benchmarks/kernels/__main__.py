@@ -26,19 +26,29 @@ def copy_bytes_per_microsecond() -> float:
     return 2 * source.nbytes / median_microseconds({"copy": lambda: target.copy_(source)})["copy"]
 
 
-def measure(case: Case, bandwidth: float, sm_count: int) -> table.Row:
+def calls_of(case: Case) -> dict[Hashable, Call]:
     problem = case.make()
     calls: dict[Hashable, Call] = {OURS: problem}
     for name, make_peer in case.peers.items():
         with suppress(ImportError):
             calls[name] = make_peer(problem)
+    return calls
+
+
+def measure_host(case: Case, sm_count: int) -> dict[Hashable, float]:
+    is_long = (
+        max(case.moved_bytes / 4e6, case.flops / (sm_count * SM_FLOPS_PER_MICROSECOND)) > LONG_MICROSECONDS
+    )
+    return host_microseconds(calls_of(case), *((10, 3) if is_long else (20, 7)))
+
+
+def measure(case: Case, hosts: dict[Hashable, float], bandwidth: float, sm_count: int) -> table.Row:
     limit = max(
         (case.moved_bytes / bandwidth, table.BANDWIDTH),
         (case.flops / (sm_count * SM_FLOPS_PER_MICROSECOND), "tensor peak"),
     )
     is_long = limit[0] > LONG_MICROSECONDS
-    times = median_microseconds(calls, rounds=16, repeats=1 if is_long else 2)
-    hosts = {name: host_microseconds(call, *((4, 3) if is_long else (20, 5))) for name, call in calls.items()}
+    times = median_microseconds(calls_of(case), rounds=16, repeats=1 if is_long else 2)
     ours = (
         case.operation,
         case.shape,
@@ -68,13 +78,14 @@ def main() -> None:
         )
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         parser.error("this benchmark needs a Hopper GPU (H100 or H200)")
-    card, bandwidth = torch.cuda.get_device_properties(), copy_bytes_per_microsecond()
-    title = f"{card.name}, torch {torch.__version__}, copy bandwidth {bandwidth / 1e6:.2f} TB/s"
-    print(title, table.HEADER, sep="\n\n")
+    sm_count, name = torch.cuda.get_device_properties().multi_processor_count, torch.cuda.get_device_name()
     cases, rows = [case for case in cases if options.only in (None, case.operation)], []
-    build_kernels((case.make(device="meta") for case in cases), card.multi_processor_count)
-    for case in cases:
-        rows.append(measure(case, bandwidth, card.multi_processor_count))
+    build_kernels((case.make(device="meta") for case in cases), sm_count)
+    hosts, bandwidth = [measure_host(case, sm_count) for case in cases], copy_bytes_per_microsecond()
+    title = f"{name}, torch {torch.__version__}, copy bandwidth {bandwidth / 1e6:.2f} TB/s"
+    print(title, table.HEADER, sep="\n\n")
+    for case, on_host in zip(cases, hosts, strict=True):
+        rows.append(measure(case, on_host, bandwidth, sm_count))
         print(rows[-1], flush=True)
     print("", table.summary(rows), sep="\n")
     table.draw(rows, title, options.chart)

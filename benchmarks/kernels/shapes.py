@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-HELD_OUT_SEED = 2027
+HELD_OUT_SEED = 3141
 BATCHES = (1, 16, 64, 128, 256, 512, 2048, 16384)
 
 # Each layer's (n, k).

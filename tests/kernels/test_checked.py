@@ -12,8 +12,8 @@ import unrace  # noqa: E402
 from benchmarks.kernels.problems import FP8, blockscale, k_grouped, matmul, prenorm, recurrence  # noqa: E402
 from tests.kernels import variants  # noqa: E402
 from unrace import kernels  # noqa: E402
-from unrace.kernels.hopper import gemm_choice  # noqa: E402
-from unrace.kernels.hopper.persistent import Tiling  # noqa: E402
+from unrace.kernels.hopper.gemm import choice  # noqa: E402
+from unrace.kernels.hopper.gemm.persistent import Tiling  # noqa: E402
 
 FP16, BF16 = HALVES = torch.float16, torch.bfloat16
 
@@ -40,13 +40,13 @@ class TestTuned:
         variant.force(monkeypatch)
         if find_spec("cuda.bindings") and find_spec("nvidia"):  # NVRTC takes half of nvcc's time.
             monkeypatch.setattr("unrace.binaries.tools.candidates", lambda _: [])
-        assert_clean(launches_of(variant.make, sm_count=2, device=variant.absent_device))
+        assert_clean(launches_of(variant.make, sm_count=variant.sm_count, device=variant.absent_device))
 
     @pytest.mark.parametrize(
         ("m", "n", "ks", "dtype"), [(1408, 1408, [384, 256], BF16), (192, 3072, [128, 256], FP8)]
     )
     def test_multicast_at_the_shapes_that_hang_deepgemm(self, m, n, ks, dtype, monkeypatch):
-        monkeypatch.setattr(gemm_choice, "choose_grouped", lambda *_: Tiling(128, 2))
+        monkeypatch.setattr(choice, "choose_grouped", lambda *_: Tiling(128, 2))
         (launch,) = launches_of(partial(k_grouped, m, n, ks, dtype, "d"), sm_count=132)
         assert launch.cluster == (2, 1, 1) and ".multicast::cluster" in launch.ptx
         assert_clean([launch])

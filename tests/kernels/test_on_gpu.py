@@ -26,6 +26,8 @@ FP16, BF16 = torch.float16, torch.bfloat16
 TYPICAL = {
     "matmul": partial(matmul, 2048, 4096, 1032),
     "matmul_split": partial(matmul, 21, 520, 4104, BF16, "nt"),
+    "matmul_segments": partial(matmul, 600, 776, 12000, BF16, "nn"),
+    "matmul_copied": partial(matmul, 777, 1001, 1003, BF16, "nt"),
     "blockscale": partial(blockscale, 8192, 512, 4096),
     "blockscale_swapped": partial(blockscale, 3, 2112, 1504),
     "k_grouped_bf16": partial(k_grouped, 1408, 1408, [384, 256]),
@@ -49,6 +51,8 @@ ODD = [
     partial(blockscale, 2100, 4112, 416),
     partial(blockscale, 77, 131, 200, shuffled=False),
     partial(k_grouped, 8, 4, [1]),
+    partial(k_grouped, 136, 264, [3, 0, 70, 64, 1] * 14, c="none"),
+    partial(k_grouped, 136, 264, [128, 0, 256] * 12, FP8),
     partial(k_grouped, 131, 67, [70, 0, 33], c="d"),
     partial(k_grouped, 768, 2048, [128, 0, 200, 64] * 5, c="d"),
     partial(k_grouped, 768, 2048, [128, 0, 384, 128] * 5, FP8, c="d"),
@@ -60,6 +64,7 @@ ODD = [
     partial(recurrence, 1, 1, 1, 64, 64, FP16, gates=(), states=False),
     partial(recurrence, 20, 200, 8, 96, 200, FP16),
     partial(recurrence, 1, [3, 65] * 20, 4),
+    partial(recurrence, 1, [index * 37 % 211 for index in range(70)], 2),
     partial(recurrence, 2, 100, 2, 256, 40, gates=("g", "gk"), chunk_size=32, v_first=True),
     partial(recurrence, 1, [33, 0, 16], 2, 60, 100, FP16, gates=("gk",), chunk_size=16, v_first=True),
     partial(recurrence, 2, 70, 3, 100, 7),
@@ -91,6 +96,18 @@ REPORTED = [
 
 def label(make):
     return "-".join(map(str, [make.func.__name__, *make.args, *make.keywords.values()])).replace(" ", "")[:70]
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_quick_allocations(monkeypatch):
+    guards = torch._C._dynamo.guards
+    allocate = guards._empty_strided_cuda
+
+    def poisoned(*arguments):
+        tensor = allocate(*arguments)
+        return tensor.fill_(torch.nan) if torch.are_deterministic_algorithms_enabled() else tensor
+
+    monkeypatch.setattr(guards, "_empty_strided_cuda", poisoned)
 
 
 @contextmanager
@@ -215,7 +232,7 @@ def test_a_new_process_gives_the_same_bits(root):
     assert child.stdout.split() == [digest(make()()) for make in TYPICAL.values()]
 
 
-@pytest.mark.parametrize(("n", "k"), [(2048, 1024), (256, 7168), (1280, 4096), (7168, 2080)])
+@pytest.mark.parametrize(("n", "k"), [(2048, 1024), (256, 7168), (1280, 8192), (7168, 2080), (784, 12000)])
 def test_a_row_has_the_same_bits_in_any_batch(n, k, path):
     a, b = matmul(4096, n, k, BF16, "nt").arguments
     x, w, x_scale, w_scale, _ = blockscale(4096, n, k, shuffled=False).arguments
@@ -236,6 +253,32 @@ def test_a_group_has_the_same_bits_beside_any_others(dtype, path):
     a, b = ((x[0][: len(x[1]) * 256], x[1][:, :2]) if dtype == FP8 else x[:256] for x in (a, b))
     (alone,) = problem.function(a, b, torch.empty_like(d[:1]), [256], None, c[:1])
     assert torch.equal(alone, problem()[0][:1])
+
+
+def test_a_ragged_group_is_untouched_by_infinities_in_its_neighbours(path):
+    problem = k_grouped(136, 264, [70, 33, 100])
+    before = problem()[0][1].clone()
+    for operand in problem.arguments[:2]:
+        operand[:70], operand[103:] = torch.inf, torch.inf
+    assert torch.equal(problem()[0][1], before)
+
+
+def test_misaligned_operands_give_the_bits_of_aligned_ones():
+    def shifted(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+    for problem in (
+        blockscale(40, 272, 416),
+        blockscale(40, 272, 416, shuffled=False),
+        k_grouped(72, 136, [70, 9]),
+    ):
+        a, b, *rest = problem.arguments
+        expected = [each.clone() for each in problem()]
+        assert_same_bits(problem.function(shifted(a), shifted(b), *rest), expected)
+    problem = k_grouped(72, 136, [128, 256], FP8)
+    a, b, *rest = problem.arguments
+    expected = [each.clone() for each in problem()]
+    assert_same_bits(problem.function((shifted(a[0]), a[1]), (shifted(b[0]), b[1]), *rest), expected)
 
 
 def test_a_sequence_has_the_same_bits_in_any_batch(path):

@@ -12,9 +12,10 @@ from benchmarks.kernels.problems import FP8, k_grouped, matmul, recurrence  # no
 from tests.kernels import variants  # noqa: E402
 from unrace import kernels  # noqa: E402
 from unrace.kernels.hook import diverting  # noqa: E402
-from unrace.kernels.hopper import gemm_choice, launching, operands, parameters, prenorm  # noqa: E402
-from unrace.kernels.hopper.gemm_costs import Product  # noqa: E402
-from unrace.kernels.hopper.persistent import Tiling  # noqa: E402
+from unrace.kernels.hopper import copying, launching, parameters, prenorm  # noqa: E402
+from unrace.kernels.hopper.gemm import choice  # noqa: E402
+from unrace.kernels.hopper.gemm.costs import Product  # noqa: E402
+from unrace.kernels.hopper.gemm.persistent import Tiling  # noqa: E402
 
 sizes = st.integers(1, 2**20)
 
@@ -45,7 +46,7 @@ def test_few_rows_are_spread_over_clusters_and_many_are_not():
 
 products = st.builds(
     lambda m, n, k_blocks, is_fp8, turn, misalignment: Product(
-        *(m, n, k_blocks, gemm_choice.segment_blocks(n, k_blocks, is_fp8), is_fp8),
+        *(m, n, k_blocks, choice.segment_blocks(n, k_blocks, is_fp8), is_fp8),
         *list(variants.LAYOUTS[is_fp8].values())[turn % (2 if is_fp8 else 4)],
         misalignment,
     ),
@@ -56,19 +57,27 @@ products = st.builds(
 )
 
 
-@given(products, st.sampled_from([1, 2, 7, 114, 132]))
+def assert_fits(tiling, p, sm_count):
+    assert tiling.clusters_at_once(sm_count) > 0 and tiling.splits in (1, p.segments)
+    assert tiling.splits == p.segments or tiling.area <= 128 * 192
+    assert tiling.block_n in choice.shapes(p.is_fp8, p.a_layout, p.b_layout)[tiling.block_m]
+    if tiling.cluster == 4:
+        assert not p.is_fp8 and -(-p.m // tiling.block_m) % 2 == -(-p.n // tiling.block_n) % 2 == 0
+
+
+@given(products, st.sampled_from([1, 2, 4, 7, 114, 132]))
 def test_every_gemm_plan_fits_the_gpu_and_keeps_the_order_of_the_sum(p, sm_count):
-    assert p.segment_blocks % 4 == 0 and p.segments <= gemm_choice.MAX_CLUSTER
-    for plan in gemm_choice.candidates(p, sm_count):
+    assert p.segment_blocks % 4 == 0 and p.segments <= choice.MAX_CLUSTER
+    for plan in choice.candidates(p, sm_count):
         if isinstance(plan, Tiling):
-            assert plan.cluster_m <= sm_count and (p.segments == 1 or plan.block_n <= 192)
+            assert_fits(plan, p.transposed() if plan.swaps else p, sm_count)
             continue
         _, y, splits = plan.grid(p.m, p.n)
         assert y % plan.sharers == 0 and y <= 65535
         assert splits in (1, p.segments)
         assert plan.sharers * splits <= min(8, sm_count)
         assert plan.shared_bytes(p.is_fp8) <= parameters.MAX_SHARED_BYTES
-    assert gemm_choice.choose(p, sm_count) in gemm_choice.candidates(p, sm_count)
+    assert choice.choose(p, sm_count) in choice.candidates(p, sm_count)
 
 
 def launch_of(problem):
@@ -98,8 +107,8 @@ def test_transposed_operands_are_read_in_place(layout, m):
 
 
 def test_the_grouped_tile_is_narrow_where_one_deep_group_would_keep_the_rest_waiting():
-    assert gemm_choice.choose_grouped(False, [128] * 4, 4096, 7168, 132) == Tiling(256, 2)
-    assert gemm_choice.choose_grouped(False, [64, 16, 32, 6, 128], 512, 1024, 132).block_n == 128
+    assert choice.choose_grouped(False, [128] * 4, 4096, 7168, 132) == Tiling(256, 2)
+    assert choice.choose_grouped(False, [64, 16, 32, 6, 128], 512, 1024, 132).block_n == 128
 
 
 @pytest.mark.parametrize(
@@ -138,18 +147,38 @@ def test_structs_are_padded_as_in_cpp():
     assert blanks == {24: pointer, 64: tiles}
 
 
-@given(st.integers(2, 5), st.integers(2, 20), st.integers(0, 8), st.booleans())
+@given(st.integers(2, 90), st.integers(2, 90), st.integers(0, 8), st.booleans())
 def test_an_operand_is_copied_only_if_tma_cannot_read_it(rows, columns, offset, transposed):
-    matrix = torch.arange(32 * 32).view(32, 32).half()[:, offset:]
+    matrix = torch.arange(104 * 104).view(104, 104).short()[:, offset:]
     matrix = (matrix.T if transposed else matrix)[:rows, :columns]
-    operand, copy = operands.in_place(matrix, 0), operands.aligned_copy(matrix)
-    assert (operand and operand.layout) == (None if offset % 8 else "MN_MAJOR" if transposed else "K_MAJOR")
-    assert torch.equal(copy, matrix) and operands.in_place(copy, 0).layout == "K_MAJOR"
+    operand, copy = copying.readable(matrix, 0)
+    assert (operand.rows, operand.k, copy is None) == (rows, columns, offset % 8 == 0)
+    if copy is None:
+        assert operand.layout == ("MN_MAJOR" if transposed else "K_MAJOR")
+        return
+    lines = matrix.as_strided((copy.lines, copy.length), copy.strides)
+    assert torch.equal(lines.T if operand.layout == "MN_MAJOR" else lines, matrix)
+    assert operand.pitch == copy.pitch >= copy.length and copy.pitch % (64 if copy.length >= 64 else 8) == 0
 
 
-@pytest.mark.parametrize(("c", "launches_and_last_groups"), [("d", (2, 1)), ("apart", (3, 2))])
-def test_groups_go_sixteen_to_a_launch_and_empty_ones_are_skipped_in_place(c, launches_and_last_groups):
+def test_both_operands_are_copied_in_one_launch():
     with kernels.record() as launches:
-        k_grouped(8, 4, [128, 0] * 17, FP8, c, device="meta")()
+        matmul(16, 64, 1003, layout="nt", device="meta")()
+    assert [each.kernel for each in launches] == ["strided_copy", "swapped_gemm"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "c", "launches_and_last_groups"),
+    [(FP8, "d", (2, 1)), (FP8, "apart", (3, 2)), (torch.bfloat16, "apart", (2, 2))],
+)
+def test_many_groups_go_to_a_launch_and_empty_ones_are_skipped_in_place(dtype, c, launches_and_last_groups):
+    with kernels.record() as launches:
+        k_grouped(8, 8, [128, 0] * 33, dtype, c, device="meta")()
     assert (len(launches), launches[-1].grid[0] // launches[-1].cluster[0]) == launches_and_last_groups
-    assert launches[1].args[0].fields[0].buffer.offset == 16 * 8 * 128
+    if dtype == FP8:
+        assert launches[1].args[0].fields[0].buffer.offset == 32 * 8 * 128
+
+
+@pytest.mark.parametrize(("lengths", "warpgroups"), [([5000, 30, 900, 2000, 100], 1), ([256] * 64, 2)])
+def test_joined_sequences_keep_the_quickest_step_unless_they_are_short(lengths, warpgroups):
+    assert launch_of(recurrence(1, lengths, 16, 128, 128, device="meta")).config["WARPGROUPS"] == warpgroups

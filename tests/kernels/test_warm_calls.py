@@ -81,9 +81,28 @@ def test_other_strides_or_alignment_get_a_plan_of_their_own(gpu):
     a, b = matmul(16, 256, 264, layout="nt", device="cpu").arguments
     for weight in (b[:256], b[:256].contiguous(), b[1:257]):
         kernels.matmul(a[:, :256], weight)
-    addresses = [words[0] for _, words in gpu.launches]
-    assert addresses[0] == b.data_ptr() and addresses[2] % 16 == 0
-    assert len(operators._plans) == 4  # The last weight is copied, and its copy has a plan too.
+    first, _, copied, from_copy = (words[0] for _, words in gpu.launches)
+    assert (first, copied, from_copy % 16) == (b.data_ptr(), b[1:].data_ptr(), 0)
+    assert sum(map(len, operators._plans.values())) == 3
+
+
+def test_calls_that_differ_only_in_type_or_shape_keep_their_own_plans(gpu, monkeypatch):
+    sizes = [(16, 256, 256, torch.float16), (16, 256, 256, torch.bfloat16), (32, 512, 128, torch.float16)]
+    calls = [matmul(*each, device="cpu") for each in sizes]
+    for call in calls:
+        call()
+    monkeypatch.setattr(dense_gemm, "target_of", None)
+    assert [(*call()[0].shape, call()[0].dtype) for call in calls] == [
+        (m, n, kind) for m, n, _, kind in sizes
+    ]
+
+
+def test_one_tensor_given_twice_stays_warm(gpu, monkeypatch):
+    a, b = matmul(64, 64, 64, device="cpu").arguments
+    kernels.matmul(a, a)
+    monkeypatch.setattr(dense_gemm, "target_of", None)
+    kernels.matmul(a, a), kernels.matmul(a, b)
+    assert len(gpu.launches) == 3
 
 
 def test_it_still_refuses_wrong_arguments(gpu):

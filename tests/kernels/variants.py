@@ -13,8 +13,9 @@ import torch
 
 from benchmarks.kernels.problems import FP8, blockscale, k_grouped, matmul, prenorm, recurrence
 from unrace.kernels.delta_rule import CHUNK_SIZES, MAX_KEY_DIM
-from unrace.kernels.hopper import delta_rule, gemm_choice, persistent, swapped
+from unrace.kernels.hopper import delta_rule
 from unrace.kernels.hopper import prenorm as prenorm_plans
+from unrace.kernels.hopper.gemm import choice, persistent, swapped
 
 HALVES = torch.bfloat16, torch.float16
 # The layouts of a and b, by their names in `problems`.
@@ -38,12 +39,18 @@ class Variant:
     choices: Mapping[str, object]
     absent_device: str = "meta"
 
+    @property
+    def sm_count(self):
+        """So few that each CTA takes several tiles, and its ring goes round."""
+        cluster = getattr(self.choices.get("gemm.choice.choose"), "cluster", 2)
+        return 5 if cluster == 4 else cluster
+
     def __str__(self):
         return self.name
 
     def force(self, monkeypatch):
-        for function, choice in self.choices.items():
-            monkeypatch.setattr(f"unrace.kernels.hopper.{function}", lambda *_, choice=choice: choice)
+        for function, chosen in self.choices.items():
+            monkeypatch.setattr(f"unrace.kernels.hopper.{function}", lambda *_, chosen=chosen: chosen)
 
 
 def _gemm(name, plan, layout, m, n, k_blocks, segment_blocks, dtype):
@@ -51,31 +58,46 @@ def _gemm(name, plan, layout, m, n, k_blocks, segment_blocks, dtype):
         make = partial(blockscale, m, n, 128 * k_blocks - 32, dtype, layout == "shuffled")
     else:
         make = partial(matmul, m, n, 64 * k_blocks - 8, dtype, layout)
-    choices = {"gemm_choice.choose": plan, "gemm_choice.segment_blocks": segment_blocks}
+    choices = {"gemm.choice.choose": plan, "gemm.choice.segment_blocks": segment_blocks}
     return Variant(f"{name}-{layout}", make, choices)
 
 
+def _tiles(is_fp8) -> Iterator[tuple[str, int, int]]:
+    for layout, layouts in LAYOUTS[is_fp8].items():
+        for height, widths in choice.shapes(is_fp8, *layouts).items():
+            yield from ((layout, height, width) for width in widths)
+
+
 def _persistent() -> Iterator[Variant]:
-    for is_fp8, widths in gemm_choice.WIDTHS.items():
-        for (row, width), (column, layout) in itertools.product(
-            enumerate(widths), enumerate(LAYOUTS[is_fp8])
-        ):
-            turn = row + column
-            tiling, k_blocks = persistent.Tiling(width, 1 + turn % 2), (5, 5, 1, 2, 3)[turn % 5]
-            segment_blocks = 8 if is_fp8 or width > persistent.MAX_SEGMENTED_N else 4
-            sizes = (264, 136, 24)[turn % 3], width + 48, k_blocks, segment_blocks
-            yield _gemm(f"persistent-{width}", tiling, layout, *sizes, HALVES[turn // 2 % 2])
+    """Two tiles by two or three, and a ragged end to each of the three dimensions."""
+    for is_fp8 in (False, True):
+        for turn, (layout, height, width) in enumerate(_tiles(is_fp8)):
+            cluster = [(1, 1), (2, 1), (1, 2), (2, 1), (1, 1) if is_fp8 else (2, 2)][turn % 5]
+            swaps, k_blocks = not is_fp8 and turn % 2 == 1, (5, 5, 1, 5, 2, 3, 5)[turn % 7]
+            splits = 2 if not is_fp8 and k_blocks > 4 and turn % 3 == 0 else 1
+            is_segmented = not is_fp8 and (splits > 1 or height * width <= persistent.MAX_SEGMENTED_AREA)
+            tiling = persistent.Tiling(width, *cluster, swaps, height, splits, streams=turn % 4 < 2)
+            sizes = [height * (1 + (turn % 15 == 1)) + 24, width + (16 if turn % 4 else width - 16)]
+            if swaps:
+                sizes, layout = sizes[::-1], layout[::-1].translate(str.maketrans("nt", "tn"))
+            name, dtype = f"persistent-{height}x{width}" + "-swaps" * swaps, HALVES[turn // 2 % 2]
+            yield _gemm(name, tiling, layout, *sizes, k_blocks, 4 if is_segmented else 8, dtype)
+
+
+def _copies() -> Iterator[Variant]:
+    """Of both operands and of the result."""
+    choices = {"gemm.choice.choose": persistent.Tiling(96, 1)}
+    yield Variant("copies-bf16", partial(matmul, 5, 67, 131, HALVES[0], "nt"), choices)
+    yield Variant("copies-fp8", partial(blockscale, 5, 67, 131, HALVES[0], False), choices)
 
 
 def _swapped() -> Iterator[Variant]:
     turns = itertools.count()
     for is_fp8, layouts in LAYOUTS.items():
         for layout, (a_layout, b_layout) in layouts.items():
-            for tile in gemm_choice.tiles(is_fp8, a_layout):
-                turn, counts = next(turns), gemm_choice.row_counts(tile, is_fp8, b_layout)
-                choices = [
-                    each for each in gemm_choice.SHARERS if each <= (1 if is_fp8 else tile.stage_blocks)
-                ]
+            for tile in choice.tiles(is_fp8, a_layout):
+                turn, counts = next(turns), choice.row_counts(tile, is_fp8, b_layout)
+                choices = [each for each in choice.SHARERS if each <= (1 if is_fp8 else tile.stage_blocks)]
                 sharers, rows = choices[turn % len(choices)], counts[turn // 2 % len(counts)]
                 splits = 2 if turn % 4 in (0, 3) and not is_fp8 else 1
                 plan = swapped.Plan(tile, rows, 2, sharers, splits, streams=turn % 5 < 3)
@@ -88,8 +110,8 @@ def _swapped() -> Iterator[Variant]:
                 # The layout of FP8 weights is set at launch.
                 dtype = HALVES[(tile.tokens // 16 if is_fp8 else turn) % 2]
                 yield _gemm("swapped-{}x{}x{}".format(*tile), plan, layout, *sizes, dtype)
-    tile = gemm_choice.tiles(False, "K_MAJOR")[0]
-    for splits in range(3, gemm_choice.MAX_CLUSTER + 1):
+    tile = choice.tiles(False, "K_MAJOR")[0]
+    for splits in range(3, choice.MAX_CLUSTER + 1):
         yield _gemm(
             f"split-{splits}",
             swapped.Plan(tile, 64, 2, splits=splits),
@@ -104,11 +126,11 @@ def _swapped() -> Iterator[Variant]:
 
 def _k_grouped() -> Iterator[Variant]:
     """An odd number of tiles, and unequal and empty groups."""
-    for is_fp8, tilings in gemm_choice.GROUPED_TILINGS.items():
+    for is_fp8, tilings in choice.GROUPED_TILINGS.items():
         for tiling, c in zip(tilings, itertools.cycle(["apart", "d", "none"])):
             make = partial(k_grouped, 120, 200, [128, 0, 384], FP8 if is_fp8 else torch.bfloat16, c)
             name = "k-grouped-{}-{}x{}".format("fp8" if is_fp8 else "bf16", *tiling)
-            yield Variant(name, make, {"gemm_choice.choose_grouped": tiling})
+            yield Variant(name, make, {"gemm.choice.choose_grouped": tiling})
 
 
 def _prenorm() -> Iterator[Variant]:
@@ -145,4 +167,4 @@ def _recurrence() -> Iterator[Variant]:
         yield Variant(name, make, {"delta_rule.choose_plan": plan}, absent_device="cpu")
 
 
-ALL = [*_persistent(), *_swapped(), *_k_grouped(), *_prenorm(), *_recurrence()]
+ALL = [*_persistent(), *_swapped(), *_copies(), *_k_grouped(), *_prenorm(), *_recurrence()]

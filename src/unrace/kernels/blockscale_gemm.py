@@ -7,8 +7,9 @@ import torch
 
 from unrace.kernels import portable
 from unrace.kernels.arguments import FP8, HALVES, ceil_div, require_one_device, require_tensor
-from unrace.kernels.hopper import gemm
-from unrace.kernels.hopper.operands import aligned_copy, in_place, scales
+from unrace.kernels.hopper.copying import after_copies, readable
+from unrace.kernels.hopper.gemm import planning
+from unrace.kernels.hopper.operands import scales
 from unrace.kernels.operators import operation
 from unrace.kernels.target import Target, target_of
 from unrace.model.errors import InputError
@@ -123,17 +124,16 @@ def _blockscale_gemm(
     x_strides = (1, len(x)) if shuffled else x_scale.stride()
     if not target.is_tuned:
         return partial(_run_portable, target, x_strides, *options)
-    if (tokens := in_place(x, 0)) is None:
-        return lambda x, *rest: _blockscale_gemm((aligned_copy(x), *rest), options)
-    if (weights := in_place(w, 1)) is None:
-        return lambda x, w, *rest: _blockscale_gemm((x, aligned_copy(w), *rest), options)
-    if shuffled:
+    (tokens, copy_x), (weights, copy_w) = readable(x, 0), readable(w, 1)
+    if shuffled:  # Its tiles run across the rows, so a copy must have no gaps.
         weights = weights._replace(layout="SHUFFLED")
+        copy_w = copy_w and copy_w._replace(pitch=weights.k)
     factors = {
         "a_scales": scales(2, len(x), x_strides),
         "b_scales": scales(3, len(w_scale), w_scale.stride()),
     }
-    return gemm.multiply(tokens, weights, factors, dtype, x.device, target.sm_count)
+    run = planning.multiply(tokens, weights, factors, dtype, x.device, target.sm_count)
+    return after_copies(run, copy_x, copy_w, FP8, x.device)
 
 
 def _run_portable(

@@ -14,6 +14,7 @@ from unrace.kernels.arguments import HALVES, MAX_EXTENT, ceil_div, require_one_d
 from unrace.kernels.hook import current_diversion
 from unrace.kernels.hopper import delta_rule as tuned
 from unrace.kernels.hopper.parameters import TMA_ALIGNMENT
+from unrace.kernels.hopper.results import allocator
 from unrace.kernels.operators import operation
 from unrace.kernels.recurrence import Recurrence
 from unrace.kernels.target import Target, target_of
@@ -241,8 +242,9 @@ def _is_misaligned(tensor: torch.Tensor | None) -> bool:
 
 def _plan(problem: Recurrence, target: Target, device: torch.device, chunks: int) -> Callable[..., Results]:
     p = replace(problem, chunks=chunks)
-    state_shape, floats = p.state_shape, torch.empty(0, dtype=torch.float32, device=device)
-    h_shape, u_shape = (p.batch, chunks, *state_shape[1:]), (p.batch, p.length, p.heads, p.value_dim)
+    new_h = allocator((p.batch, chunks, *p.state_shape[1:]), p.dtype, device)
+    new_values = allocator((p.batch, p.length, p.heads, p.value_dim), p.dtype, device)
+    new_state = allocator(p.state_shape, torch.float32, device)
     if p.sequences * p.heads * p.value_dim == 0:
         start = None
     elif target.is_tuned and chunks * p.length > 0:
@@ -251,9 +253,9 @@ def _plan(problem: Recurrence, target: Target, device: torch.device, chunks: int
         start = partial(portable.load("delta_rule").run, p, target)
 
     def run(*given: Any) -> Results:
-        h = given[0].new_empty(h_shape)
-        v_new = h.new_empty(u_shape) if p.saves_values else None
-        final_state = floats.new_empty(state_shape) if p.saves_state else None
+        h = new_h()
+        v_new = new_values() if p.saves_values else None
+        final_state = new_state() if p.saves_state else None
         if start:
             start(*given[:7], h, v_new, final_state)
         return h, v_new, final_state

@@ -7,12 +7,10 @@ import torch
 
 from unrace.kernels import portable
 from unrace.kernels.arguments import HALVES, require_one_device, require_tensor
-from unrace.kernels.hopper import gemm
-from unrace.kernels.hopper.operands import aligned_copy, in_place
+from unrace.kernels.hopper.copying import after_copies, readable
+from unrace.kernels.hopper.gemm import planning
 from unrace.kernels.operators import operation
 from unrace.kernels.target import Target, target_of
-
-_FEW_ROWS = 64  # A copy with fewer is made row-major, for which there are narrower tiles.
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -44,17 +42,9 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> Callable[..., torch.Tensor]:
         return lambda a, b: _empty_result(a, b).zero_()
     if not target.is_tuned:
         return partial(_run_portable, target)
-    if (left := in_place(a, 0)) is None:
-        return lambda a, b: matmul(_readable_copy(a), b)
-    if (right := in_place(b, 1, transposes=True)) is None:
-        return lambda a, b: matmul(a, _readable_copy(b))
-    return gemm.multiply(left, right, {}, a.dtype, a.device, target.sm_count)
-
-
-def _readable_copy(matrix: torch.Tensor) -> torch.Tensor:
-    """In the order that it has, since a transposing copy is slow."""
-    is_transposed = matrix.stride(0) == 1 and len(matrix) >= _FEW_ROWS
-    return aligned_copy(matrix.T).T if is_transposed else aligned_copy(matrix)
+    (left, copy_a), (right, copy_b) = readable(a, 0), readable(b.T, 1)
+    run = planning.multiply(left, right, {}, a.dtype, a.device, target.sm_count)
+    return after_copies(run, copy_a, copy_b, a.dtype, a.device)
 
 
 def _run_portable(target: Target, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

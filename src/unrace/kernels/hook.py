@@ -46,5 +46,4 @@ def diverting(
         _DIVERSION.reset(token)
 
 
-def current_diversion() -> Diversion | None:
-    return _DIVERSION.get()
+current_diversion: Callable[[], Diversion | None] = _DIVERSION.get

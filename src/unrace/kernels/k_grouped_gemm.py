@@ -1,18 +1,26 @@
 """GEMMs whose groups lie back to back along K, with the names and layouts of DeepGEMM."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 
 from unrace.kernels import portable
-from unrace.kernels.arguments import FP8, MAX_EXTENT, require_apart, require_one_device, require_tensor
+from unrace.kernels.arguments import (
+    FP8,
+    MAX_EXTENT,
+    ceil_div,
+    require_apart,
+    require_one_device,
+    require_tensor,
+)
 from unrace.kernels.blockscale_gemm import BLOCK, dequantize
-from unrace.kernels.hopper import gemm_choice, persistent
+from unrace.kernels.hopper.copying import Copy, after_copies
+from unrace.kernels.hopper.gemm import choice, persistent
 from unrace.kernels.hopper.launching import Start, starter
-from unrace.kernels.hopper.operands import Matrix, aligned_copy, aligned_pitch, is_aligned, scales
+from unrace.kernels.hopper.operands import Matrix, is_aligned, line_pitch, scales
 from unrace.kernels.hopper.parameters import TMA_ALIGNMENT, Parameter, Pointer
 from unrace.kernels.operators import operation
 from unrace.kernels.target import Target, target_of
@@ -180,51 +188,45 @@ def _grouped_gemm(
     if a_scales is not None and b_scales is not None:
         factors["a_scales"] = scales(A_SCALES, len(a_scales), a_scales.stride())
         factors["b_scales"] = scales(B_SCALES, len(b_scales), b_scales.stride())
-    groups = list(_groups(ks, d.shape[1], d.shape[2], is_fp8))
-    start = _tuned(groups, factors, c is not None, d.shape, d.device, target.sm_count)
-    readers = [_reader(each, rows, is_fp8) for each, rows in zip((a, b), d.shape[1:], strict=True)]
-    if not any(readers):
-        return start
-    read_a, read_b = (reader or torch.Tensor.detach for reader in readers)
-    return lambda a, b, *rest: start(read_a(a), read_b(b), *rest)
+    (left, copy_a), (right, copy_b) = _readable(a, A, d.shape[1]), _readable(b, B, d.shape[2])
+    start = _tuned(left, right, ks, factors, c is not None, d.device, target.sm_count)
+    return after_copies(start, copy_a, copy_b, a.dtype, a.device)
 
 
-def _reader(operand: torch.Tensor, rows: int, is_fp8: bool) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    """What makes a copy that TMA can read, if one is needed."""
-    if not is_fp8 and rows != aligned_pitch(rows, 2):
-        return aligned_copy
-    return torch.clone if operand.data_ptr() % TMA_ALIGNMENT else None
-
-
-def _groups(ks: Sequence[int], m: int, n: int, is_fp8: bool) -> Iterator[persistent.Group]:
-    def matrix(tensor: int, rows: int, first: int, k: int) -> Matrix:
-        if is_fp8:
-            return Matrix(Pointer(tensor, rows * first), 1, rows, k, k, "K_MAJOR")
-        pitch = aligned_pitch(rows, 2)
-        return Matrix(Pointer(tensor, 2 * pitch * first), 2, rows, k, pitch, "MN_MAJOR")
-
-    for index, (first, k) in enumerate(zip(itertools.accumulate(ks, initial=0), ks, strict=False)):
-        yield persistent.Group(matrix(A, m, first, k), matrix(B, n, first, k), index, first // BLOCK)
+def _readable(operand: torch.Tensor, number: int, rows: int) -> tuple[Matrix, Copy | None]:
+    """All the groups as one operand, and the copy that must be made first, if one must."""
+    k = operand.numel() // rows
+    is_misaligned = k > 0 and operand.data_ptr() % TMA_ALIGNMENT != 0
+    if operand.dtype == FP8:
+        copy = Copy(rows * k // BLOCK, BLOCK, (BLOCK, 1), BLOCK) if is_misaligned else None
+        return Matrix(Pointer(number), 1, rows, k, k, "K_MAJOR"), copy
+    pitch = line_pitch(rows, 2) if is_misaligned or rows % 8 else rows
+    copy = Copy(k, rows, (rows, 1), pitch) if is_misaligned or (k > 0 and rows % 8) else None
+    return Matrix(Pointer(number), 2, rows, k, pitch, "MN_MAJOR"), copy
 
 
 def _tuned(
-    groups: Sequence[persistent.Group],
+    a: Matrix,
+    b: Matrix,
+    ks: Sequence[int],
     factors: dict[str, Parameter],
     has_c: bool,
-    shape: Sequence[int],
     device: torch.device,
     sm_count: int,
 ) -> Start:
+    groups = list(map(persistent.Group, itertools.count(), itertools.accumulate(ks, initial=0), ks))
+
     @cache
     def start(skips_empty: bool) -> Start:
-        busy = [group for group in groups if group.a.k > 0 or not skips_empty]
-        tiling = gemm_choice.choose_grouped(
-            bool(factors), [group.a.k_blocks for group in busy], shape[1], shape[2], sm_count
+        busy = [group for group in groups if group.k > 0 or not skips_empty]
+        depths = [ceil_div(group.k, a.block_k) for group in busy]
+        tiling = choice.choose_grouped(bool(factors), depths, a.rows, b.rows, sm_count)
+        calls = persistent.accumulated(
+            tiling, a, b, busy, factors, C if has_c else None, D, len(ks), sm_count
         )
-        calls = persistent.accumulated(tiling, busy, factors, C if has_c else None, D, shape, sm_count)
         return starter(calls, device, _require_d_apart)
 
-    if has_c and any(group.a.k == 0 for group in groups):  # In place, an empty group changes nothing.
+    if has_c and 0 in ks:  # In place, an empty group changes nothing.
         return lambda *tensors: start(_is_in_place(tensors[D], tensors[C]))(*tensors)
     return start(False)
 

@@ -5,6 +5,8 @@ options, and tensors of the same shapes, strides, types, devices and alignment. 
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,8 +18,12 @@ Function = Callable[..., Any]
 Tensors = Sequence[torch.Tensor | None]
 Operation = Callable[[Tensors, tuple[Any, ...]], Any]
 
+# Compares tensors' types, devices, shapes and strides with those that it was made from, and is quick.
+_Guard = torch._C._dynamo.guards.TensorGuards
 MAX_PLANS = 4096
-_plans: dict[Hashable, Function] = {}
+MAX_ALIKE = 64  # plans under one key, which are tried from the newest on
+# Under what is quick to read of a call: what picks the given tensors, their guard, and the plan.
+_plans: dict[Hashable, tuple[tuple[Function, Function, Function], ...]] = {}
 
 
 def forget_plans() -> None:
@@ -35,40 +41,48 @@ def operation(
     """
 
     def register(planner: Function) -> Operation:
-        def run(tensors: Tensors, options: tuple[Any, ...]) -> Any:
-            try:
-                kinds = [
-                    None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15)
-                    for t in tensors
-                ]
-                key: Hashable = (name, options, *kinds)
-                planned = _plans.get(key)
-            except (AttributeError, RuntimeError, TypeError):  # `require` will name the mistake.
-                key = planned = None
-            if planned is None or current_diversion():
-                require(*tensors, *options)
-                planned = planner(*tensors, *options)
-                _remember(key, planned)
+        def plan_and_run(key: Hashable, tensors: Tensors, options: tuple[Any, ...]) -> Any:
+            require(*tensors, *options)
+            planned = planner(*tensors, *options)
+            if key is not None and not current_diversion():
+                _remember(key, tensors, planned)
             return planned(*tensors)
 
-        operator = _register(name, run, fake, mutates)
-
-        def call(tensors: Tensors, options: tuple[Any, ...]) -> Any:
-            if is_compiling():
+        def call(tensors: Any, options: tuple[Any, ...], is_operator: bool = False) -> Any:
+            if is_compiling() and not is_operator:
                 require(*tensors, *options)
                 return operator(*tensors, *options)
-            return run(tensors, options)
+            try:
+                alignments = [None if each is None else each.data_ptr() & 15 for each in tensors]
+                key: Hashable = (name, options, tensors[0].numel(), tensors[1].numel(), *alignments)
+                alike = () if current_diversion() else _plans.get(key, ())
+            except (AttributeError, RuntimeError, TypeError):  # `require` will name the mistake.
+                key, alike = None, ()
+            for pick, matches, planned in alike:
+                if matches(*pick(tensors)):
+                    return planned(*tensors)
+            return plan_and_run(key, tensors, options)
 
+        operator = _register(name, partial(call, is_operator=True), fake, mutates)
         return call
 
     return register
 
 
-def _remember(key: Hashable, planned: Function) -> None:
-    if key is not None and not current_diversion():
-        if len(_plans) >= MAX_PLANS:
-            forget_plans()
-        _plans[key] = planned
+def _remember(key: Hashable, tensors: Tensors, planned: Function) -> None:
+    if sum(map(len, _plans.values())) >= MAX_PLANS:
+        forget_plans()
+    pick = itemgetter(*(index for index, each in enumerate(tensors) if each is not None))
+    _plans[key] = ((pick, _matcher(pick(tensors)), planned), *_plans.get(key, ())[: MAX_ALIKE - 1])
+
+
+def _matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Whether other tensors are like these. A guard refuses to see the same tensor twice."""
+    guard = partial(_Guard, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    if len(set(map(id, tensors))) == len(tensors):
+        return guard(*tensors).check
+    guards = list(map(guard, tensors))
+    return lambda *others: all(map(_Guard.check, guards, others))
 
 
 def _register(name: str, run: Operation, fake: Function, mutates: tuple[str, ...]) -> Function:

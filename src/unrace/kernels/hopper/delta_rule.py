@@ -20,7 +20,7 @@ from unrace.kernels.hopper.parameters import (
 from unrace.kernels.recurrence import Recurrence
 
 COLUMNS = 64  # of the state, for each warpgroup
-LONG_SEQUENCE = 8192  # tokens
+SHORT_SEQUENCE, LONG_SEQUENCE = 400, 8192  # tokens
 _PROGRESS_STRIDE = 64
 _GATE_TYPES = {None: 0, torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 K, W, U, G, GK, INITIAL_STATE, BOUNDS, H, V_NEW, FINAL_STATE, PROGRESS = range(11)
@@ -64,17 +64,20 @@ def choose_plan(p: Recurrence, sm_count: int) -> Plan:
     """With SMs to spare, a step's latency sets the pace: one warpgroup, and loads as far ahead as can be.
 
     With none, DRAM does. Two warpgroups then share k and w. As a pair of CTAs they are the more costly to
-    start, but get more out of DRAM over a long sequence.
+    start, but get more out of DRAM over a long sequence. Among joined sequences the longest may be left
+    running alone, so they are treated as if there were SMs to spare, unless they are short.
     """
     chunk, blocks = Chunk.of(p), ceil_div(p.value_dim, COLUMNS)
     ctas, stages = p.sequences * p.heads * blocks, chunk.most_stages(1)
     is_crowded, is_long = 4 * ctas > 3 * sm_count, p.tokens >= p.sequences * LONG_SEQUENCE
+    may_be_uneven = p.bounds_dtype and p.sequences > 1 and p.tokens > SHORT_SEQUENCE * p.sequences
     if chunk in PAIRED_CHUNKS and is_crowded and is_long and blocks % 2 == 0 and p.heads * blocks <= sm_count:
         return Plan(1, stages, is_paired=True)
-    if chunk in DOUBLED_CHUNKS and blocks > 1 and ctas > sm_count:
+    if chunk in DOUBLED_CHUNKS and blocks > 1 and ctas > sm_count and not may_be_uneven:
         return Plan(2, min(3, chunk.most_stages(2)))
     if stages == 2:
-        return Plan(1, stages, prefetches=ctas < 2 * sm_count and 0 < 5 * (ctas % sm_count) <= 3 * sm_count)
+        has_thin_wave = ctas < 2 * sm_count and 0 < 5 * (ctas % sm_count) <= 3 * sm_count
+        return Plan(1, stages, prefetches=bool(p.bounds_dtype) or has_thin_wave)
     return Plan(1, 3 if is_crowded and chunk == (64, 128) else stages)
 
 
@@ -101,8 +104,8 @@ def plan(p: Recurrence, device: torch.device, sm_count: int) -> Callable[..., No
     start = starter([call], device)
     if not chosen.is_paired:
         return start
-    shape = p.sequences, _PROGRESS_STRIDE
-    return lambda *tensors: start(*tensors, torch.zeros(shape, dtype=torch.int32, device=device))
+    counters = torch.empty(0, dtype=torch.int32, device=device)
+    return lambda *tensors: start(*tensors, counters.new_zeros(p.sequences, _PROGRESS_STRIDE))
 
 
 def _maps(p: Recurrence, chunk: Chunk) -> list[Field]:
@@ -134,6 +137,6 @@ def _problem(p: Recurrence, chosen: Plan) -> list[Field]:
         *(given(G, p.g_dtype), Int64(_GATE_TYPES[p.g_dtype])),
         *(given(GK, p.gk_dtype), Int64(_GATE_TYPES[p.gk_dtype])),
         p.bounds_dtype.itemsize // 4 if p.bounds_dtype else 0,
-        *(p.length, p.heads, p.heads // p.key_heads, p.key_dim, p.value_dim, p.state_v_first, chosen.stages),
-        chosen.prefetches,
+        *(p.sequences, p.length, p.heads, p.heads // p.key_heads, p.key_dim, p.value_dim, p.state_v_first),
+        *(chosen.stages, chosen.prefetches),
     ]

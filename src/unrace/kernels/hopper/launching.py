@@ -18,10 +18,11 @@ from unrace.sources.tensors import Buffers
 
 Start = Callable[..., None]
 _MAP_ALIGNMENT = 128
+_MAX_CHECKED = 256
 
 
 def starter(calls: Sequence[KernelCall], device: torch.device, check: Start | None = None) -> Start:
-    """A function of the tensors that `calls` number. `check` sees them whenever they have moved."""
+    """A function of the tensors that `calls` number. `check` sees them whenever they are in new places."""
     if diversion := current_diversion():
         return partial(_divert, diversion, calls)
     return _Launcher(calls, device.index, check).start
@@ -32,11 +33,12 @@ class _Launcher:
 
     def __init__(self, calls: Sequence[KernelCall], device_index: int, check: Start | None) -> None:
         self._calls, self._device_index, self._check = calls, device_index, check
-        self._library, self._context = driver.library(), driver.primary_context(device_index)
-        self._current = c_void_p()
+        self._library, self._context = driver.library(), driver.primary_context(device_index).value
+        self._current, self._address = c_void_p(), c_void_p()
         self._current_reference = byref(self._current)
         self._lock = Lock()  # The driver reads the parameters with the interpreter's lock released.
         self._addresses: list[int] = []
+        self._checked: set[tuple[int, ...]] = set()
         self._memory: list[Any] = []
         self._pointers: list[tuple[int, int, c_uint64]] = []
         self._maps: list[tuple[int, int, c_void_p]] = []
@@ -46,13 +48,13 @@ class _Launcher:
         addresses = [0 if each is None else each.data_ptr() for each in tensors]
         with self._lock:
             self._library.cuCtxGetCurrent(self._current_reference)
-            is_foreign = self._current.value != self._context.value
-            if is_foreign:
-                driver.call("cuCtxPushCurrent_v2", self._context)
+            if is_foreign := self._current.value != self._context:
+                driver.call("cuCtxPushCurrent_v2", c_void_p(self._context))
             try:
                 if addresses != self._addresses:
-                    if self._check:
+                    if self._check and (places := tuple(addresses)) not in self._checked:
                         self._check(*tensors)
+                        self._remember_checked(places)
                     self._move(addresses) if self._addresses else self._prepare(addresses)
                     self._addresses = addresses
                 stream = torch._C._cuda_getCurrentRawStream(self._device_index)
@@ -64,14 +66,20 @@ class _Launcher:
                 if is_foreign:
                     driver.query("cuCtxPopCurrent_v2")
 
+    def _remember_checked(self, places: tuple[int, ...]) -> None:
+        """Torch's allocator hands a model the same addresses step after step."""
+        if len(self._checked) >= _MAX_CHECKED:
+            self._checked.clear()
+        self._checked.add(places)
+
     def _move(self, addresses: list[int]) -> None:
         before, self._addresses = self._addresses, []  # If this is interrupted, the next call starts afresh.
         for tensor, offset, pointer in self._pointers:
             pointer.value = addresses[tensor] + offset
         for tensor, offset, tensor_map in self._maps:
             if addresses[tensor] != before[tensor]:
-                address = c_void_p(addresses[tensor] + offset)
-                if status := self._library.cuTensorMapReplaceAddress(tensor_map, address):
+                self._address.value = addresses[tensor] + offset
+                if status := self._library.cuTensorMapReplaceAddress(tensor_map, self._address):
                     raise driver.failure("cuTensorMapReplaceAddress", status)
 
     def _prepare(self, addresses: list[int]) -> None:

@@ -25,8 +25,12 @@ class Matrix(NamedTuple):
     layout: Layout
 
     @property
+    def block_k(self) -> int:
+        return ROW_BYTES // self.element_bytes
+
+    @property
     def k_blocks(self) -> int:
-        return ceil_div(self.k * self.element_bytes, ROW_BYTES)
+        return ceil_div(self.k, self.block_k)
 
     @property
     def misalignment(self) -> float:
@@ -48,23 +52,35 @@ class Matrix(NamedTuple):
         return Tiles(self.start, size, shape, strides, box, box[0] * size, fetch_bytes)
 
     def pieces(self, tile_rows: int, height: int, k_bytes: int = ROW_BYTES) -> "Pieces":
-        """For tiles that are fetched in pieces of `height` rows."""
+        """For tiles that are fetched in pieces of `height` rows, of which the last may be shorter."""
         whole, edge_rows = self.tiles(height, k_bytes), self.rows % tile_rows % height
         box_rows = aligned_pitch(edge_rows, 2) if self.layout == "MN_MAJOR" else edge_rows
-        if box_rows in (0, height) or self.layout == "SHUFFLED":
-            return Pieces(whole, UnusedTiles(), (self.rows, 0, 0))
-        edge = self.tiles(box_rows, k_bytes)
-        return Pieces(
-            UnusedTiles() if edge_rows == self.rows else whole,
-            edge._replace(swizzle_bytes=whole.swizzle_bytes),
-            (self.rows, edge_rows, box_rows),
+        if box_rows == height or self.layout == "SHUFFLED":
+            edge_rows = box_rows = 0
+        last, edge = (
+            self.tiles(rows, k_bytes)._replace(swizzle_bytes=whole.swizzle_bytes) if rows else UnusedTiles()
+            for rows in (tile_rows % height, box_rows)
         )
+        return Pieces(
+            UnusedTiles() if edge_rows == self.rows else whole, last, edge, (self.rows, edge_rows, box_rows)
+        )
+
+    def lines(self) -> list[Field]:
+        """The `Lines` of common/pieces.cuh."""
+        count, length, pitch = self.rows, self.k, self.pitch
+        if self.layout == "MN_MAJOR":
+            count, length = length, count
+        elif self.layout == "SHUFFLED":
+            count, length, pitch = count // 16, 16 * length, 16 * length
+        sizes = Int64(pitch * self.element_bytes), Int64(length * self.element_bytes)
+        return [self.start, *sizes, Int64(count)]
 
 
 class Pieces(NamedTuple):
     """The tensor maps and the `Extent` of common/pieces.cuh."""
 
     whole: Tiles | UnusedTiles
+    last: Tiles | UnusedTiles
     edge: Tiles | UnusedTiles
     extent: tuple[int, int, int]
 
@@ -74,11 +90,9 @@ def scales(tensor: int, rows: int, strides: tuple[int, ...]) -> list[Field]:
     return [Pointer(tensor), *map(Int64, strides), rows]
 
 
-def in_place(tensor: torch.Tensor, number: int, *, transposes: bool = False) -> Matrix | None:
-    """The tensor, or its transpose, as an operand; None if TMA cannot read it, or wgmma take it, as it is."""
+def in_place(tensor: torch.Tensor, number: int) -> Matrix | None:
+    """A tensor [rows, k] as an operand; None if TMA cannot read it, or wgmma take it, as it is."""
     (rows, k), strides, size = tensor.shape, tensor.stride(), tensor.element_size()
-    if transposes:
-        rows, k, strides = k, rows, strides[::-1]
     if tensor.data_ptr() % TMA_ALIGNMENT:
         return None
     if pitch := _pitch(rows, k, strides, size):
@@ -98,11 +112,11 @@ def aligned_pitch(columns: int, element_bytes: int) -> int:
     return columns + -columns % (TMA_ALIGNMENT // element_bytes)
 
 
-def aligned_copy(matrix: torch.Tensor) -> torch.Tensor:
-    """A row-major copy whose rows start on 16-byte boundaries."""
-    rows, columns = matrix.shape
-    room = matrix.new_empty((rows, aligned_pitch(columns, matrix.element_size())))
-    return room[:, :columns].copy_(matrix.detach())
+def line_pitch(columns: int, element_bytes: int) -> int:
+    """For a matrix of our own: each of its rows starts a line of L2, unless they are shorter than one."""
+    if columns * element_bytes < ROW_BYTES:
+        return aligned_pitch(columns, element_bytes)
+    return columns + -columns % (ROW_BYTES // element_bytes)
 
 
 def is_aligned(*tensors: torch.Tensor) -> bool:

@@ -108,6 +108,7 @@ def call(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, sm_count: int, is_de
         operands = [
             Tiles(Pointer(0), 2, (k, m, 1), (a.stride(0),) * 2, (BLOCK_K, tiling.rows, 1)),
             Tiles(Pointer(1), 4, (32, n, k // 32), (b.stride(0), 32), (32, tiling.columns, 2)),
+            *(Pointer(0), Int64(a.stride(0))),
             a.nbytes <= MAX_STREAMED_BYTES,
         ]
     sizes = (

@@ -23,18 +23,40 @@ struct Piece {
           fetched(row >= extent.rows ? 0 : extent.rows - row == extent.edge_rows ? extent.edge_box_rows : height) {}
 
     DEVICE bool is_short() const { return fetched < height; }
+};
 
-    // The CTA's first `threads` threads share out the 16-byte chunks of some rows, and `visit` their offsets.
-    template <class Visit>
-    DEVICE void for_chunks(int begin, int end, Layout layout, int threads, Visit visit) const {
+// The CTA's first `threads` threads share out the 16-byte chunks of some rows of a piece, and `visit` their offsets.
+// An MN_MAJOR piece is 64 lines of K, each `span` values long and swizzled by as many bytes.
+template <class Visit>
+DEVICE void for_chunks(int begin, int end, Layout layout, int span, int threads, Visit visit) {
 #pragma unroll 1
-        for (u32 i = 8 * begin + threadIdx.x; i < 8 * end; i += threads) {
-            u32 offset = 16 * i;
-            if (layout == MN_MAJOR) {  // 64 lines of K, each `height` values long and swizzled by as many bytes
-                offset = i % 64 * 2 * height + i / 64 * 16;
-                offset ^= offset >> 3 & (2 * height - 16);
-            }
-            visit(offset);
+    for (u32 i = 8 * begin + threadIdx.x; i < 8 * end; i += threads) {
+        u32 offset = 16 * i;
+        if (layout == MN_MAJOR) {
+            offset = i % 64 * 2 * span + i / 64 * 16;
+            offset ^= offset >> 3 & (2 * span - 16);
+        }
+        visit(offset);
+    }
+}
+
+// An operand as it lies in memory, in bytes. A SHUFFLED one has a line for every 16 rows.
+struct Lines {
+    const char* start;
+    i64 pitch, length, count;
+
+    // THREADS threads ask L2 for one K block of a tile of up to ROWS rows.
+    template <Layout LAYOUT, int ROWS, int THREADS>
+    DEVICE void prefetch(int row, int rows, int block, u32 thread) const {
+        constexpr int HEIGHT = LAYOUT == K_MAJOR ? ROWS : LAYOUT == MN_MAJOR ? 64 : ceil_div(ROWS, 16);
+        constexpr int WIDTH = LAYOUT == K_MAJOR ? 1 : LAYOUT == MN_MAJOR ? ceil_div(ROWS, 64) : 16;  // in lines of L2
+#pragma unroll
+        for (u32 i = thread, turn = 0; turn < ceil_div(HEIGHT * WIDTH, THREADS); i += THREADS, ++turn) {
+            const int down = i / WIDTH, across = i % WIDTH * ROW_BYTES;
+            if (LAYOUT == MN_MAJOR ? down >= 64 : down * (LAYOUT == SHUFFLED ? 16 : 1) >= rows) break;
+            const int line = down + (LAYOUT == K_MAJOR ? row : LAYOUT == MN_MAJOR ? 64 * block : u32(row) / 16);
+            const i64 place = across + (LAYOUT == MN_MAJOR ? 2 * i64(row) : i64(block) * WIDTH * ROW_BYTES);
+            if (line < count && place < length) prefetch_line(start + line * pitch + place);
         }
     }
 };

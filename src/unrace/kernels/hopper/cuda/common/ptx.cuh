@@ -58,6 +58,10 @@ DEVICE void named_barrier_sync(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+DEVICE void named_barrier_arrive(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_grid_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
@@ -120,6 +124,8 @@ DEVICE void mbarrier_wait_for_cluster(u32 barrier, u32 parity) {
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // The lines of data that IS_STREAMED, as it is not needed again, are the first to leave L2.
 DEVICE u64 streaming_policy() {
@@ -283,6 +289,12 @@ using Fragment = u32[4];
     }
 DEFINE_MATRIX_MOVES(, "")
 DEFINE_MATRIX_MOVES(_transposed, ".trans")
+
+// Where this lane points ldmatrix or stmatrix to move its warp's 16 columns of rows 16 i to 16 i + 15, transposed.
+DEVICE u32 transposed_offset(int warp, int i) {
+    const int lane = lane_index();
+    return 16 * 128 * i + swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2);
+}
 
 // ---- Pairs of 16-bit floats. IS_FP16 chooses between FP16 and BF16.
 

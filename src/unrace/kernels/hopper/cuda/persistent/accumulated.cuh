@@ -6,8 +6,7 @@
 
 #include "persistent/ring.cuh"
 
-constexpr int PART_N = 64;
-static_assert(PARTS * PART_N == BLOCK_N);
+static_assert(PART_N == 64 && PARTS * PART_N == BLOCK_N);
 constexpr int SLAB_BYTES = BLOCK_M * ROW_BYTES;  // 32 columns
 static_assert(2 * SLAB_BYTES <= STAGE_BYTES);
 
@@ -15,8 +14,16 @@ struct AccumulatedOutput {
     static constexpr int STAGES_PER_TILE = PARTS;
 
     // A CTA may release a stage to its peer only once the peer has begun the same round. Multicast sees to that for
-    // operands. For c, the peer's loading warp arrives on `full`.
-    static DEVICE int extra_arrivals(const Schedule& schedule) { return schedule.is_paired; }
+    // operands. For c, the peer's warp for A arrives on `full`. A cluster has at most two CTAs.
+    static DEVICE int extra_arrivals(const Schedule& schedule) { return schedule.peers(); }
+
+    // Zeroes the part of a stage that c leaves alone, and says whether there is one.
+    static DEVICE bool clear_rest(const Ring& ring) {
+#pragma unroll 1
+        for (int i = 2 * SLAB_BYTES + 16 * threadIdx.x; i < STAGE_BYTES; i += 16 * 32 * MATH_WARPS)
+            clear_shared_chunk(ring.a() + i);
+        return STAGE_BYTES > 2 * SLAB_BYTES;
+    }
 
     TensorMap c, d;
     int has_c;
@@ -27,16 +34,16 @@ struct AccumulatedOutput {
             tma_prefetch(c, tile.column + BLOCK_N - 32 * (k_blocks_left + 1), tile.row, tile.matrix);
     }
 
-    DEVICE void load_addend(Ring& ring, const Tile& tile) const {
+    // Each operand's warp loads one of a part's two slabs.
+    DEVICE void load_addend(Ring& ring, const Tile& tile, int slab, bool tells_peer) const {
 #pragma unroll 1
         for (int column = tile.column; column < tile.column + BLOCK_N; column += PART_N, ring.advance()) {
             ring.wait_until_empty();
             fence_async_proxy();
-            if (ring.is_paired) mbarrier_arrive_in_cta(ring.full(), ~blockIdx.x & 1);
-            mbarrier_arrive_expecting(ring.full(), has_c ? 2 * SLAB_BYTES : 0);
+            if (tells_peer) mbarrier_arrive_in_cta(ring.full(), ~blockIdx.x & 1);
+            mbarrier_arrive_expecting(ring.full(), has_c ? SLAB_BYTES : 0);
             if (!has_c) continue;
-            tma_load(ring.a(), c, column, tile.row, tile.matrix, ring.full());
-            tma_load(ring.a() + SLAB_BYTES, c, column + 32, tile.row, tile.matrix, ring.full());
+            tma_load(ring.a() + slab * SLAB_BYTES, c, column + 32 * slab, tile.row, tile.matrix, ring.full());
         }
     }
 
@@ -83,7 +90,7 @@ struct AccumulatedOutput {
                 tma_store(d, column + 32, tile.row, tile.matrix, ring.a() + SLAB_BYTES);
                 tma_commit_stores();
                 tma_wait_for_sources<0>();
-                for (int rank = 0; rank <= ring.is_paired; ++rank)
+                for (int rank = 0; rank <= walk.schedule.peers(); ++rank)
                     mbarrier_arrive_in_cta(ring.empty(), rank, MATH_WARPS);
             }
         }

@@ -1,5 +1,6 @@
 // The block-scale FP8 GEMM. The tensor core multiplies one part of the output at a time, and the two warpgroups take
 // turns: one scales and adds while the tensor core works for the other.
+#include "persistent/loads.cuh"
 #include "persistent/rounded.cuh"
 #include "persistent/scales.cuh"
 
@@ -7,8 +8,8 @@ using Output = RoundedOutput;
 using Partial = float[PART_N / 2];
 
 // B has one scale for each 128 rows. Wherever a tile begins, each strip of STRIP_N columns lies under one scale.
-constexpr int STRIP_N = BLOCK_N % 128 == 0 ? 128 : BLOCK_N % 64 == 0 ? 64 : 32, STRIPS = BLOCK_N / STRIP_N;
-static_assert(BLOCK_N % STRIP_N == 0);
+constexpr int STRIP_N = BLOCK_N % 128 == 0 ? 128 : BLOCK_N & -BLOCK_N, STRIPS = BLOCK_N / STRIP_N;
+static_assert(PARTS <= 2 && PARTS * PART_N == BLOCK_N);
 
 // For each strip, B's scale times those of this thread's two rows.
 struct Factors {
@@ -63,8 +64,8 @@ struct Multiplier {
 #pragma unroll
             for (int i = 0; i < STEPS; ++i) wgmma_fp8(partial, a.at(i), b.at(i, part * PART_N), i > 0);
             wgmma_commit();
-            if (IS_FIRST && part == PARTS - 1 && is_holding) outbox.send(held);
-            if (IS_LAST && part > 0) held.take(sums, part - 1), outbox.send(held);
+            if (IS_FIRST && part == PARTS - 1 && is_holding) outbox.send(held, PARTS - 1);
+            if (IS_LAST && part > 0) held.take(sums, part - 1), outbox.send(held, part - 1);
             if (!IS_LAST && part == PARTS - 1) next_factors = Factors(next, warp);
             wgmma_wait<0>();
             pin(partial);
@@ -94,21 +95,12 @@ struct Multiplier {
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     blockscale_gemm(const __grid_constant__ Operands operands, const __grid_constant__ Output output,
                     const __grid_constant__ Schedule schedule, const Scales a_scales, const Scales b_scales) {
-    static_assert(PARTS <= 2);
-    const int warp = warp_index();
-    const Ring ring = Ring::set_up(operands, schedule, warp, 1 + SCALE_ARRIVALS);
-    TileWalk walk(schedule);
-    if (warp < MATH_WARPS) {
-        grow_registers<MATH_REGISTERS>();
-        clear_missing_rows<Output>(walk, ring, operands);
+    const auto multiply = [](TileWalk walk, Ring ring, int warp) {
         Multiplier multiplier{ring, warp};
         for (Tile tile; walk.advance(tile);) multiplier.multiply_tile(tile.k_blocks);
-        multiplier.outbox.send(multiplier.held);
-    } else {
-        shrink_registers<MOVER_REGISTERS>();
-        if (warp == A_SCALES_WARP) load_scales<Output, false>(walk, ring, a_scales, lane_index());
-        if (warp == B_SCALES_WARP) load_scales<Output, true, 128, STRIP_N>(walk, ring, b_scales, lane_index());
-        if (warp == LOADING_WARP && elect_one()) load_tiles<1, false>(walk, ring, operands, output);
-        if (warp == STORING_WARP && elect_one()) output.store_tiles(walk, ring);
-    }
+        multiplier.outbox.send(multiplier.held, PARTS - 1);
+    };
+    run_warps(operands, output, schedule, multiply, [&](TileWalk walk, Ring ring) {
+        load_scales<Output, 128, STRIP_N>(walk, ring, a_scales, b_scales, lane_index());
+    });
 }

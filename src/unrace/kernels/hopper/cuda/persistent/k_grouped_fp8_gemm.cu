@@ -1,6 +1,7 @@
 // The FP8 k-grouped GEMM. Both operands have a scale for each row, so every product takes two FP32 operations and
 // these set the pace. Two scratch accumulators take turns: a warp scales one chunk while its next is in flight.
 #include "persistent/accumulated.cuh"
+#include "persistent/loads.cuh"
 #include "persistent/scales.cuh"
 
 using Output = AccumulatedOutput;
@@ -79,22 +80,14 @@ DEVICE void multiply_tile(Accumulator& sums, Ring& next, int k_blocks, int warp)
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     k_grouped_fp8_gemm(const __grid_constant__ Operands operands, const __grid_constant__ Output output,
                        const __grid_constant__ Schedule schedule, const Scales a_scales, const Scales b_scales) {
-    const int warp = warp_index();
-    Ring ring = Ring::set_up(operands, schedule, warp, 1 + SCALE_ARRIVALS + Output::extra_arrivals(schedule));
-    TileWalk walk(schedule);
-    if (warp < MATH_WARPS) {
-        grow_registers<MATH_REGISTERS>();
-        clear_missing_rows<Output>(walk, ring, operands);
+    const auto multiply = [&](TileWalk walk, Ring ring, int warp) {
         for (Tile tile; walk.advance(tile);) {
             Accumulator sums = {};
             if (tile.k_blocks > 0) multiply_tile(sums, ring, tile.k_blocks, warp);
             output.add(sums, ring, warp);
         }
-    } else {
-        shrink_registers<MOVER_REGISTERS>();
-        if (warp == A_SCALES_WARP) load_scales<Output, false>(walk, ring, a_scales, lane_index());
-        if (warp == B_SCALES_WARP) load_scales<Output, true>(walk, ring, b_scales, place_of_column(lane_index()));
-        if (warp == LOADING_WARP && elect_one()) load_tiles<1, true>(walk, ring, operands, output);
-        if (warp == STORING_WARP && elect_one()) output.store_tiles(walk, ring);
-    }
+    };
+    run_warps(operands, output, schedule, multiply, [&](TileWalk walk, Ring ring) {
+        load_scales<Output, 1, 1>(walk, ring, a_scales, b_scales, place_of_column(lane_index()));
+    });
 }

@@ -11,6 +11,8 @@ static_assert(K_WARPS * RESULT_BYTES <= RING_BYTES && 2 * STAGE_BLOCKS % K_WARPS
 
 struct Operands {
     TensorMap a, b;
+    const unsigned short* a_values;
+    i64 a_stride;
     int streams_a;
 };
 
@@ -86,6 +88,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     const int warp = warp_index();
     if (warp == WARPS) prefetch_tensor_map(operands.a), prefetch_tensor_map(operands.b);
     const Work work(p);
+    // DRAM can be asked for the first block sooner than TMA gets to it.
+    if (const int row = work.first_row + threadIdx.x; threadIdx.x < ROWS && row < p.m && work.blocks > 0)
+        prefetch_line(operands.a_values + row * operands.a_stride + work.first_block * BLOCK_K);
+    __syncwarp();
     const Inbox inbox{work.base + RING_BYTES + 16 * STAGES};
     inbox.set_up(p, work);
     if (const int index = WARPS - 1 - warp; index >= 0 && index < STAGES && elect_one()) {

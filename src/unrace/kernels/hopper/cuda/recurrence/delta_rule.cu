@@ -18,12 +18,6 @@ struct Outbox {
         : h(base + (2 * warpgroup + (chunk & 1)) * OUTBOX_BYTES), v_new(h + STATE_BYTES) {}
 };
 
-// Where this lane points ldmatrix or stmatrix to move its warp's 16 columns of rows 16 i to 16 i + 15, transposed.
-DEVICE u32 transposed_offset(int warp, int i) {
-    const int lane = lane_index();
-    return 16 * 128 * i + swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2);
-}
-
 // Moves this thread's share of the state from or to an FP32 state tensor, two neighbouring rows at a time.
 template <bool IS_STORE, class Float>
 DEVICE void move_state(State& state, Float* tensor, const Problem& p, const Work& work, int warp) {

@@ -49,11 +49,21 @@ struct Problem {
     int* progress;      // If PAIRED: for each sequence, the chunks that its CTAs have begun to load. Starts at zero.
     const int* bounds;  // cu_seqlens, `bound_words` apart; or null if every sequence has `length` tokens.
     Gates g, gk;
-    int bound_words, length, heads, heads_per_key, key_dim, value_dim, is_value_major, stages, prefetches;
+    int bound_words, sequences, length, heads, heads_per_key, key_dim, value_dim, is_value_major, stages, prefetches;
 
     // Wrong bounds never lead outside the tensors.
     DEVICE int bound(int index) const { return min(max(__ldg(bounds + index * bound_words), 0), length); }
 };
+
+// The sequence whose turn it is. Of each 32 the longest go first, so that none is left running alone at the end.
+DEVICE int sequence_at(const Problem& p, int turn) {
+    const int lane = lane_index(), first = turn & ~31, count = min(32, p.sequences - first);
+    const int length = lane < count ? p.bound(first + lane + 1) - p.bound(first + lane) : 0;
+    int earlier = 0;
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) earlier += __shfl_sync(~0u, length, i) + (i < lane) > length;
+    return first + __ffs(__ballot_sync(~0u, lane < count && earlier == turn - first)) - 1;
+}
 
 // What this CTA works on. Grid: one CTA for each (sequence, head, block of columns).
 struct Work {
@@ -62,11 +72,11 @@ struct Work {
 
     DEVICE explicit Work(const Problem& p) {
         const u32 blocks = ceil_div(p.value_dim, 64 * WARPGROUPS);
-        state_index = blockIdx.x / blocks;
+        const u32 turn = blockIdx.x / blocks;
         first_column = blockIdx.x % blocks * 64 * WARPGROUPS;
-        head = state_index % p.heads;
-        sequence = state_index / p.heads;
+        head = turn % p.heads, sequence = turn / p.heads;
         if (p.bounds) {
+            sequence = sequence_at(p, sequence);
             int earlier = 0;
 #pragma unroll 1
             for (int i = lane_index(); i < sequence; i += 32)
@@ -76,6 +86,7 @@ struct Work {
         } else {
             length = p.length, first_token = sequence * length, first_chunk = sequence * ceil_div(length, CHUNK);
         }
+        state_index = sequence * p.heads + head;
         first_token = uniform(first_token), length = uniform(length);
         chunks = ceil_div(length, CHUNK);
     }

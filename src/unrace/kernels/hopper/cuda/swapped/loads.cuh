@@ -82,7 +82,7 @@ public:
     DEVICE void clear_rest(const Ring& ring, int stages) const {
 #pragma unroll
         for (int i = 0; i < PIECES; ++i) {
-            piece(i).for_chunks(piece(i).fetched, piece(i).height, LAYOUT, MATH_THREADS, [&](u32 offset) {
+            for_chunks(piece(i).fetched, piece(i).height, LAYOUT, piece(i).height, MATH_THREADS, [&](u32 offset) {
                 u32 address = first_block(ring) + i * 64 * ROW_BYTES + offset;
 #pragma unroll 1
                 for (int stage = 0; stage < stages; ++stage, address += ring.stage_bytes)
@@ -96,7 +96,7 @@ public:
     DEVICE void clear_blocks(const Ring& ring, int first) const {
 #pragma unroll
         for (int i = 0; i < PIECES; ++i) {
-            piece(i).for_chunks(0, piece(i).fetched, LAYOUT, MATH_THREADS, [&](u32 offset) {
+            for_chunks(0, piece(i).fetched, LAYOUT, piece(i).height, MATH_THREADS, [&](u32 offset) {
                 const u32 address = first_block(ring) + i * 64 * ROW_BYTES + offset;
                 for (int block = 1; block < STAGE_BLOCKS; ++block)
                     if (block >= first) clear_shared_chunk(address + block * block_bytes(ring));
@@ -107,6 +107,18 @@ public:
 
 using WeightFeed = Feed<WEIGHT_LAYOUT, 64 * WARPGROUPS, true>;
 using TokenFeed = Feed<TOKEN_LAYOUT, TOKENS, false>;
+
+// The math warps, at the very start: DRAM can be asked for the first block sooner than TMA gets to them.
+DEVICE void prefetch_first_block(const Problem& p, const Work& work) {
+    constexpr int ROWS = 64 * WARPGROUPS;
+    if (IS_FP8 && p.layout.is_shuffled)
+        p.weight_lines.prefetch<SHUFFLED, ROWS, MATH_THREADS>(work.first_row, p.tile_rows, 0, threadIdx.x);
+    else
+        p.weight_lines.prefetch<WEIGHT_LAYOUT, ROWS, MATH_THREADS>(work.first_row, p.tile_rows, work.first_block,
+                                                                   threadIdx.x);
+    p.token_lines.prefetch<TOKEN_LAYOUT, TOKENS, MATH_THREADS>(work.first_token, TOKENS, work.first_block,
+                                                               MATH_THREADS - 1 - threadIdx.x);
+}
 
 // The math warps, while the first loads are on their way: zeroes what the ring's first round leaves unwritten.
 DEVICE void clear_missing_rows(const WeightFeed& weights, const TokenFeed& tokens, const Work& work, Ring ring) {

@@ -13,7 +13,7 @@
 
 constexpr int MATH_WARPS = 4 * WARPGROUPS, MATH_THREADS = 32 * MATH_WARPS;
 enum Mover { WEIGHTS_WARP = MATH_WARPS, TOKENS_WARP, SCALES_WARP };
-constexpr int THREADS = 32 * (MATH_WARPS + 2 + IS_FP8);
+constexpr int MOVER_WARPS = 2 + IS_FP8, THREADS = 32 * (MATH_WARPS + MOVER_WARPS);
 constexpr int BLOCK_K = IS_FP8 ? ROW_BYTES : ROW_BYTES / 2;
 constexpr int TOKEN_BLOCK_BYTES = TOKENS * ROW_BYTES;
 constexpr int SCALE_BYTES = IS_FP8 ? 4 * (STAGE_BLOCKS * TOKENS + 4) : 0;  // The tokens', then the weights'.
@@ -34,6 +34,7 @@ struct WeightLayout {
 struct Problem {
     unsigned short* d;
     Divisor by_splits;
+    Lines token_lines, weight_lines;
     Extent tokens, weights;
     int k_blocks, segment_blocks, tile_rows, stages, sharers, splits;
     WeightLayout layout;
@@ -88,11 +89,14 @@ struct Ring {
         if (++stage == stages) stage = 0, parity ^= 1;
     }
 
-    // Called by the whole CTA, before anything else. Splits with no multicast wait for their cluster only at the end.
-    DEVICE void set_up(const Problem& p, int warp) const {
-        if (elect_one()) {  // The lanes of one warp would take turns.
+    // Called by the whole CTA, before anything else. The movers set up the barriers, and wait for no math warp, as
+    // those call `meanwhile`. Splits with no multicast wait for their cluster only at the end.
+    template <class Task>
+    DEVICE void set_up(const Problem& p, int warp, Task meanwhile) const {
+        const bool is_mover = warp >= MATH_WARPS;
+        if (is_mover && elect_one()) {  // The lanes of one warp would take turns.
 #pragma unroll 1
-            for (int i = warp; i < stages; i += THREADS / 32) {
+            for (int i = warp - MATH_WARPS; i < stages; i += MOVER_WARPS) {
                 mbarrier_init(full() + 16 * i, 2 + 32 * IS_FP8);
                 mbarrier_init(empty() + 16 * i, MATH_WARPS * p.sharers);
             }
@@ -101,7 +105,14 @@ struct Ring {
         }
         __syncwarp();
         if (p.is_split() || p.multicasts()) cluster_arrive_relaxed();
-        p.multicasts() ? cluster_wait() : __syncthreads();
+        if (!is_mover) meanwhile();
+        __syncwarp();
+        if (p.multicasts())
+            cluster_wait();
+        else if (is_mover)
+            named_barrier_arrive(2, THREADS), named_barrier_sync(3, 32 * MOVER_WARPS);
+        else
+            named_barrier_sync(2, THREADS);
         if (p.is_split() && threadIdx.x == 0) {
             const int own_patches = p.by_splits.divide(PATCHES + p.splits - 1 - blockIdx.z);
             mbarrier_arrive_expecting(inbox_full(), own_patches * p.splits * PATCH_BYTES);

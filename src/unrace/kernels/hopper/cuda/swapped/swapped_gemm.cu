@@ -252,7 +252,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     if (threadIdx.x == 32 * WEIGHTS_WARP) weights.prefetch_map();
     if (threadIdx.x == 32 * TOKENS_WARP) tokens.prefetch_map();
     const Ring ring(p);
-    ring.set_up(p, warp);
+    ring.set_up(p, warp, [&] { prefetch_first_block(p, work); });
     if (warp >= MATH_WARPS) {
         if (warp == WEIGHTS_WARP) weights.load(ring);
         if (warp == TOKENS_WARP) tokens.load(ring);

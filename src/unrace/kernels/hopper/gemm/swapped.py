@@ -102,7 +102,8 @@ def call(
         for matrix, rows in ((weights, plan.rows), (tokens, tile.tokens))
     )
     problem: list[Field] = [
-        *(Pointer(d), divisor(plan.splits), *right.extent, *left.extent),
+        *(Pointer(d), divisor(plan.splits), *tokens.lines(), *weights.lines()),
+        *(*right.extent, *left.extent),
         *(tokens.k_blocks, segment_blocks, plan.rows, plan.stages, plan.sharers, plan.splits),
         *(*_weight_layout(weights, plan.rows), weights.layout == "SHUFFLED", plan.streams),
     ]

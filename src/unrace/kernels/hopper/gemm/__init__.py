@@ -1,0 +1,1 @@
+"""The GEMMs: which plan a shape gets, and the calls that carry it out."""
