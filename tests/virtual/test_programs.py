@@ -131,3 +131,21 @@ def test_the_driver_api_reaches_the_same_gpu(capfd):
         "incomplete",
     ]
     assert "cuTexObjectDestroy" in report[1].gaps[0].reason
+
+
+def test_c_code_that_copies_between_tensors_waits_as_their_places_say(capfd):
+    report = run("""
+        import torch, ctypes
+        cuda, word = ctypes.CDLL("libcudart.so.13"), ctypes.c_uint64
+        def copy(function, target, source):
+            assert not function(word(target.data_ptr()), word(source.data_ptr()), word(16), 4, word(0))
+        on_device, plain, pinned = torch.ones(4, device="cuda"), torch.zeros(4), torch.zeros(4).pin_memory()
+        copy(cuda.cudaMemcpy, pinned, on_device)
+        pinned += 1
+        copy(cuda.cudaMemcpyAsync, on_device, plain)
+        plain += 5
+        copy(cuda.cudaMemcpyAsync, pinned, on_device)
+        print(plain.sum().item(), pinned.sum().item())
+    """)
+    (race,) = report.findings
+    assert capfd.readouterr().out == "20.0 0.0\n" and race.accesses[1].line == 16

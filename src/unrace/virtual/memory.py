@@ -5,6 +5,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
 from typing import TYPE_CHECKING, Protocol
 
 from unrace.sources.tensors import MAX_CONTENTS_BYTES
@@ -33,7 +34,16 @@ def host_bytes(address: int, size_bytes: int) -> "Bytes":
     return np.frombuffer(memoryview((ctypes.c_char * size_bytes).from_address(address)), np.uint8)
 
 
+class Place(IntEnum):
+    """As `cudaMemoryType` numbers them."""
+
+    PAGEABLE, PINNED, DEVICE, MANAGED = range(4)
+
+
 class Allocation(Protocol):
+    @property
+    def place(self) -> Place: ...
+
     @property
     def address(self) -> int: ...
 
@@ -92,6 +102,8 @@ class Memory:
 
 class Block:
     """Memory of its own, at `address` for kernels; by default, where it lies on the host."""
+
+    place = Place.DEVICE
 
     def __init__(self, size_bytes: int, address: int | None = None, contents: "Bytes | None" = None) -> None:
         import numpy as np

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from unrace.sources.tensors import MAX_CONTENTS_BYTES
 from unrace.streams.timeline import History
 from unrace.streams.torch_operators import tensors_in
-from unrace.virtual.memory import host_bytes, pages
+from unrace.virtual.memory import Place, host_bytes, pages
 from unrace.virtual.shim.allocator import Block
 
 CUDA = torch.device("cuda", 0)
@@ -49,6 +49,11 @@ class TensorMemory:
 
     storage: Any
     history: History
+
+    @property
+    def place(self) -> Place:
+        state = storage_state(self.storage)
+        return Place.DEVICE if state.on_device else Place.PINNED if state.is_pinned else Place.PAGEABLE
 
     @property
     def address(self) -> int:

@@ -8,12 +8,11 @@ import numpy as np
 from unrace.executor.memory import Bytes
 from unrace.virtual.cuda.calls import Int, Refusal, Status, answers, require, stacked
 from unrace.virtual.cuda.state import CONTEXT, Part, State
-from unrace.virtual.memory import STAND_IN_ADDRESS, Block, host_bytes
+from unrace.virtual.memory import STAND_IN_ADDRESS, Block, Place, host_bytes
 
 _SPACING = 1 << 12
 _PITCH_BYTES = 512
 _MAPPED = 2  # Under unified addressing, all pinned memory is.
-PINNED, _DEVICE, MANAGED = 1, 2, 3  # cudaMemoryType
 
 
 class HostBlock(Block):
@@ -23,13 +22,13 @@ class HostBlock(Block):
     """
 
     def __init__(
-        self, state: State, address: int, size_bytes: int, kind: int, contents: Bytes | None = None
+        self, state: State, address: int, size_bytes: int, place: Place, contents: Bytes | None = None
     ) -> None:
         self._is_shared = state.program.is_local and contents is None
         if self._is_shared:
             contents = host_bytes(address, size_bytes)
         super().__init__(size_bytes, address, contents)
-        self._state, self.kind, self.is_blank = state, kind, False
+        self._state, self.place, self.is_blank = state, place, False
         self.flags, self.is_registered = 0, False
         self._fetched: Bytes | None = None
 
@@ -117,22 +116,22 @@ class Allocations(Part):
         self.allocate_rows(result, result + 8, width, rows * depth)
         self._program.store("2Q", result + 16, width, rows)
 
-    @answers("cudaMallocHost cuMemAllocHost", kind=PINNED)
-    @answers("cudaMallocManaged cuMemAllocManaged", kind=MANAGED)
-    def allocate_shared(self, result: int, size: int, flags: int = 0, *, kind: int) -> None:
+    @answers("cudaMallocHost cuMemAllocHost", place=Place.PINNED)
+    @answers("cudaMallocManaged cuMemAllocManaged", place=Place.MANAGED)
+    def allocate_shared(self, result: int, size: int, flags: int = 0, *, place: Place) -> None:
         self._state.rules.before_unsafe_call(self._state.thread)
         self._program.store("Q", result, address := size and self._program.map(size))
         if size:
-            self._memory.add(block := HostBlock(self._state, address, size, kind))
+            self._memory.add(block := HostBlock(self._state, address, size, place))
             block.flags = flags
 
     @answers("cudaHostAlloc cuMemHostAlloc")
     def allocate_pinned(self, result: int, size: int, flags: Int) -> None:
-        self.allocate_shared(result, size, flags, kind=PINNED)
+        self.allocate_shared(result, size, flags, place=Place.PINNED)
 
     @answers("cudaHostGetFlags cuMemHostGetFlags")
     def pinned_flags(self, result: int, address: int) -> None:
-        require(getattr(block := self._memory.at(address), "kind", None) == PINNED)
+        require((block := self._memory.at(address)) and block.place == Place.PINNED)
         self._program.store("I", result, getattr(block, "flags", 0) | _MAPPED)
 
     @answers("cudaHostRegister cuMemHostRegister")
@@ -140,7 +139,7 @@ class Allocations(Part):
         require(size)
         ends = (self._memory.at(each) for each in (address, address + size - 1))
         require(not any(isinstance(each, HostBlock) for each in ends), Status.HOST_MEMORY_ALREADY_REGISTERED)
-        self._memory.add(block := HostBlock(self._state, address, size, PINNED))
+        self._memory.add(block := HostBlock(self._state, address, size, Place.PINNED))
         block.is_registered = True
 
     @answers("cudaHostUnregister cuMemHostUnregister")
@@ -155,7 +154,7 @@ class Allocations(Part):
         if address:
             self._state.rules.before_unsafe_call(self._state.thread)
             block = self.starting_at(address)
-            require((getattr(block, "kind", None) == PINNED) == is_pinned)
+            require((block.place == Place.PINNED) == is_pinned)
             require(not getattr(block, "is_registered", False))
             self._gpu.queues.timeline.synchronize()
             self.release(block)
@@ -176,7 +175,7 @@ class Allocations(Part):
 
     @answers("cudaHostGetDevicePointer cuMemHostGetDevicePointer")
     def device_pointer(self, result: int, address: int) -> None:
-        require(isinstance(self._memory.at(address), HostBlock))
+        require((found := self._memory.at(address)) and found.place in (Place.PINNED, Place.MANAGED))
         self._program.store("Q", result, address)
 
     @answers("cudaMemGetInfo cuMemGetInfo")
@@ -193,21 +192,21 @@ class Allocations(Part):
 
     @answers("cudaPointerGetAttributes")
     def pointer_attributes(self, result: int, address: int) -> None:
-        kind = getattr(allocation, "kind", _DEVICE) if (allocation := self._memory.at(address)) else 0
+        kind = allocation.place if (allocation := self._memory.at(address)) else 0
         self._program.store(
-            "2i2Q", result, kind, 0 if kind else -2, address * bool(kind), address * (kind != _DEVICE)
+            "2i2Q", result, kind, 0 if kind else -2, address * bool(kind), address * (kind != Place.DEVICE)
         )
 
     @answers("cuPointerGetAttribute")
     def pointer_attribute(self, result: int, attribute: Int, address: int) -> None:
-        if (allocation := self._memory.at(address)) is None:
+        if (allocation := self._memory.at(address)) is None or allocation.place == Place.PAGEABLE:
             raise Refusal
-        kind = getattr(allocation, "kind", _DEVICE)
+        kind = allocation.place
         known = {  # by CUpointer_attribute
             1: ("Q", CONTEXT),
-            2: ("i", min(kind, _DEVICE)),
+            2: ("i", min(kind, Place.DEVICE)),
             **dict.fromkeys((3, 4), ("Q", address)),
-            8: ("i", kind == MANAGED),
+            8: ("i", kind == Place.MANAGED),
             9: ("i", 0),
             11: ("Q", allocation.address),
             12: ("Q", allocation.size_bytes),
@@ -222,7 +221,7 @@ class Allocations(Part):
             self._program.load(f"{count}i", attributes), self._program.load(f"{count}Q", results), strict=True
         )
         for attribute, result in pairs:
-            if self._memory.at(address):
+            if (found := self._memory.at(address)) and found.place != Place.PAGEABLE:
                 self.pointer_attribute(result, attribute, address)
             else:
                 self._program.store("i", result, 0)

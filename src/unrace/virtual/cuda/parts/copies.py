@@ -13,11 +13,11 @@ import numpy as np
 from unrace.streams.clocks import Stream
 from unrace.streams.uses import Operation, View
 from unrace.virtual.cuda.calls import Int, answers, require, stacked
-from unrace.virtual.cuda.parts.allocations import PINNED, HostBlock
+from unrace.virtual.cuda.parts.allocations import HostBlock
 from unrace.virtual.cuda.parts.modules import Modules
 from unrace.virtual.cuda.state import Part, State
 from unrace.virtual.cuda.tasks import Kind, Task
-from unrace.virtual.memory import STAND_IN_ADDRESS, Allocation
+from unrace.virtual.memory import STAND_IN_ADDRESS, Allocation, Place
 
 _PIECE_BYTES = 64 << 20
 _ON_HOST, _ARRAY = 1, 3  # CUmemorytype
@@ -193,9 +193,9 @@ class Copies(Part):
         return Task(Kind.FILL, work, (target, value % 256**width, width))
 
     def _touch(self, on: Stream, operation: Operation, *sides: tuple[Allocation | None, Rows, bool]) -> None:
-        self._state.touch(
-            on, operation, [(each, rows.view(each), writes) for each, rows, writes in sides if each]
-        )
+        """A CPU tensor in pageable memory is done with when the call returns."""
+        uses = [(each, rows.view(each), writes) for each, rows, writes in sides if each]
+        self._state.touch(on, operation, [use for use in uses if use[0].place != Place.PAGEABLE])
         for each, *_ in sides:
             if isinstance(each, HostBlock):
                 each.follow()
@@ -207,12 +207,12 @@ class Copies(Part):
     def _copy(self, target: Rows, source: Rows, handle: int | None) -> None:
         if not target.size_bytes:
             return
-        stream, sides = self._state.stream(handle or 0), [self._holding(target), self._holding(source)]
+        stream, places = self._state.stream(handle or 0), [self._place(target), self._place(source)]
         self._state.submit(stream, self.copying(target, source))
         if handle is None:
-            waits = any(each is None or isinstance(each, HostBlock) for each in sides)
+            waits = places != [Place.DEVICE] * 2
         else:
-            waits = sides[0] is None or all(each is None or _is_pinned(each) for each in sides)
+            waits = places[0] == Place.PAGEABLE or {*places} <= {Place.PAGEABLE, Place.PINNED}
             waits &= stream not in self._gpu.queues.captures
         if waits:
             self._gpu.queues.timeline.synchronize(stream)
@@ -222,8 +222,11 @@ class Copies(Part):
         if target.size_bytes:
             stream = self._state.stream((given := self._given(handle)) or 0)
             self._state.submit(stream, self.filling(target, value, width))
-            if given is None and _is_pinned(self._holding(target)):
+            if given is None and self._place(target) == Place.PINNED:
                 self._gpu.queues.timeline.synchronize(stream)
+
+    def _place(self, rows: Rows) -> Place:
+        return allocation.place if (allocation := self._holding(rows)) else Place.PAGEABLE
 
     def _holding(self, rows: Rows) -> Allocation | None:
         """None for the program's ordinary memory."""
@@ -243,10 +246,6 @@ class Copies(Part):
             self._program.write(address, data)
         else:
             into.contents()[address - into.address :][: len(data)] = np.frombuffer(data, np.uint8)
-
-
-def _is_pinned(allocation: Allocation | None) -> bool:
-    return isinstance(allocation, HostBlock) and allocation.kind == PINNED
 
 
 def _note_write(into: Allocation | None, rows: Rows, uncomputed: str | None) -> None:

@@ -18,9 +18,9 @@ from unrace.model.errors import ToolError
 from unrace.sources.cuda.arguments import holds_integers
 from unrace.sources.cuda.images import Code, image_at, ptx_name
 from unrace.virtual.cuda.calls import Int, Refusal, Status, answers, require
-from unrace.virtual.cuda.parts.allocations import MANAGED, HostBlock
+from unrace.virtual.cuda.parts.allocations import HostBlock
 from unrace.virtual.cuda.state import Part, State
-from unrace.virtual.memory import Block
+from unrace.virtual.memory import Block, Place
 
 _DECLARATION = re.compile(r"\.extern\s+\.func\s+cudaGraphSetConditional\s*\([^)]*\)\s*;")
 _DEFINITION = (
@@ -128,7 +128,7 @@ class Modules(Part):
         contents = variables[label].contents()
         self._program.store("Q", pointer, address := self._program.map(len(contents)))
         self._program.write(address, contents.tobytes())
-        variables[label] = HostBlock(self._state, address, len(contents), MANAGED, contents)
+        variables[label] = HostBlock(self._state, address, len(contents), Place.MANAGED, contents)
         self._gpu.memory.add(variables[label])
 
     @answers("__cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary __cudaRegisterHostVar cuModuleUnload")
