@@ -1,6 +1,6 @@
 import pytest
 
-from tests.scanner.samples import amd, amd_text, found
+from tests.scanner.samples import amd, amd_program, amd_text, found
 from unrace.isa.amd.listing import read_listing
 from unrace.scanner.amd.rules import check_program
 
@@ -114,3 +114,25 @@ def test_what_cannot_be_followed_is_incomplete(lines, reason):
 def test_another_target_and_a_cut_listing_are_incomplete():
     assert "no machine-code rules for gfx90a" in amd(LOAD, USE, arch="gfx90a").gaps[0].reason
     assert "cut short" in results(amd_text(LOAD).replace("s_endpgm", ""))[0].gaps[0].reason
+
+
+@pytest.mark.parametrize(
+    ("frames", "expected"),
+    [
+        (["src/a.hip:3:1", "src/a.hip:9:1"], ("/home/src/a.hip", 3)),
+        (["/rocm/hip/amd_detail/atomic.h:7:1", "src/a.hip:3:1", "src/a.hip:9:1"], ("/home/src/a.hip", 3)),
+        (
+            [
+                "/i/ck/utility/for.hpp:7:1",
+                "/ck/tensor_operation/pipe.hpp:5:1",
+                "/ck/tensor_operation/gemm.hpp:9:1",
+            ],
+            ("/ck/tensor_operation/pipe.hpp", 5),
+        ),
+    ],
+)
+def test_clangs_inlined_frames_give_the_users_line(frames, expected):
+    path, line, _ = frames[0].split(":")
+    comment = " @[ ".join(frames) + " ]" * (len(frames) - 1)
+    files = [f'.file 1 "/home" "{path}"', '.file 2 "/home" "src/a.hip"']
+    assert amd_program(*files, f".loc 1 {line} 1 ; {comment}", "s_nop 0").location(0) == expected

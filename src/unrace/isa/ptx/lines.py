@@ -16,7 +16,9 @@ _COMMENT_CALLER = re.compile(r"@\[ (.+?):(\d+)(?::\d+)? ")
 _LIBRARY = re.compile(
     r"[/\\](?:cute|cutlass[/\\](?:arch|pipeline)|cccl|targets[/\\][^/\\]+[/\\]include|triton[/\\](?:language|experimental))"
     r"[/\\]|[/\\]cutlass[/\\]device_kernel\.h$"
+    r"|/ck/(?:utility|tensor_description|tensor_operation/gpu/(?:thread|warp))/|/ck_tile/core/|/hip/amd_detail/"
 )
+_COMPOSABLE_KERNEL = re.compile(r"/ck/tensor_operation/|/ck_tile/")  # where its kernels start
 _MAX_FRAMES = 64
 _WRAPPER_LINES = 3
 
@@ -31,10 +33,16 @@ class Frames(NamedTuple):
 class LineTable:
     def __init__(self, text: str) -> None:
         self._files = {
-            number: _unescape(f"{first}/{second}" if second else first)
+            number: _unescape(
+                first if not second else second if second.startswith("/") else f"{first}/{second}"
+            )
             for number, first, second in _FILE.findall(text)
         }
         self._by_base_name = {re.split(r"[/\\]", path)[-1]: path for path in self._files.values()}
+        # clang's comments give a path from its working folder, which `.file` states apart.
+        self._by_base_name |= {
+            _unescape(name): self._files[number] for number, _, name in _FILE.findall(text) if name
+        }
         self._chains: dict[tuple[str, ...], tuple[Location, ...]] = {}
         self._function_lines: dict[str | None, set[Location]] = defaultdict(set)
 
@@ -63,7 +71,7 @@ class LineTable:
         if in_assembly and not chain[0].file.endswith(".py") and self._is_thin(frames.function):
             chain = chain[1:]  # every use of a C++ wrapper around one instruction would share its line
         home = chain[-1].file
-        if _LIBRARY.search(home):
+        if _LIBRARY.search(home) or _COMPOSABLE_KERNEL.search(home):
             return next((frame for frame in chain if not _LIBRARY.search(frame.file)), chain[-1])
         return next(frame for frame in chain if frame.file == home)
 
