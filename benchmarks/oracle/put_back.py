@@ -33,7 +33,7 @@ FAULTS = {
     "A relaxed write releases": ("ordering/flags.py", "held[atom] if event.releases else 0", "held[atom]"),
     "A store keeps the release before it alive": (
         "ordering/flags.py",
-        "self._slots_of[channel] if event.replaces else ()",
+        "self._slots_of[channel] if self._ends_the_chain(event) else ()",
         "()",
     ),
     "A relaxed load sees every earlier write": (

@@ -38,6 +38,7 @@ class Turn:
     rivals: tuple[Actor, ...]
     read: list[Hashable]
     written: list[Hashable]
+    stores: bool = False  # it ends the flag's chain of releases
     was_in_vain: bool = False  # a poll that changed nothing, and that is made again after any later write
 
 
@@ -80,14 +81,19 @@ def _reversals(turns: list[Turn]) -> Iterator[tuple[int, Actor]]:
     """Where another actor must go first for two conflicting turns to change places."""
     last_write: dict[Hashable, list[int]] = defaultdict(list)
     reads_since: dict[Hashable, list[int]] = defaultdict(list)
+    polls: dict[Hashable, list[int]] = defaultdict(list)
     for later, turn in enumerate(turns):
         conflicts = {at for word in (*turn.read, *turn.written) for at in last_write[word]}
         conflicts.update(at for word in turn.written for at in reads_since[word] if not turn.was_in_vain)
+        # A poll in vain may still have acquired what it would miss after this store.
+        conflicts.update(at for word in turn.written if turn.stores for at in polls.pop(word, ()))
         for at in sorted(conflicts):
             if not _overlap(turns[at].actor, turn.actor):
                 own = [rival for rival in turns[at].rivals if _overlap(rival, turn.actor)]
                 yield from ((at, rival) for rival in own or turns[at].rivals)
         if turn.was_in_vain:
+            for word in filter(last_write.get, (*turn.read, *turn.written)):
+                polls[word].append(later)
             continue
         for word in turn.read:
             reads_since[word].append(later)

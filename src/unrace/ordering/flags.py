@@ -57,6 +57,7 @@ class Flags:
         self._shared = layout.in_all_planes(layout.select(space=(Space.SHARED,))) | layout.control
         select = partial(layout.select, space=(Space.GLOBAL,), writes=(True,))
         self._writes, self._stores = select(), select(strength=(Strength.WEAK,)) | select(reach=(Reach.CTA,))
+        self._ctas = list(layout.started)  # by the bit that says that each has started
         self._slots_of: dict[Channel, set[int]] = defaultdict(set)
 
     def fence(self, event: MemoryFence) -> None:
@@ -100,7 +101,7 @@ class Flags:
         held, channel, team = self.held, event.channel, self.layout.atoms.team(event.cta, event.mask)
         self.knowledge.settle()
         known, published = self.knowledge.joined(team), 0
-        for slot in self._slots_of[channel] if event.replaces else ():
+        for slot in self._slots_of[channel] if self._ends_the_chain(event) else ():
             held[slot] = 0
         for reach in (reach for reach in self.reaches if reach <= self._reach(event)):
             facts = self.released(team, reach)
@@ -149,6 +150,19 @@ class Flags:
                 if facts := held[slot((what, through, reach))]:
                     for atom in team:
                         held[slot((what, "relayed", atom, reach))] |= facts
+
+    def _ends_the_chain(self, event: FlagWrite) -> bool:
+        """A store does. So does an atomic unless it and the write before are in each other's scope."""
+        if self.reaches[0] == Reach.GPU:
+            return event.replaces
+        held, layout, is_apart = self.held, self.layout, False
+        for reach in self.reaches:
+            slot, common = self.slot(("last writer", event.channel, reach)), min(reach, self._reach(event))
+            if held[slot]:
+                writer = self._ctas[held[slot].bit_length() - 1]
+                is_apart = layout.domain(writer, common) != layout.domain(event.cta, common)
+            held[slot] = layout.started[event.cta] if reach == self._reach(event) else 0
+        return event.replaces or is_apart
 
     def _publish(self, channel: Channel, audience: tuple[Reach, int] | None, facts: Facts) -> None:
         slot = self.slot(("published", channel, audience))

@@ -31,7 +31,7 @@ from unrace.ordering.events import (
 )
 from unrace.ordering.trace import Trace, distinct_events
 
-Writes = int  # a bit for each, in the order of the trace
+Writes = int  # a bit for each, in the order of the trace, with room after it for one for each scope
 Audience = tuple[Reach, int]  # a scope, and the CTA or cluster that it covers
 
 
@@ -39,6 +39,7 @@ Audience = tuple[Reach, int]  # a scope, and the CTA or cluster that it covers
 class _View:
     """The writes that are `earlier` in the interleaving, and those `known` by causality.
 
+    `earlier` also has a write's bit for a scope, if a `fence.sc` of that scope is earlier and followed it.
     For a thread, `released` and `pending` hold the halves of patterns that its fences have made or will
     complete. For a flag, `released` holds what its readers may acquire.
     """
@@ -69,7 +70,7 @@ class _Walk:
         self._channels: dict[Channel, _View] = defaultdict(_View)
         self._touched: dict[Channel, Writes] = defaultdict(int)
         self._writes: dict[Channel, Writes] = defaultdict(int)
-        self._fenced: dict[Audience, Writes] = defaultdict(int)
+        self._made_in: dict[Audience, Writes] = defaultdict(int)
         self._next_write, self._stores = 1, 0
         flags = [each for each in distinct_events([trace]) if isinstance(each, FlagRead | FlagWrite)]
         has_stores = any(isinstance(each, FlagWrite) and each.replaces for each in flags)
@@ -103,18 +104,20 @@ class _Walk:
                 case Meet():
                     view.learn(views[0])
 
-    def _audiences(self, event: FlagRead | FlagWrite | MemoryFence | Signal) -> Iterator[Audience]:
+    def _audiences(self, event: Event, widest: Reach) -> Iterator[Audience]:
         domains = event.cta, event.cta // self._cluster_size, 0
-        return ((reach, domains[reach]) for reach in Reach if reach <= event.reach)
+        return ((reach, domains[reach]) for reach in Reach if reach <= widest)
 
     def _arrive(self, event: Signal, view: _View) -> None:
-        barrier, (*_, widest) = self._channels[event.channel], self._audiences(event)
+        barrier, (*_, widest) = self._channels[event.channel], self._audiences(event, event.reach)
         barrier.earlier |= view.earlier
         barrier.known |= view.released[widest] if event.publishes == Publishes.FENCED else view.known
 
     def _write(self, event: FlagWrite, view: _View) -> None:
         write, flag = self._next_write, self._channels[event.channel]
-        self._next_write <<= 1
+        self._next_write <<= 1 + len(Reach)
+        for audience in self._audiences(event, Reach.GPU):
+            self._made_in[audience] |= write
         self._writes[event.channel] |= write
         view.earlier |= write | self._touched[event.channel]
         view.known |= write
@@ -123,7 +126,7 @@ class _Walk:
         if event.replaces:
             self._stores |= write
             flag.released.clear()
-        for audience in self._audiences(event):
+        for audience in self._audiences(event, event.reach):
             flag.released[audience] |= view.known if event.releases else view.released[audience]
 
     def _read(self, event: FlagRead, view: _View) -> None:
@@ -137,16 +140,18 @@ class _Walk:
         elif event.observes and missable.bit_length() > (writes & view.known).bit_length():
             self.may_miss.add(event.origin)
         view.learn(flag)
-        for audience in self._audiences(event):
+        for audience in self._audiences(event, event.reach):
             view.pending[audience] |= flag.released[audience]
             view.known |= flag.released[audience] if event.acquires else 0
         self._touched[event.channel] |= view.earlier
 
     def _fence(self, event: MemoryFence, view: _View) -> None:
-        audiences = [] if event.inits_only else list(self._audiences(event))
+        audiences = [] if event.inits_only else list(self._audiences(event, event.reach))
         for audience in audiences:
             view.known |= view.pending[audience] if event.acquires else 0
-            view.known |= self._fenced[audience] if event.sequential else 0
+            view.known |= view.earlier >> 1 + audience[0] & self._made_in[audience] if event.sequential else 0
         for audience in audiences:
             view.released[audience] |= view.known if event.releases else 0
-            self._fenced[audience] |= view.known if event.sequential else 0
+            view.earlier |= (
+                (view.known & self._made_in[audience]) << 1 + audience[0] if event.sequential else 0
+            )

@@ -21,7 +21,8 @@ from unrace.ordering.faults import Fault, Rule
 
 
 def is_spare_read(case: Case) -> bool:
-    if not (found := _spare_readers(case.fault)):
+    # The run that follows the values may take the flags in an order in which the load does not happen.
+    if case.run.took_turns or not (found := _spare_readers(case.fault)):
         return False
     readers: dict[Op, int] = defaultdict(int)
     for load, threads in case.evidence.once(_all_spare_readers, case.evidence.faults):

@@ -240,7 +240,12 @@ class _Operation:
         for name in (
             () if word.lanes.maybe else names_of(word.channel.owner, word.channel.address, self.op.size_bytes)
         ):
-            self.turns.touched(group.lanes, name, writes=not isinstance(self.op, ops.Load))
+            self.turns.touched(
+                group.lanes,
+                name,
+                writes=not isinstance(self.op, ops.Load),
+                stores=isinstance(self.op, ops.Store),
+            )
 
     def _apart(self, lanes: Lanes, address: Value, operands: list[Value]) -> Value:
         value = self.counters.read(self.op, lanes, address, operands, self.polls)

@@ -101,12 +101,13 @@ class Turns:
         self._enqueue(group, _LAST if yields else _USUAL)
         return False
 
-    def touched(self, lanes: Lanes, word: Hashable, *, writes: bool) -> None:
+    def touched(self, lanes: Lanes, word: Hashable, *, writes: bool, stores: bool) -> None:
         """The threads whose turn it is are about to read this word, or write it."""
         for visit in self._visits[lanes].values():
             visit.seen.setdefault(word, self._versions[word])
         if turns := self.machine.run.turns:
             (turns[-1].written if writes else turns[-1].read).append(word)
+            turns[-1].stores = stores
             for visit in self._visits[lanes].values():
                 visit.turns.append(turns[-1])
 
