@@ -26,13 +26,13 @@ class Sample(NamedTuple):
 def _samples(
     shape: int, operation: str, sizes: Sequence[Any], microseconds: dict[str, float]
 ) -> list[Sample]:
-    """A plan counts for less the further it is from the shape's fastest."""
+    """A plan counts for less the further it is from the shape's fastest, and a short call, as it is noisier."""
     question, best = Trial(operation, tuple(sizes)).question(), min(microseconds.values())
     timed = {
         plan: microseconds[str(plan)] for plan in candidates(operation, question) if str(plan) in microseconds
     }
     return [
-        Sample(shape, question, plan, 1000 * time, (best / time) ** 5 / len(timed) ** 0.5)
+        Sample(shape, question, plan, 1000 * time, (best / time) ** 5 * (best / 10 / len(timed)) ** 0.5)
         for plan, time in timed.items()
     ]
 

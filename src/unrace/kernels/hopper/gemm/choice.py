@@ -1,8 +1,11 @@
 """Chooses a GEMM's kernel and tiles: of the plans that fit, the one that `costs` finds fastest."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
+
+import numpy as np
 
 from unrace.kernels.arguments import ceil_div
 from unrace.kernels.hopper.gemm.costs import Product, nanoseconds
@@ -31,10 +34,11 @@ TILES = {
     False: (*_COMMON_TILES, Tile(48, 1, 2), Tile(64, 1, 2), Tile(96, 1, 2)),
     True: (*_COMMON_TILES, Tile(16, 1, 2), Tile(48, 2, 2), Tile(64, 2, 2)),
 }
+# With the time of a K block, and of adding a tile to c, in which a wide tile's shorter ring hides less.
 GROUPED_TILINGS = {
-    False: (Tiling(256, 2), Tiling(256, 1), Tiling(128, 2), Tiling(128, 1)),
+    False: {Tiling(256, 2): (280, 1730), Tiling(256, 1): (296, 1730), Tiling(128, 1): (160, 640)},
     # Arithmetic limits FP8's wide tile, which is slower if it must also keep step with a peer.
-    True: (Tiling(256, 1), Tiling(128, 2), Tiling(128, 1)),
+    True: {Tiling(256, 1): (288, 1560), Tiling(128, 1): (160, 640)},
 }
 SHARERS = 1, 2, 4  # of a tile of tokens
 MAX_CLUSTER = 8
@@ -67,15 +71,16 @@ def choose(p: Product, sm_count: int) -> Tiling | Plan:
 
 
 def choose_grouped(is_fp8: bool, k_blocks: Sequence[int], m: int, n: int, sm_count: int) -> Tiling:
-    """The tiling whose first cluster, which gets the deepest tile of each wave, finishes soonest."""
+    """The tiling whose busiest cluster finishes soonest. Tiles are dealt as in persistent/schedule.cuh."""
+    depths, times = np.sort(k_blocks)[::-1], GROUPED_TILINGS[is_fp8]
 
-    def cost(tiling: Tiling) -> int:
-        waves = [tiling.waves(groups, m, n, sm_count) for groups in range(len(k_blocks) + 1)]
-        depths = zip(sorted(k_blocks, reverse=True), itertools.pairwise(waves), strict=True)
-        blocks = sum((depth + 4) * (after - before) for depth, (before, after) in depths)  # 4 for the results
-        return blocks * (tiling.block_n + 32)  # A narrow tile loads more for each product.
+    def busiest(tiling: Tiling) -> int:
+        (of_block, of_results), clusters = times[tiling], tiling.clusters_at_once(sm_count)
+        tiles = np.repeat(depths * of_block + of_results, math.prod(tiling.clusters_in(m, n)))
+        there_and_back = np.pad(tiles, (0, -len(tiles) % (2 * clusters))).reshape(-1, 2 * clusters).sum(0)
+        return max(there_and_back[:clusters] + there_and_back[: clusters - 1 : -1])
 
-    return min((each for each in GROUPED_TILINGS[is_fp8] if each.cluster_m <= sm_count), key=cost)
+    return min((each for each in times if each.cluster <= sm_count), key=busiest)
 
 
 def candidates(p: Product, sm_count: int) -> Iterator[Tiling | Plan]:

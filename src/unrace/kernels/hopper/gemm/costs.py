@@ -163,8 +163,8 @@ def _of_persistent(p: Product, tilings: Sequence[Tiling], sm_count: int) -> Dema
         "l2": _in_l2(a, b) | {"result_rows": p.result_rows},
         "tma": _in_tma(blocks, a, b),
         "ring": {"round_trips": trips, "cluster_trips": trips * (t.cluster > 1)},
-        "power": {"products": p.k_blocks * p.m * p.n / 1000 / sm_count, "l2_rows": a.rows + b.rows},
-        "tensor_core": _in_tensor_core(t, blocks, waves, busy_share),
+        "power": {"products": p.k_blocks * p.m * p.n / 1000 / sm_count},
+        "tensor_core": _in_tensor_core(t, blocks, waves, busy_share) | {"l2_rows": a.rows + b.rows},
         "unhidden": {
             "starts": 1,
             "ramp_rows": min(p.operand_rows, _RAMP_ROWS),
@@ -193,7 +193,7 @@ def _persistent_reads(p: Product, t: Any, live: Any) -> tuple[_Reads, _Reads]:
 
 
 def _in_tensor_core(t: Any, blocks: Any, waves: Any, busy_share: Any) -> dict[str, Any]:
-    """Of the busiest SM. Its clock sinks as the others get busy. A narrow wgmma waits for shared memory."""
+    """Of the busiest SM. Its clock sinks as the others and L2 work. A narrow wgmma waits for its operands."""
     is_side_by_side = t.block_m != 128
     lacking_columns = np.maximum(0, 128 - t.block_n / (1 + is_side_by_side))
     return {

@@ -59,9 +59,6 @@ class Tiling(NamedTuple):
     def clusters_at_once(self, sm_count: int) -> int:
         return usable_sms(self.cluster, sm_count) // self.cluster
 
-    def waves(self, groups: int, m: int, n: int, sm_count: int) -> int:
-        return ceil_div(groups * math.prod(self.clusters_in(m, n)), self.clusters_at_once(sm_count))
-
     def products(self, is_fp8: bool) -> int:
         """The wgmmas side by side in a tile. FP8 needs registers for one's results beside the sums."""
         return 2 if is_fp8 and self.block_n > 192 else 1
