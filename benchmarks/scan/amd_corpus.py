@@ -9,6 +9,7 @@ import runpy
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -61,7 +62,8 @@ def pipelines(arch: str) -> Iterator[corpus.Recipe]:
         a, b, c = (tensor(2048, 2048, dtype=dtype) for dtype in ("float16", "float16", "float32"))
         for *tile, warps, stages in LARGE_TILES[: 5 if arch == "gfx950" else 3]:
             grid = (2048 // tile[0], 2048 // tile[1])
-            matmul[grid](a, b, c, 2048, 2048, *tile, num_warps=warps, num_stages=stages)
+            with suppress(RuntimeError):  # Triton 3.6.0 cannot compile one of them
+                matmul[grid](a, b, c, 2048, 2048, *tile, num_warps=warps, num_stages=stages)
         for stages in (2, 4)[: 1 + (arch == "gfx950")]:
             attention[(16,)](a, a, a, b, 2048, 128, 64, 128, num_warps=8, num_stages=stages)
 

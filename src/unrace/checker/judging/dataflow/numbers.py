@@ -32,7 +32,11 @@ _MANTISSAS, _NEAR_ONE = (
     0x00FF_00FF_00FF_00FF,
     0x3F00_3F00_3F00_3F00,
 )  # in every float format of 16 bits or more
-_NEVER_NAN = 0xBFFF_BFFF_BFFF_BFFF
+# As arrays, which NumPy need not convert at each use. With only the kept bits, no float is a NaN.
+_FIRST_SHIFT, _LAST_SHIFT, _FACTOR, _ADDEND, _KEPT_BITS = (
+    np.array(each, np.uint64)
+    for each in (31, 29, 0x9E3779B97F4A7C15, 0x632BE59BD9B4E019, 0xBFFF_BFFF_BFFF_BFFF)
+)
 
 
 class Numbers:
@@ -169,11 +173,20 @@ _PROBES = np.array([[0], [mask_of(64)], [0x5555_5555_5555_5555], [0x3C3C_C3C3_0F
 
 
 def mix(first: Array, *others: Any) -> Array:
-    def stir(bits: Array) -> Array:
-        bits = (bits ^ bits >> 31) * 0x9E3779B97F4A7C15 + 0x632BE59BD9B4E019
-        return bits ^ bits >> 29
+    digest = _stir(first)
+    for other in others:
+        digest = _stir(digest + other)
+    digest &= _KEPT_BITS
+    return digest
 
-    return reduce(lambda digest, other: stir(digest + other), others, stir(first)) & _NEVER_NAN
+
+def _stir(bits: Array) -> Array:
+    stirred = bits >> _FIRST_SHIFT
+    stirred ^= bits
+    stirred *= _FACTOR
+    stirred += _ADDEND
+    stirred ^= stirred >> _LAST_SHIFT
+    return stirred
 
 
 def _keeps_apart(operation: ops.Operation, operands: list[Array]) -> bool:
