@@ -56,6 +56,22 @@ def test_documented_calls_answer_as_on_a_card(run, tmp_path):
     assert run(program) == (source.with_suffix(".txt").read_text().splitlines(), [])
 
 
+def test_a_node_can_free_what_another_graph_will_allocate_again(run, tmp_path):
+    (tmp_path / "graphs.py").write_text(
+        """
+from cuda.bindings import driver as cu
+stream = cu.cuStreamCreate(0)[1]
+cu.cuStreamBeginCapture(stream, 0)
+address = cu.cuMemAllocAsync(64, stream)[1]
+cu.cuGraphLaunch(cu.cuGraphInstantiate(cu.cuStreamEndCapture(stream)[1], 0)[1], stream)
+statuses = [cu.cuMemFree(address), cu.cuMemFree(address)]
+statuses.append(cu.cuGraphAddMemFreeNode(cu.cuGraphCreate(0)[1], None, 0, address))
+print(*(int(each[0]) for each in statuses))
+"""
+    )
+    assert run(tmp_path / "graphs.py") == (["0 1 0"], [])
+
+
 @everywhere
 def test_an_nvrtc_cubin_is_given_its_ptx_and_is_ordered_with_fills(run, arch):
     assert run("nvrtc_user.py", arch=arch) == (["1568"], [])

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from unrace.ir.operands import Location
 from unrace.sources.cuda.tensor_maps import TensorMaps
@@ -38,6 +39,7 @@ class State:
         self.call, self.version, self.caller, self.thread, self.is_per_thread = "", "", 0, 0, False
         self.frames: list[int] = []
         self.failure = Status.SUCCESS
+        self.of_graphs: WeakSet[Allocation] = WeakSet()
         self.objects: dict[int, Any] = {}
         self.fetched: list[Callable[[], None]] = []  # each puts back what a launch fetched from the program
         self._handles = itertools.count(_FIRST_HANDLE, 0x10)
@@ -59,6 +61,13 @@ class State:
             self.queues.adopt(handle, is_blocking=True)
         require(handle in self.queues.by_handle, Status.INVALID_HANDLE)
         return self.queues.by_handle[handle]
+
+    def allocation_at(self, address: int) -> Allocation | None:
+        """A node may also name memory that another allocates anew in each launch, and that is free now."""
+        found = self.gpu.memory.at(address)
+        if found or not ("Graph" in self.call or self.queues.captures):
+            return found
+        return next((each for each in self.of_graphs if 0 <= address - each.address < each.size_bytes), None)
 
     def site(self, instruction: int = 0) -> Location:
         """Return addresses lie past their call. That of an `instruction` which faulted does not."""

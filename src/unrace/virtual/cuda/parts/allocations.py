@@ -91,7 +91,7 @@ class Allocations(Part):
             self._program.unmap(block.address, block.size_bytes)
 
     def starting_at(self, address: int) -> Block:
-        if not isinstance(block := self._memory.at(address), Block) or block.address != address:
+        if not isinstance(block := self._state.allocation_at(address), Block) or block.address != address:
             raise Refusal
         return block
 

@@ -230,7 +230,7 @@ class Copies(Part):
 
     def _holding(self, rows: Rows) -> Allocation | None:
         """None for the program's ordinary memory."""
-        if allocation := self._gpu.memory.at(rows.address):
+        if allocation := self._state.allocation_at(rows.address):
             require(rows.address + rows.extent <= allocation.address + allocation.size_bytes)
         else:
             require(0 < rows.address < STAND_IN_ADDRESS)

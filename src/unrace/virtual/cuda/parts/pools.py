@@ -58,6 +58,8 @@ class Pools(Part):
         """
         block, owner = self._allocations.new_block(size), pool or self._of_graphs
         operation = Operation(ALLOCATION, self._state.site())
+        if not pool:
+            self._state.of_graphs.add(block)
 
         def allocate(on: Stream) -> None:
             self._allocations.revive(block)
