@@ -1,5 +1,7 @@
 """im2col and interleaved copies as a user meets them. The probes hold their bytes to a card's."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -45,11 +47,25 @@ def test_im2col_stores_race_only_if_they_share_a_pixel(pixels_apart, verdict):
 
 
 def test_the_check_counts_the_bytes_that_the_card_moves():
-    names = [name for name in probes() if "load" in name and ("interleave" in name or "im2col" in name)]
+    names = [name for name in probes() if "load" in name and "im2col" in name]
     for probe in map(probes().get, names[::6]):
         args = {0: Buffer("data"), 1: probe.tensor_map}
         ptx = probe.ptx.replace("setp.lt.and.u32 p, t0, 1000, !q;", "not.pred p, q;")
         assert unrace.check(Launch(ptx, grid=(1, 1, 1), block=(128, 1, 1), args=args)).verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    ("width", "counted", "verdict"), [(8, 256, "clean"), (8, 512, "hazard"), (3, 96, "incomplete")]
+)
+def test_an_interleaved_copy_brings_one_slice_of_the_channels(width, counted, verdict):
+    probe = probes()["tma load, interleave 16, swizzle 128, box (8, 2, 2) at (0, 1, 0)"]
+    ptx = probe.ptx.replace("setp.lt.and.u32 p, t0, 1000, !q;", "not.pred p, q;")
+    ptx, tiles = (
+        ptx.replace("[barrier], 512;", f"[barrier], {counted};"),
+        replace(probe.tensor_map, box=(width, 2, 2)),
+    )
+    launch = Launch(ptx, grid=(1, 1, 1), block=(128, 1, 1), args={0: Buffer("data"), 1: tiles})
+    assert unrace.check(launch).verdict == verdict
 
 
 def test_a_saved_map_keeps_its_corners_and_a_bad_one_is_refused():

@@ -6,16 +6,14 @@ from math import prod
 
 from benchmarks.execution.probes.collectives import warpgroup_probe
 from benchmarks.execution.probes.running import Probe
-from unrace.hardware.tensor_maps import tile_extents
 from unrace.model.launch import TensorMap
 
 
 def _counted_bytes(tiles):
-    is_interleaved = bool(tiles.interleave_bytes)
-    extents = (
-        tiles.box if tiles.lower_corner else tile_extents(tiles.box, tiles.element_strides, is_interleaved)
-    )
-    return prod(extents) * (tiles.interleave_bytes or tiles.element_bits // 8)
+    """The whole box. An interleaved copy brings less, so its wait gives up."""
+    steps = (1, 1) if tiles.lower_corner else (1, *tiles.element_strides[1:])
+    element_bytes = tiles.interleave_bytes or tiles.element_bits // 8
+    return prod(-(-n // step) for n, step in zip(tiles.box, steps, strict=True)) * element_bytes
 
 
 def _copy(name, tiles, corner, reduction=None, offsets=()):
@@ -109,8 +107,6 @@ def _interleaved():
             ((12, 5, 3), (512, 3072), (8, 2, 2), (1, 1, 1), (0, 1, 0)),
             ((12, 5, 3), (512, 3072), (8, 3, 2), (1, 1, 1), (7, 3, 2)),
             ((12, 5, 3), (512, 3072), (16, 3, 1), (2, 1, 1), (1, 0, 1)),
-            ((12, 3, 3, 2), (512, 2048, 6144), (3, 3, 1, 2), (1, 1, 1, 1), (10, 1, 2, 0)),
-            ((6, 3, 2, 2, 2), (256, 768, 2048, 4096), (2, 3, 2, 1, 2), (1, 2, 1, 1, 1), (-1, 0, 0, 1, 0)),
             ((12, 3, 3, 2), (512, 2048, 6144), (8, 2, 2, 2), (1, 1, 1, 1), (2, 1, 1, 0)),
         ):
             tiles = TensorMap(

@@ -64,6 +64,10 @@ class Box(NamedTuple):
     def transaction_bytes(self) -> int:
         return prod(self.extents) * self.element_bits // 8
 
+    def has_whole_spans(self, slice_bytes: int) -> bool:
+        """Where other rows of an interleaved tensor lie in shared memory has not been measured."""
+        return not self.extents[0] * slice_bytes % (_SWIZZLE_BYTES[self.swizzle_mode] or 1)
+
     def of_slices(self, slice_bytes: int) -> "Box":
         """For extents that count the slices of an interleaved tensor, which lie end to end."""
         return self._replace(extents=(prod(self.extents) * slice_bytes * 8 // self.element_bits,))

@@ -101,9 +101,7 @@ def _shared_pieces(tiling: Tiling, start: int, size: int) -> Array:
     if tiling.is_padded:  # 16 elements, and then padding up to 16 bytes
         group = 2 * tiling.element_bits
         along, pitch = along // group * CHUNK_BYTES + along % group, tiling.extents[0]
-    rows = np.arange(prod(tiling.extents[1:]))[:, None] * max(
-        pitch, tiling.span * (not tiling.is_interleaved)
-    )
+    rows = np.arange(prod(tiling.extents[1:]))[:, None] * max(pitch, tiling.span)
     return swizzle((start + rows + along).ravel(), tiling.span, tiling.atom).astype(np.uint32)
 
 
@@ -144,6 +142,8 @@ def tiling_of(encoded: bytes, *, four_rows: bool) -> Tiling:
         four_rows,
         walk,
     )
+    if slice_bytes and tiling.row_bytes % (tiling.span or 1):
+        raise NotImplementedError("interleaved rows that do not fill their swizzle cannot be executed")
     if tiling.row_bytes % CHUNK_BYTES or (four_rows and len(shape) != 2):
         raise ValueError("the tensor map's box does not suit this copy")
     return tiling

@@ -290,6 +290,30 @@ def test_streams_events_graphs_and_generators(machine):
     )
 
 
+def test_a_seed_draws_what_it_drew_on_an_h200(machine):
+    torch.manual_seed(42)
+    x = torch.randn(2, 500, 128, device="cuda", requires_grad=True)
+    y = torch.nn.functional.gelu(x, approximate="tanh")
+    (gradient,) = torch.autograd.grad(y, x, torch.randn_like(y))
+    assert gradient.abs().max().item() == pytest.approx(4.404980, abs=2e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_draws_keep_their_range_and_moments_in_every_layout(machine, dtype):
+    torch.manual_seed(0)
+    gaps = torch.zeros(60, 2000, dtype=dtype, device="cuda")
+    uniform = gaps[:, ::2].T.uniform_(2, 4).double()
+    assert (uniform.min() >= 2, uniform.max() < 4, gaps[:, 1::2].any()) == (True, True, False)
+    normal = torch.empty(400_000, dtype=dtype, device="cuda").normal_(1, 3).double()
+    assert [uniform.mean().item(), normal.mean().item(), normal.std().item()] == pytest.approx(
+        [3, 1, 3], abs=0.02
+    )
+    assert torch.randint(-3, 2, (999,), device="cuda").unique().tolist() == [-3, -2, -1, 0, 1]
+    assert torch.randint(-(1 << 40), 0, (999,), device="cuda").double().mean().item() == pytest.approx(
+        -(2**39), 0.1
+    )
+
+
 def test_the_device_has_a_generator_of_its_own(machine):
     torch.manual_seed(5)
     first, state, on_host = torch.rand(3, device="cuda"), torch.cuda.get_rng_state(), torch.get_rng_state()

@@ -141,6 +141,8 @@ def _box(
         raise Undecided(op, problem)
     if (walk or op.mode == "tile") and coordinates != rank:
         raise Undecided(op, f"this copy has {coordinates} coordinates, and its tensor map {rank} dimensions")
+    if not box.has_whole_spans(slice_bytes):
+        raise Undecided(op, "there is no rule for interleaved rows that do not fill their swizzle")
     if slice_bytes:
         return box.of_slices(slice_bytes), False
     return box, bool(walk) or max([1, *steps[1:]]) == 1
