@@ -290,6 +290,12 @@ def test_streams_events_graphs_and_generators(machine):
     )
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_what_the_cpu_lacks_for_complex_halves_is_computed_wider(machine):
+    angles = torch.tensor([1j, -1], device="cuda").to(torch.complex32).angle()
+    assert (angles.dtype, angles.tolist(), machine.reads) == (torch.float16, [1.5703125, 3.140625], [])
+
+
 def test_a_seed_draws_what_it_drew_on_an_h200(machine):
     torch.manual_seed(42)
     x = torch.randn(2, 500, 128, device="cuda", requires_grad=True)

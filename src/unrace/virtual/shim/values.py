@@ -21,7 +21,7 @@ _MAX_INTEGER_BYTES = 1 << 30
 _BYTES_PER_SECOND, _PRODUCTS_PER_SECOND = 4 << 20, 1 << 32
 _MAX_LAYOUTS = 4096
 _ZEROS = {"zeros", "zeros_like", "new_zeros"}
-_HALVES = (torch.float16, torch.bfloat16)
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 # A GPU sums these in float32, and most CPUs are slow at them in anything narrower.
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution", "convolution_backward"}
 
@@ -148,8 +148,8 @@ def compute(func: Any, args: Any, kwargs: Any, unknown: str | None = None) -> An
 
 def _as_on_card(func: Any, args: Any, kwargs: Any, unknown: str | None) -> Any:
     """A product of 16-bit floats goes through float32, as does whatever the CPU lacks for them."""
-    kinds = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()}
-    narrow = kinds.pop() if len(kinds) == 1 and kinds <= {*_HALVES} else None
+    kinds = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point() or tensor.is_complex()}
+    narrow = kinds.pop() if len(kinds) == 1 and kinds <= _WIDER.keys() else None
     if (
         func._overloadname == "dtype" and func.overloadpacket.__name__ in _PRODUCTS
     ):  # the form with `out_dtype`
@@ -161,13 +161,14 @@ def _as_on_card(func: Any, args: Any, kwargs: Any, unknown: str | None) -> Any:
             if narrow is None:
                 raise
 
-    def cast(source: Any, target: Any) -> Callable[[Any], Any]:
-        return lambda tensor: tensor.to(target) if tensor.dtype == source else tensor
+    def cast(types: dict[Any, Any]) -> Callable[[Any], Any]:
+        return lambda tensor: tensor.to(types.get(tensor.dtype, tensor.dtype))
 
     for tensor in tensors_in(args):
         storages.materialise(tensor)
-    wide = func(*map_tensors(lambda each: each.float() if each.dtype in _HALVES else each, args), **kwargs)
-    return compute(map_tensors, (cast(torch.float32, narrow), wide), {}, unknown)
+    wide, back = func(*map_tensors(cast(_WIDER), args), **kwargs), {torch.float32: narrow.to_real()}
+    back |= {torch.complex64: narrow} if narrow.is_complex else {}
+    return compute(map_tensors, (cast(back), wide), {}, unknown)
 
 
 def skip(layout: Any, origin: str) -> Any:
