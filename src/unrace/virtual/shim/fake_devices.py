@@ -16,7 +16,6 @@ from unrace.plumbing.patching import Patches
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 _GUARDS = "_ZN3c104impl26device_guard_impl_registryE"
 _CUDA_SLOT, _META_SLOT = 1, 14  # c10::DeviceType
-_FAKE_DEVICE = vars(fake_tensor.FakeTensor).get("fake_device")
 
 
 def install(patches: Patches) -> None:
@@ -69,13 +68,14 @@ def faking(device: torch.device) -> Iterator[None]:
         given = args[0] if args else kwargs.pop("device")
         return create(cls, fake_mode, elem, placed(given), *args[1:], **kwargs)
 
+    def assign(tensor: Any, name: str, value: Any) -> None:
+        """A view is given its real tensor's device afterwards."""
+        object.__setattr__(tensor, name, placed(value) if name == "fake_device" else value)
+
     create_there.original = create  # type: ignore[attr-defined]
     with Patches() as patches:
         patches.set(fake_tensor.FakeTensor, "__new__", staticmethod(create_there))
-        if isinstance(_FAKE_DEVICE, property):  # A view is given its real tensor's device afterwards.
-            assign = _FAKE_DEVICE.__set__
-            moving = _FAKE_DEVICE.setter(lambda tensor, given: assign(tensor, placed(given)))
-            patches.set(fake_tensor.FakeTensor, "fake_device", moving)
+        patches.set(fake_tensor.FakeTensor, "__setattr__", assign)
         patches.set(fake_tensor.FakeTensorMode, "cache", {})  # Its entries name devices.
         yield
 
