@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from unrace.model.cards import Card
 
-Words = list[NDArray[np.uint32]]
+Words = list[NDArray[Any]]
 _BLOCK, _WORDS, _AT_ONCE = 256, 4, 1 << 14
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 _WIDE_RANGE = 1 << 28  # From here on, an integer is drawn from 64 bits.
@@ -22,9 +22,9 @@ _MASK = 0xFFFFFFFF
 
 
 class Distribution(NamedTuple):
-    """`shape` makes `count` numbers from a thread's four words."""
+    """`shape` makes `at_once` numbers from a thread's four words."""
 
-    count: int
+    at_once: int
     shape: Callable[[Words], list[Any]]
 
 
@@ -45,7 +45,7 @@ def distribution_of(name: str, given: Mapping[str, Any], dtype: Any) -> Distribu
 
 
 def offsets_taken(distribution: Distribution, count: int, card: Card) -> int:
-    return _WORDS * -(-count // (_threads(count, card) * distribution.count))
+    return _WORDS * -(-count // (_threads(count, card) * distribution.at_once))
 
 
 def fill(tensor: Any, distribution: Distribution, card: Card, seed: int, offset: int) -> None:
@@ -56,7 +56,7 @@ def fill(tensor: Any, distribution: Distribution, card: Card, seed: int, offset:
         ordered.view(-1) if ordered.is_contiguous() else ordered.new_empty(count),
         _threads(count, card),
     )
-    for turn, start in enumerate(range(0, count, threads * distribution.count)):
+    for turn, start in enumerate(range(0, count, threads * distribution.at_once)):
         for first in range(0, min(threads, count - start), _AT_ONCE):
             streams = np.arange(first, min(first + _AT_ONCE, threads, count - start), dtype=np.uint32)
             for index, values in enumerate(
@@ -73,7 +73,7 @@ def _threads(count: int, card: Card) -> int:
 
 
 def _philox(seed: int, counter: int, streams: NDArray[np.uint32]) -> Words:
-    words = [
+    words: Words = [
         np.full_like(streams, counter & _MASK),
         np.full_like(streams, counter >> 32),
         streams,
@@ -115,6 +115,6 @@ def _normal(mean: float, deviation: float, is_double: bool, words: Words) -> lis
 
 
 def _integers(low: int, width: int, words: Words) -> list[Any]:
-    wide = [each.astype(np.uint64) for each in words]
+    wide: Words = [each.astype(np.uint64) for each in words]
     wide = [wide[0] << 32 | wide[1], wide[2] << 32 | wide[3]] if width >= _WIDE_RANGE else wide
     return [(each % width + low % 2**64).view(np.int64) for each in wide]
