@@ -194,7 +194,7 @@ class Kernel:
             names = {name for name, _ in roots}
             maps = {root for root in self.arguments.map_roots if root[0] in names}
             return {targets[root] for root in maps | roots & targets.keys()} or {LOADED}
-        if address.base in self._leads_to:
+        if address.base and address.base in self._leads_to:
             return set(filter(None, map(self.arguments.allocation_at, self._leads_to[address.base])))
         variables = self.program.variables
         elsewhere = {

@@ -155,3 +155,12 @@ def test_one_thread_may_poll_a_volatile_flag_for_its_cta(fence, verdict):
     bar.sync 0; ld.shared.u32 %r2, [tile]; setp.eq.u32 %p3, %r2, 0; @%p3 bra SPIN;
     ld.global.u32 %r3, [%out];"""
     assert check(body, ctas=2).verdict == verdict
+
+
+def test_a_flag_that_is_not_acquired_leaves_its_warning_and_no_doubt():
+    body = """setp.eq.u32 %p1, %cta, 0; @!%p1 bra SPIN;
+    st.volatile.global.u32 [%data], 1; membar.gl; atom.global.exch.b32 %r1, [%data+4], 1; ret;
+    SPIN: atom.global.exch.b32 %r1, [%data+4], 0; setp.eq.u32 %p2, %r1, 0; @%p2 bra SPIN;
+    ld.volatile.global.u32 %r2, [%data]; atom.global.exch.b32 %r3, [%data+4], %r2;"""
+    result = check(body, threads=1, ctas=2)
+    assert (result.verdict, [each.tolerance for each in result.findings]) == ("clean", ["flag-not-acquired"])

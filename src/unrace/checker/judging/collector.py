@@ -11,6 +11,7 @@ from dataclasses import replace
 from unrace.checker.judging.cases import Case, Evidence, Ruling
 from unrace.checker.judging.descriptions import describe_faults, describe_misuse, named
 from unrace.checker.judging.judge import judge
+from unrace.checker.judging.tolerances.races import flag_not_acquired
 from unrace.checker.judging.unwritten import judge_unwritten
 from unrace.checker.kernel import Kernel
 from unrace.checker.outcomes import Misuse, Run
@@ -52,6 +53,11 @@ class Collector:
         self._follow_unwritten()
         named = self._lines_with_errors()
         doubts = (gap for gap in self._doubts.values() if (gap.file, gap.line) not in named)
+        # That tolerance takes the hand-off to hold, and its warning says so.
+        excused = {
+            a.ptx_line for f in self._findings if f.tolerance == flag_not_acquired.name for a in f.accesses
+        }
+        doubts = (gap for gap in doubts if gap.reason != _MAY_BE_STALE or gap.ptx_line not in excused)
         return (*self._gaps.values(), *doubts)[:MAX_FINDINGS]
 
     def _lines_with_errors(self) -> set[Location]:
