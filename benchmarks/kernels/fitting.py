@@ -26,7 +26,7 @@ class Sample(NamedTuple):
 def _samples(
     shape: int, operation: str, sizes: Sequence[Any], microseconds: dict[str, float]
 ) -> list[Sample]:
-    """A plan counts for less the further it is from the shape's fastest, and a short call, as it is noisier."""
+    """A plan counts for less the further it is from the shape's fastest. So do short calls, being noisier."""
     question, best = Trial(operation, tuple(sizes)).question(), min(microseconds.values())
     timed = {
         plan: microseconds[str(plan)] for plan in candidates(operation, question) if str(plan) in microseconds
