@@ -16,8 +16,8 @@ import unrace
 FAULTS = {
     "A fence's direction is dropped": (
         "checker/rules/memory/fences.py",
-        "(op.order.acquires, op.order.releases)",
-        "(True, True)",
+        "acquires, op.order.releases,",
+        "True, True,",
     ),
     "`.cta` scope is dropped": ("checker/rules/memory/addressing.py", "Scope.CTA: Reach.CTA, ", ""),
     "`.cluster` scope is dropped": (

@@ -1,8 +1,11 @@
 """A seeded sample of the run that `python -m benchmarks.oracle` makes in full."""
 
+from pathlib import Path
+
 import pytest
 
 import unrace
+from benchmarks.oracle.put_back import FAULTS
 from tests.oracle.comparison import WRONG, compare, describe, launch_of, shrunk
 from tests.oracle.generator import generate
 from tests.oracle.search import first_fault
@@ -56,3 +59,9 @@ HARD = {
 @pytest.mark.parametrize("seed", HARD.values(), ids=HARD)
 def test_no_verdict_is_wrong_on_rare_kinds_of_kernel(seed):
     assert compare(generate(seed)).outcome not in WRONG
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_each_fault_that_is_put_back_still_has_its_place(name):
+    file, rule, _ = FAULTS[name]
+    assert rule in Path(*unrace.__path__, file).read_text()
