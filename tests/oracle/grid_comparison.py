@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tests.checker.support import launch_of
-from tests.oracle.grid_programs import WORDS
+from tests.oracle.grid_programs import SUMS, WORDS
 from unrace import Buffer
 from unrace.checker.launch_check import check_launch
 
@@ -13,7 +13,9 @@ _BUFFERS = {at: Buffer(size_bytes=4 * WORDS[name]) for at, name in enumerate(("d
 def verdicts(program):
     """The right one, and unrace's."""
     launch = replace(
-        launch_of(program.text, args=_BUFFERS), grid=(*program.grid, 1), block=(*program.block, 1)
+        launch_of(program.text, prelude=SUMS, args=_BUFFERS),
+        grid=(*program.grid, 1),
+        block=(*program.block, 1),
     )
     result = check_launch(launch)
     said = "warned" if result.verdict == "clean" and result.findings else result.verdict

@@ -10,6 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 WORDS = {"shared": 4096, "out": 1 << 17, "data": 1 << 17}
+# What is loaded from global memory reaches an output, so that no read of it is idle.
+SUMS = ".global .u32 sums[65536];"
+_KEEP_SUM = "mov.u64 %at, sums; mad.wide.u32 %at, %me, 4, %at; st.global.u32 [%at], %r20;"
 _COMPARISONS = {"lt": np.less, "ge": np.greater_equal, "eq": np.equal, "ne": np.not_equal}
 _OPERATIONS = {
     "add.u32": np.add,
@@ -62,7 +65,7 @@ class Program(NamedTuple):
         return f"""{{ .reg .b32 %e<{next(writer.numbers)}>, %i, %j, %me; .reg .b64 %at; .reg .pred %is;
         {" ".join(f"mov.u32 %r{at}, {name};" for at, name in enumerate(_INDICES))}
         mad.lo.u32 %t, %r1, {self.block[0]}, %r0; mad.lo.u32 %cta, %r3, {self.grid[0]}, %r2;
-        mad.lo.u32 %me, %cta, 1024, %t;\n""" + "\n".join([*lines, "}"])
+        mad.lo.u32 %me, %cta, 1024, %t; mov.u32 %r20, 0;\n""" + "\n".join([*lines, _KEEP_SUM, "}"])
 
     def faults(self):
         """How many words race, and how many lie outside their memory."""
@@ -201,3 +204,5 @@ class _Writer:
             if access.writes
             else f"{guard}ld.{kind} {data}, {address};"
         )
+        if space == "global" and not access.writes:
+            yield " ".join(f"{guard}add.u32 %r20, %r20, {name};" for name in names)
