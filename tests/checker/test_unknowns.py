@@ -239,3 +239,26 @@ def test_a_pointer_that_is_passed_on_still_leads_to_its_buffer(passing):
     mad.wide.u32 %rd2, %r1, 4, %rd1; ld.global.u32 %r2, [%rd2];
     mad.wide.u32 %rd3, %cta, 4, %out; st.global.u32 [%rd3], %r2;"""
     assert check(body, threads=1, ctas=2).verdict == "incomplete"
+
+
+@pytest.mark.parametrize("again", ["mov.u32 %r1, 0;", "ld.global.u32 %r1, [%data];"])
+@pytest.mark.parametrize(("threads", "verdict"), [(64, "clean"), (63, "hazard")])
+def test_an_unwritten_value_goes_when_its_register_is_written_again(again, threads, verdict):
+    body = f"""ld.shared.u32 %r1, [%own]; setp.lt.u32 %p1, %t, {threads}; @%p1 {again}
+    mad.wide.u32 %rd1, %t, 4, %out; st.global.u32 [%rd1], %r1;"""
+    assert check(body).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "exchange",
+    [
+        "match.any.sync.b32 %r1, %cta, 1;",
+        "activemask.b32 %r1;",
+        "setp.eq.u32 %p1, %t, 0; vote.sync.ballot.b32 %r1, %p1, 1;",
+        "redux.sync.add.u32 %r1, 1, 1;",
+        "shfl.sync.idx.b32 %r1, 1, 0, 31, 1;",
+    ],
+)
+def test_a_cta_of_one_thread_may_exchange_with_itself(exchange):
+    body = f"{exchange} sub.u32 %r1, %r1, 1; mad.lo.u32 %r2, %r1, 65536, %tile; st.shared.u32 [%r2], 0;"
+    assert check(body, threads=1).verdict == "clean"

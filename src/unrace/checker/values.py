@@ -172,7 +172,8 @@ class Pool:
             if type(operand) is not int:
                 break
         else:
-            return int(function(*operands))
+            result = function(*operands)  # An array over the lanes, where a CTA has just one.
+            return int(result.item() if type(result) is np.ndarray else result)
         known = [operand for operand in operands if not isinstance(operand, Unknown)]
         if len(known) < len(operands):
             return unknown_from(operands)

@@ -123,10 +123,8 @@ class _Warps:
         return self.pool.apply(ballot, predicate, self.own_lane)
 
 
-def from_lanes(values: Any, source: Any, lane: Any) -> Any:
+def from_lanes(values: Any, source: Any, lane: Any) -> Array:
     """Each thread gets the value of lane `source` of its own warp."""
-    if isinstance(values, int):
-        return values
     thread = np.arange(np.size(lane))[None, :]
     source = np.minimum(thread // WARP * WARP + np.asarray(source).astype(np.int64) % WARP, thread.size - 1)
     values, source = np.broadcast_arrays(np.asarray(values, np.uint64), source)

@@ -126,6 +126,8 @@ def follow(dependences: Dependences, reads: list[Op], taint: Callable[[dict[Op, 
     kernel = dependences.kernel
     watched = dependences.fed_by(reads) | set(filter(dependences.is_local_store, kernel.program.body))
     marked = {name for op in watched for name in op.results}
+    # Whatever else writes one of those registers wipes its mark.
+    watched |= {op for name in marked for op in kernel.program.written_by(name)}
     runs = Recorder(kernel, watched, cache(lambda op: _asking(op, marked))).grid()
     lines = list(dict.fromkeys(op.location for op in reads))
     found: dict[Location, Reach] = {}
