@@ -10,7 +10,7 @@ from tests.oracle.grid_generator import generate
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.oracle.grids", description=__doc__)
-    parser.add_argument("--kernels", type=int, default=2000)
+    parser.add_argument("--kernels", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     options = parser.parse_args()
     counts: Counter[tuple[str, str]] = Counter()
