@@ -91,6 +91,17 @@ def expanded(firsts: Indices, counts: Indices) -> tuple[Indices, Indices]:
     return np.arange(len(source)) + (firsts - (np.cumsum(counts) - counts))[source], source
 
 
+def lowest_connected(count: int, pairs: Indices) -> Indices:
+    """For each number below `count`, the lowest to which a chain of pairs leads."""
+    leader = np.arange(count)
+    while (leader[pairs[:, 0]] != leader[pairs[:, 1]]).any():
+        ends = leader[pairs]
+        np.minimum.at(leader, ends.max(axis=1), ends.min(axis=1))
+        while (leader[leader] != leader).any():
+            leader = leader[leader]
+    return leader
+
+
 def _pieces(entries: Sequence[Copies], firsts: Indices) -> _Pieces:
     runs = [len(entry.bases) * len(entry.shape.starts) for entry in entries]
     pitch = entries[int(np.argmax(runs))].shape.commonest_pitch() if sum(runs) > _RUNS_WORTH_FOLDING else 0

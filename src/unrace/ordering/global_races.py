@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from unrace.footprints.overlap import MAX_PIECES, expanded, in_shared_runs
+from unrace.footprints.overlap import MAX_PIECES, expanded, in_shared_runs, lowest_connected
 from unrace.footprints.patterns import Pattern
 from unrace.footprints.runs import TooManyRuns, distinct_sorted
 from unrace.model.targets import MAX_THREADS
@@ -174,17 +174,9 @@ def _connected(trace: Trace, events: list[Event], accesses: list[Access], cells:
     for event in events:
         if isinstance(event, FlagRead | FlagWrite):
             links.add((users.setdefault(event.channel, event.cta // size), event.cta // size))
-    leader = {event.cta // size: event.cta // size for event in events}
-
-    def find(cluster: int) -> int:
-        while leader[cluster] != cluster:
-            leader[cluster] = leader[leader[cluster]]
-            cluster = leader[cluster]
-        return cluster
-
-    for a, b in links:
-        leader[find(a)] = find(b)
-    return {cluster: find(cluster) for cluster in leader}
+    present = {event.cta // size for event in events}
+    leader = lowest_connected(max(present, default=0) + 1, np.array([*links], np.int64).reshape(-1, 2))
+    return {cluster: int(leader[cluster]) for cluster in present}
 
 
 def _located(trace: Trace) -> Iterator[tuple[Position, Event]]:

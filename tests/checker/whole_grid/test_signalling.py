@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.checker.support import check, errors
 from unrace.checker.whole_grid import signalling
-from unrace.checker.whole_grid.components import lowest_connected
+from unrace.footprints.overlap import lowest_connected
 
 NEIGHBOURS = "shr.u32 %r1, %cta, 2; and.b32 %r2, %cta, 3;"
 INTERLEAVED = "rem.u32 %r1, %cta, SETS; div.u32 %r2, %cta, SETS;"

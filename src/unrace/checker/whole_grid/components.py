@@ -6,6 +6,7 @@ import numpy as np
 
 from unrace.checker.placements import Placement
 from unrace.checker.whole_grid.contests import communicate, find_contests
+from unrace.footprints.overlap import lowest_connected
 from unrace.model.threads import Indices
 
 
@@ -16,14 +17,3 @@ def components(clusters: int, placements: Sequence[Placement]) -> list[Indices]:
     size = np.bincount(leader)[leader]
     in_order = np.argsort(leader, kind="stable")
     return [in_order[size[in_order] == each].reshape(-1, each) for each in np.unique(size).tolist()]
-
-
-def lowest_connected(count: int, pairs: Indices) -> Indices:
-    """For each number below `count`, the lowest to which a chain of pairs leads."""
-    leader = np.arange(count)
-    while (leader[pairs[:, 0]] != leader[pairs[:, 1]]).any():
-        ends = leader[pairs]
-        np.minimum.at(leader, ends.max(axis=1), ends.min(axis=1))
-        while (leader[leader] != leader).any():
-            leader = leader[leader]
-    return leader
